@@ -447,6 +447,8 @@ type Backend = {
   notes?: string;
   signIn?: string;
   experimental?: boolean;
+  /** A session keeps the mode it began with, and the CLI refuses the mode's flags when it resumes. */
+  fixedMode?: boolean;
 };
 type Workspace = { check?: string; setup?: string };
 type Config = { file: string; backends: Record<string, Backend>; workspaces: Record<string, Workspace> };
@@ -468,7 +470,7 @@ function configShape(): Shape {
     modes: mapOf(closed({ description: WORDS, args: ARGS, env: mapOf(TEXT) }, ["description"])),
     ...{ env: mapOf(TEXT), files: mapOf(TEXT), taskPrefix: WORDS, sessionPattern: WORDS },
     ...{ events: listOf(rule), cumulative: listOf({ ...TEXT, enum: [...COUNTERS] }) },
-    ...{ label: TEXT, notes: TEXT, signIn: TEXT, experimental: BOOLEAN },
+    ...{ label: TEXT, notes: TEXT, signIn: TEXT, experimental: BOOLEAN, fixedMode: BOOLEAN },
   };
   return closed({
     backends: mapOf(closed(backend, ["command", "buildArgs"])),
@@ -565,9 +567,11 @@ type Turn = Choices & { task: string; resume: boolean; session?: string; cwd: st
 /** The arguments, extra variables and standard input of one turn of a worker. */
 function invocationOf(backend: Backend, turn: Turn): { args: string[]; env: Env; input: string } {
   const mode = modesOf(backend)[turn.mode];
-  const options = [mode.args, turn.model && backend.modelArgs, turn.effort && backend.effortArgs].flatMap(
-    (a) => a || [],
-  );
+  const options = [
+    !(turn.resume && backend.fixedMode) && mode.args,
+    turn.model && backend.modelArgs,
+    turn.effort && backend.effortArgs,
+  ].flatMap((a) => a || []);
   const own = (turn.resume && backend.resumeArgs) || backend.buildArgs;
   // A mode's flags are never dropped, even from arguments that a user replaced.
   const template = (own.includes("<options>") ? own : [...own, "<options>"]).flatMap((arg) =>
@@ -3140,6 +3144,12 @@ async function prepareOrder(request: Request, signal: AbortSignal): Promise<Orde
   };
   checkChoices(name, backend, turn);
   checkSession(name, backend, turn, request.repairs);
+  if (backend.fixedMode && turn.resume && mode !== (previous?.run.mode ?? "edit")) {
+    throw new Failure(
+      "unsupported",
+      `A ${name} session keeps the mode it began with. Leave mode out, or start a new run.`,
+    );
+  }
   const { args, env } = invocationOf(backend, turn);
   const [checkout] = await allSettled([
     openRepo(workspacePath, signal),
@@ -4611,7 +4621,7 @@ function table(heading: string[], body: unknown[][], indent = ""): string[] {
   );
   return rows.map((row, at) => {
     const cells = row.map((value, column) => {
-      const shown = column === row.length - 1 && value.length > room ? `${value.slice(0, room - 1)}…` : value;
+      const shown = column === row.length - 1 && value.length > room ? `${value.slice(0, room - 3)}...` : value;
       return (
         paint(at === 0 && heading.length > 0 ? "bold" : colourOf(value), shown) +
         " ".repeat(Math.max(0, widths[column] - value.length))
