@@ -64,7 +64,8 @@ function capture(cli, name) {
 /** Gives a function that runs the bundled backend with only its command replaced. */
 function startReplay(t, cli) {
   const args = [join(CAPTURES, "replay.mjs")];
-  const backend = { command: process.execPath, buildArgs: args, taskPrefix: null };
+  const backend = { command: process.execPath, buildArgs: args };
+  if (BUNDLED[cli].taskPrefix) backend.taskPrefix = null;
   if (BUNDLED[cli].resumeArgs) backend.resumeArgs = [...args, "<session>"];
   const bridge = startBridge(t, { config: { backends: { [cli]: backend } } });
   const place = { backend: cli, workspacePath: makeRepo(t).path, allowDirty: true };
