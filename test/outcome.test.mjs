@@ -1,0 +1,170 @@
+// A run's status says what happened, whatever the worker's exit status claims.
+import assert from "node:assert/strict";
+import { test } from "node:test";
+import { isAlive, pidIn, SCRIPTED, startBridge } from "./support/bridge.mjs";
+import { assertFailure, makeClock, needs, runWhen, startHanging } from "./support/checks.mjs";
+import { makeRepo } from "./support/repo.mjs";
+
+const event = (type, text) => ({ emit: { type, text } });
+const retry = (status) => ({ emit: { type: "retry", status } });
+const withRules = (...events) => ({ config: { backends: { scripted: { ...SCRIPTED, events } } } });
+const RETRYING = {
+  config: {
+    backends: {
+      scripted: {
+        ...SCRIPTED,
+        signIn: "Run `scripted login`.",
+        events: [
+          ...SCRIPTED.events,
+          { when: { type: "retry", status: 401 }, problem: "auth" },
+          { when: { type: "retry", status: 429 }, problem: "rate_limited", activity: "retrying after {status}" },
+        ],
+      },
+    },
+  },
+};
+
+test("a run that edits succeeds, with its answer, session, usage and denials", async (t) => {
+  const usage = { emit: { type: "usage", input: 10, output: 2, cost: 0.25 } };
+  const steps = [{ answer: "draft" }, { write: "new.txt" }, usage, usage, event("denial", "rm"), { answer: "done" }];
+
+  const run = await startBridge(t).delegate(makeRepo(t), [...steps, { stderr: "a warning" }]);
+
+  assert.deepEqual([run.ok, run.status, run.code, run.exitCode], [true, "succeeded", undefined, 0]);
+  assert.deepEqual([run.answer, run.stderrTail, run.denials], ["done", "a warning", ["rm"]]);
+  assert.deepEqual(run.usage, { inputTokens: 20, outputTokens: 4, costUsd: 0.5 });
+  assert.match(run.sessionId, /^[0-9a-f-]{36}$/);
+  assert.deepEqual([run.activity, run.commits, run.warnings, run.truncated], [undefined, null, [], []]);
+});
+
+test("no_changes is for an editing run that moved neither files nor refs", async (t) => {
+  const repo = makeRepo(t);
+  const bridge = startBridge(t);
+
+  const idle = await bridge.delegate(repo, [{ answer: "All done!" }]);
+  const tagged = await bridge.delegate(repo, [{ git: ["tag", "v1"] }]);
+  const review = await bridge.delegate(repo, [event("denial", "Write"), { answer: "Fine." }], { mode: "read-only" });
+
+  assert.deepEqual([idle.ok, idle.status, idle.changes.fileCount], [true, "no_changes", 0]);
+  assert.deepEqual([tagged.status, review.status], ["succeeded", "succeeded"]);
+});
+
+test("exit 0 with every edit refused is denied", async (t) => {
+  const run = await startBridge(t).delegate(makeRepo(t), [event("denial", "Write a.txt"), { answer: "All done!" }]);
+
+  assertFailure(run, "denied");
+  assert.deepEqual([run.status, run.exitCode, run.denials], ["failed", 0, ["Write a.txt"]]);
+});
+
+test("exit 0 with an error event fails, unless a later event clears it", async (t) => {
+  const bridge = startBridge(t, withRules(...SCRIPTED.events, { when: { type: "recovered" }, error: "" }));
+  const steps = [{ write: "new.txt" }, event("error", "out of turns")];
+
+  const failed = await bridge.delegate(makeRepo(t), steps);
+  const recovered = await bridge.delegate(makeRepo(t), [...steps, event("recovered")]);
+
+  assertFailure(failed, "worker_failed", "out of turns");
+  assert.deepEqual([failed.exitCode, failed.changes.fileCount, recovered.status], [0, 1, "succeeded"]);
+});
+
+test("a failing exit gives its status, its stderr and the edits so far", async (t) => {
+  const run = await startBridge(t).delegate(makeRepo(t), [{ write: "half.txt" }, { stderr: "it broke" }, { exit: 3 }]);
+
+  assertFailure(run, "worker_failed", "3");
+  assert.deepEqual([run.status, run.exitCode, run.stderrTail, run.changes.fileCount], ["failed", 3, "it broke", 1]);
+});
+
+test("exit 0 after SIGTERM is still cancelled", needs("signals"), async (t) => {
+  const bridge = startBridge(t);
+  const steps = [{ write: "half.txt" }, { js: 'process.on("SIGTERM", () => process.exit(0))' }];
+  const { runId } = await startHanging(bridge, makeRepo(t), steps);
+
+  await bridge.call("cancel_run", { runId });
+  const run = await bridge.wait(runId);
+
+  assert.deepEqual([run.ok, run.status, run.exitCode], [false, "cancelled", 0]);
+});
+
+test("the deadline covers the queue and the worker, and the evidence is still taken", async (t) => {
+  const [repo, clock] = [makeRepo(t), makeClock(t)];
+  const bridge = startBridge(t, clock.options);
+  const working = await startHanging(bridge, repo, [{ write: "half.txt" }]);
+  const queued = await bridge.delegate(repo, [], { waitMs: 0, timeoutMs: 600_000 });
+
+  clock.advance(600_000);
+  const neverStarted = await bridge.wait(queued.runId);
+  assert.ok(isAlive(working.pid));
+  clock.advance(3_000_000);
+  const run = await bridge.wait(working.runId);
+
+  assert.deepEqual([neverStarted.status, neverStarted.changes], ["timed_out", null]);
+  assert.deepEqual([run.ok, run.status, run.changes.fileCount, isAlive(working.pid)], [false, "timed_out", 1, false]);
+});
+
+test("a 401 in a retry event ends the run at once with how to sign in, and the next call starts afresh", async (t) => {
+  const repo = makeRepo(t);
+  const bridge = startBridge(t, RETRYING);
+  const announce = `import fs from "node:fs"; fs.writeFileSync(${JSON.stringify(repo.beside("pid"))}, String(process.pid))`;
+
+  const run = await bridge.delegate(repo, [{ js: announce }, retry(401), { sleep: 120_000 }]);
+
+  assertFailure(run, "auth", "Run `scripted login`.");
+  assert.deepEqual([run.status, isAlive(await pidIn(repo.beside("pid")))], ["failed", false]);
+  assert.equal((await bridge.delegate(repo, [{ write: "new.txt" }])).status, "succeeded");
+});
+
+test("a 429 shows in activity, and names the failure only of a run that dies of it", async (t) => {
+  const repo = makeRepo(t);
+  const bridge = startBridge(t, RETRYING);
+
+  const died = await bridge.delegate(repo, [retry(429), { exit: 1 }]);
+  const diedLater = await bridge.delegate(repo, [retry(429), event("activity", "editing"), { exit: 1 }]);
+  const survived = await bridge.delegate(repo, [retry(429)]);
+  const { runId } = await startHanging(bridge, repo, [retry(429)]);
+
+  assertFailure(died, "rate_limited");
+  assertFailure(diedLater, "worker_failed");
+  assert.equal(survived.status, "no_changes");
+  assert.equal((await runWhen(bridge, runId, (run) => run.activity.text.includes("429"))).status, "running");
+});
+
+test("plain text, unknown events and a 50 MB line never fail a run, nor hide later events", async (t) => {
+  const noise =
+    'Update available!\n{"type":"novel"}\nnull\n[1]\n7\n{"type":"answer"}\n{"type":"usage","input":"x","cost":"Infinity"}\n{"cut\n';
+  const huge = { answer: "x".repeat(1000), times: 50_000 };
+
+  const run = await startBridge(t).delegate(makeRepo(t), [{ stdout: noise }, huge, { write: "a" }, { answer: "done" }]);
+
+  assert.deepEqual([run.status, run.answer], ["succeeded", "done"]);
+});
+
+test("a worker that prints only plain text where events were expected still has its say", async (t) => {
+  const plain = { command: process.execPath, buildArgs: ["-p", "'only words'"], events: SCRIPTED.events };
+
+  const run = await startBridge(t, { config: { backends: { plain } } }).delegate(makeRepo(t), [], { backend: "plain" });
+
+  assert.deepEqual([run.status, run.answer.trim()], ["no_changes", "only words"]);
+});
+
+test("event rules match, iterate, fall back and add as documented, up to a last line with no newline", async (t) => {
+  const bridge = startBridge(
+    t,
+    withRules(
+      { when: { type: "turn", "each.kind": "text" }, each: "body.parts", answerPart: "{each.text|each.data}" },
+      { when: { type: "turn" }, inputTokens: "{fresh}+{cached}", session: "{absent}" },
+      { when: { type: "session" }, session: "s-1" },
+      { match: { stderr: "^refused" }, denial: "{stderr}" },
+    ),
+  );
+  const parts = [{ kind: "text", text: "one " }, { kind: "tool", text: "no" }, null, { kind: "text", data: { a: 1 } }];
+  const turn = JSON.stringify({ type: "turn", body: { parts }, fresh: 3, cached: 4 });
+
+  const run = await bridge.delegate(makeRepo(t), [
+    { write: "a" },
+    { stderr: "not refused\nrefused: rm\n" },
+    { stdout: turn },
+  ]);
+
+  assert.deepEqual([run.answer, run.sessionId, run.denials], ['one {"a":1}', "s-1", ["refused: rm"]]);
+  assert.deepEqual(run.usage, { inputTokens: 7 });
+});
