@@ -1,0 +1,214 @@
+import assert from "node:assert/strict";
+import * as fs from "node:fs";
+import { join } from "node:path";
+import { test } from "node:test";
+import { isAlive, pidIn, SCRIPTED, startBridge } from "./support/bridge.mjs";
+import { assertOk, LINUX, listed, nodeCommand } from "./support/checkout.mjs";
+import { makeRepo } from "./support/repo.mjs";
+
+const NEEDS_FIX = `
+  if (fs.existsSync("fixed.txt")) console.log("all is well");
+  else { console.error("fixed.txt is missing"); process.exit(3); }`;
+const LITTERS = 'fs.appendFileSync("coverage.txt", "x"); fs.appendFileSync("stamp.txt", "x");';
+
+/** A repository whose check runs `code`, and a server that knows it. `code` may be a function of the repository. */
+function withCheck(t, code, backends) {
+  const repo = makeRepo(t, { "sub/a.txt": "a\n", "stamp.txt": "", ".gitignore": "*.log\n" });
+  const command = nodeCommand(repo, "check", typeof code === "function" ? code(repo) : code);
+  const bridge = startBridge(t, { config: { backends, workspaces: { [repo.path]: { check: command } } } });
+  const delegate = (steps, args) => bridge.delegate(repo, steps, { check: true, waitMs: 120_000, ...args });
+  return { repo, bridge, command, delegate };
+}
+
+const hangs = (repo) => `fs.writeFileSync(${JSON.stringify(repo.beside("pid"))}, String(process.pid));
+  setTimeout(() => {}, 120_000);`;
+
+test("a passing check is reported with its command and output, and runs at the top of the checkout", async (t) => {
+  const { repo, command, delegate } = withCheck(t, NEEDS_FIX);
+
+  const run = await delegate([{ write: "../fixed.txt" }], { workspacePath: join(repo.path, "sub"), repairs: 3 });
+
+  const { outputTail, ...check } = run.check;
+  assert.deepEqual([run.status, check], ["succeeded", { passed: true, command, exitCode: 0, rounds: 1 }]);
+  assert.match(outputTail, /all is well/);
+});
+
+test("a failing check fails the run and keeps its changes", async (t) => {
+  const { bridge, delegate } = withCheck(t, NEEDS_FIX);
+
+  const run = await delegate([{ write: "wrong.txt" }, { answer: "done" }]);
+
+  assert.deepEqual([run.ok, run.status, run.code], [false, "failed", "check_failed"]);
+  assert.deepEqual([run.check.passed, run.check.exitCode, run.check.rounds], [false, 3, 1]);
+  assert.deepEqual([run.exitCode, run.answer, listed(run)], [0, "done", ["added wrong.txt"]]);
+  assert.match(await bridge.read(run.runId, "check"), /fixed\.txt is missing/);
+});
+
+test("a long check output ends the result with its last lines, and can be read whole", async (t) => {
+  const { bridge, delegate } = withCheck(t, 'console.log("first line\\n" + "filler\\n".repeat(9000) + "last line");');
+
+  const run = await delegate([{ write: "new.txt" }]);
+
+  assert.match(run.check.outputTail, /last line\s*$/);
+  assert.match(await bridge.read(run.runId, "check"), /first line\n(filler\n){9000}last line/);
+});
+
+test("the check runs only when asked for, and only after a worker that ended well", async (t) => {
+  const { repo, delegate } = withCheck(t, LITTERS);
+
+  const unasked = await delegate([], { check: false });
+  const failed = await delegate([{ write: "new.txt" }, { exit: 1 }]);
+
+  assert.deepEqual([unasked.check, failed.check, failed.code], [undefined, undefined, "worker_failed"]);
+  assert.equal(repo.has("coverage.txt"), false);
+});
+
+test("a check that is not configured is refused before the worker starts, with the lines to add", async (t) => {
+  const repo = makeRepo(t);
+  const bridge = startBridge(t);
+
+  const refusal = await bridge.delegate(repo, [{ write: "new.txt" }], { check: true });
+
+  assert.deepEqual([refusal.ok, refusal.code, repo.has("new.txt")], [false, "config", false]);
+  for (const part of [join(bridge.home.state, "backends.json"), '"workspaces"', JSON.stringify(repo.path), '"check"']) {
+    assert.ok(refusal.error.includes(part), refusal.error);
+  }
+});
+
+test("repairs without a check, or with a backend that cannot resume, are refused", async (t) => {
+  const { repo, delegate } = withCheck(t, NEEDS_FIX, { once: { ...SCRIPTED, resumeArgs: undefined } });
+
+  const unchecked = await delegate([{ write: "new.txt" }], { repairs: 1, check: false });
+  const unresumable = await delegate([{ write: "new.txt" }], { repairs: 1, backend: "once" });
+
+  assert.deepEqual([unchecked.code, unresumable.code, repo.has("new.txt")], ["invalid_argument", "unsupported", false]);
+});
+
+test("what the check writes is not the worker's change", async (t) => {
+  const { repo, bridge, delegate } = withCheck(t, LITTERS);
+
+  const run = await delegate([{ write: "new.txt" }]);
+
+  assert.deepEqual(listed(run), ["added new.txt"]);
+  assertOk(await bridge.call("undo_run", { runId: run.runId }));
+  assert.deepEqual([repo.has("new.txt"), repo.read("coverage.txt")], [false, "x"]);
+});
+
+test("an isolated run is checked in its worktree, and what the check writes neither arrives nor keeps it", async (t) => {
+  const { repo, bridge, delegate } = withCheck(t, `${LITTERS} fs.writeFileSync("ignored.log", ""); ${NEEDS_FIX}`);
+
+  const run = assertOk(await delegate([{ write: "fixed.txt" }], { isolate: true }));
+  assertOk(await bridge.call("apply_run", { runId: run.runId }));
+
+  assert.equal(repo.git("status", "--short", "--ignored"), "?? fixed.txt\n");
+  assert.equal(fs.existsSync(run.isolatedPath), false);
+});
+
+test("what a check wrote stays out of an isolated follow-up's changes", async (t) => {
+  const { delegate } = withCheck(t, LITTERS);
+  const first = await delegate([{ write: "one.txt" }], { isolate: true });
+
+  const second = await delegate([{ write: "two.txt" }], { continueRunId: first.runId, check: false });
+
+  assert.deepEqual(listed(second), ["added one.txt", "added two.txt"]);
+});
+
+for (const isolate of [false, true]) {
+  const kind = isolate ? "an isolated" : "an in-place";
+  test(`${kind} run is repaired in its own session, and the patch holds both rounds but not the check's files`, async (t) => {
+    const { delegate } = withCheck(t, LITTERS + NEEDS_FIX);
+    const spend = { emit: { type: "usage", input: 10, output: 1, cost: 0.25 } };
+    const onRepair = [{ write: "fixed.txt" }, spend, { answer: "repaired" }];
+
+    const run = await delegate([{ write: "first.txt" }, spend, { onRepair }], { repairs: 2, isolate });
+
+    assert.deepEqual([run.status, run.check.passed, run.check.rounds, run.answer], ["succeeded", true, 2, "repaired"]);
+    assert.deepEqual(listed(run), ["added first.txt", "added fixed.txt"]);
+    assert.deepEqual(run.usage, { inputTokens: 20, outputTokens: 2, costUsd: 0.5 });
+  });
+}
+
+test("a repair request carries the check's output to the same session", async (t) => {
+  const echo = 'fs.writeFileSync("fixed.txt", process.argv[1] + " " + fs.readFileSync(0))';
+  const { repo, delegate } = withCheck(t, NEEDS_FIX, { echo: { ...SCRIPTED, resumeArgs: ["-e", echo, "<session>"] } });
+
+  const run = assertOk(await delegate([{ write: "first.txt" }], { backend: "echo", repairs: 1 }));
+
+  assert.match(repo.read("fixed.txt"), new RegExp(`^${run.sessionId} .*fixed\\.txt is missing`, "s"));
+});
+
+test("repairs stop at their limit", async (t) => {
+  const { repo, delegate } = withCheck(t, NEEDS_FIX);
+
+  const run = await delegate([{ onRepair: [{ append: "tries.txt", content: "x" }] }], { repairs: 2 });
+
+  assert.deepEqual([run.code, run.check.rounds, repo.read("tries.txt")], ["check_failed", 3, "xx"]);
+});
+
+test("a repair that fails ends the run, with everything it changed", async (t) => {
+  const { delegate } = withCheck(t, NEEDS_FIX);
+
+  const run = await delegate([{ write: "a.txt" }, { onRepair: [{ write: "b.txt" }, { exit: 1 }] }], { repairs: 3 });
+
+  assert.deepEqual([run.code, run.check.rounds], ["worker_failed", 1]);
+  assert.deepEqual(listed(run), ["added a.txt", "added b.txt"]);
+});
+
+test("cancelling during the check ends it and keeps the evidence", async (t) => {
+  const { repo, bridge, delegate } = withCheck(t, (repo) => LITTERS + hangs(repo));
+  const { runId } = await delegate([{ write: "new.txt" }], { waitMs: 0 });
+  const pid = await pidIn(repo.beside("pid"));
+
+  const run = await bridge.call("cancel_run", { runId });
+
+  assert.deepEqual([run.status, listed(run), isAlive(pid)], ["cancelled", ["added new.txt"], false]);
+});
+
+test("a server killed during the check leaves no check running, and only the worker's change", async (t) => {
+  const { repo, bridge, delegate } = withCheck(t, (repo) => LITTERS + hangs(repo));
+  const { runId } = await delegate([{ write: "new.txt" }], { waitMs: 0 });
+  const pid = await pidIn(repo.beside("pid"));
+
+  bridge.child.kill("SIGKILL");
+  const run = await startBridge(t, { home: bridge.home }).wait(runId);
+
+  assert.deepEqual([run.status, listed(run), isAlive(pid)], ["interrupted", ["added new.txt"], false]);
+});
+
+test("the deadline covers the check", async (t) => {
+  const { delegate } = withCheck(t, hangs);
+
+  const run = await delegate([], { timeoutMs: 5000 });
+
+  assert.deepEqual([run.status, run.treeTerminated], ["timed_out", true]);
+});
+
+test("a daemon that the check starts does not outlive the run", LINUX, async (t) => {
+  const { repo, delegate } = withCheck(
+    t,
+    (repo) => `const child = require("node:child_process").spawn("sleep", ["120"], { detached: true, stdio: "ignore" });
+      fs.writeFileSync(${JSON.stringify(repo.beside("pid"))}, String(child.pid));
+      child.unref();`,
+  );
+
+  const run = await delegate([{ write: "new.txt" }]);
+
+  assert.deepEqual([run.check.passed, isAlive(await pidIn(repo.beside("pid")))], [true, false]);
+});
+
+test("waiting for several runs compares their status, counts, check and cost", async (t) => {
+  const { bridge, delegate } = withCheck(t, NEEDS_FIX);
+  const attempt = (write, cost) =>
+    delegate([{ write }, { emit: { type: "usage", cost } }], { isolate: true, waitMs: 0 });
+  const started = [await attempt("wrong.txt", 1), await attempt("fixed.txt", 2)];
+
+  const { runs } = await bridge.call("wait_runs", { runIds: started.map((run) => run.runId) });
+
+  assert.deepEqual(
+    runs.map((run) => [run.status, run.changes.fileCount, run.changes.added, run.check.passed, run.usage.costUsd]),
+    [
+      ["failed", 1, 1, false, 1],
+      ["succeeded", 1, 1, true, 2],
+    ],
+  );
+});
