@@ -18,7 +18,7 @@ function assertNowhere(bridge, secret) {
   assert.ok(!JSON.stringify(bridge.messages).includes(secret), "in a message");
   assert.ok(!bridge.stderr.includes(secret), "in the diagnostics");
   const { "backends.json": _, ...stored } = contents(bridge.home.state);
-  for (const [name, bytes] of Object.entries(stored)) assert.ok(!bytes?.includes(secret), `in ${name}`);
+  for (const [name, bytes] of Object.entries(stored)) assert.ok(!bytes.includes(secret), `in ${name}`);
 }
 
 test("a secret that the worker prints is masked in every field, in progress and in the stored logs", async (t) => {

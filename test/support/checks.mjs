@@ -81,7 +81,15 @@ export function storedRuns(home) {
 
 /** Every name below `folder`, with the bytes of each plain file. Equal twice means that nothing was written. */
 export function contents(folder) {
-  const read = (path) => (fs.lstatSync(path).isFile() ? fs.readFileSync(path, "latin1") : null);
+  const read = (path) => {
+    try {
+      const stats = fs.lstatSync(path);
+      return stats.isFile() && stats.size > 0 ? fs.readFileSync(path, "latin1") : "";
+    } catch (error) {
+      if (error.code === "ENOENT") return ""; // A live server's draft, renamed meanwhile.
+      throw error;
+    }
+  };
   return Object.fromEntries(
     fs.readdirSync(folder, { recursive: true }).map((name) => [name, read(join(folder, name))]),
   );

@@ -18,7 +18,7 @@ function schedule(repeats, callback, ms = 0, ...args) {
   let due = performance.now() + ms;
   const check = () => {
     if (performance.now() < due) return;
-    due = performance.now() + ms;
+    due += ms;
     if (!repeats) real.clearTimeout(timer);
     callback(...args);
   };
