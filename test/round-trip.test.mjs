@@ -74,13 +74,11 @@ async function roundTrip(t, seed) {
   const autocrlf = random.pick(["false", "false", "true", "input"]);
   const repo = drawRepo(t, seed, autocrlf);
   const edits = { js: `import { editAsWorker } from "${EDITS}"; editAsWorker(".", ${4 * seed + 3});` };
-  // What a wipe removes depends on the user's index, which a worktree does not share.
-  const isWiped = random.chance(0.15);
-  const steps = isWiped ? [{ git: random.pick(WIPES) }, edits] : [edits];
+  const steps = random.chance(0.15) ? [{ git: random.pick(WIPES) }, edits] : [edits];
   const before = observe(repo);
 
-  const isolated = isWiped ? null : await finishedRun(t, repo, steps, { isolate: true });
-  const { bridge, run, apply, undo } = await finishedRun(t, repo, steps, { bridge: { home: isolated?.bridge.home } });
+  const isolated = await finishedRun(t, repo, steps, { isolate: true });
+  const { bridge, run, apply, undo } = await finishedRun(t, repo, steps, { bridge: { home: isolated.bridge.home } });
   const after = observe(repo);
 
   // A file that the worker both made and ignored is outside the contract.
@@ -111,13 +109,14 @@ async function roundTrip(t, seed) {
   const patched = (files) => mapFiles(files, (file, path) => asGitSees(file, isRaw(path) ? "false" : autocrlf));
   const omitted = unseen.filter((path) => !reported.includes(path));
   const patch = await bridge.read(run.runId, "patch");
-  assertPatchLeads(t, patch, patched(before.files), patched(without(after.files, omitted)));
+  // `git apply` refuses even Git's own patch for a link that moves below its old name.
+  const sinksLink = run.changes.files.some(({ from, path }) => before.files[from]?.link && path.startsWith(`${from}/`));
+  if (!sinksLink) assertPatchLeads(t, patch, patched(before.files), patched(without(after.files, omitted)));
 
   assertOk(await undo());
   assertBackAt(before, "undo");
   assertOk(await apply());
   assertBackAt(after, "apply");
-  if (!isolated) return;
 
   assertOk(await undo());
   for (const path of unseen) fs.rmSync(join(repo.path, path), { force: true });
