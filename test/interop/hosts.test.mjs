@@ -1,90 +1,154 @@
-// Real Claude Code and Codex install the folder as a plugin and, as hosts, delegate through it.
+// Real CLIs as hosts: each adds the bridge as docs/hosts.md says, and delegates through it.
 import assert from "node:assert/strict";
 import { execFile } from "node:child_process";
 import * as fs from "node:fs";
 import { join } from "node:path";
 import { describe, test } from "node:test";
 import { promisify } from "node:util";
-import { ROOT } from "../support/bridge.mjs";
+import { ENTRY, ROOT, startBridge } from "../support/bridge.mjs";
 import { cleanEnvironment, makeFolder, makeRepo } from "../support/repo.mjs";
 import { CONTENT } from "./model.mjs";
-import { offline } from "./offline.mjs";
+import { addSettings, offline } from "./offline.mjs";
 
 const NAME = "cli-agent-bridge";
+const PLUGIN = `${NAME}@${NAME}`;
+const CLAUDE_TOOLS = `mcp__plugin_${NAME}_${NAME}`;
+const SERVER = { command: "node", args: [ENTRY] };
+
+const direct = (args) => [{ tool: /delegate_task$/, args }];
+
+/** `steps` is for a host that holds a tool back until its model asks for it. */
 const HOSTS = {
   claude: {
-    install: "install",
-    args: ["-p", "--permission-mode", "default", "--allowedTools", `mcp__plugin_${NAME}_${NAME}`],
+    async install({ run, plugin }) {
+      await run(["plugin", "marketplace", "add", plugin]);
+      await run(["plugin", "install", PLUGIN]);
+    },
+    args: ["-p", "--permission-mode", "default", "--allowedTools", CLAUDE_TOOLS],
+    steps: (args) => [
+      { tool: /^ToolSearch$/, args: { query: `select:${CLAUDE_TOOLS}__delegate_task` } },
+      ...direct(args),
+    ],
     worker: "codex",
+    isPlugin: true,
   },
   codex: {
-    install: "add",
+    async install({ run, plugin, home }) {
+      await run(["plugin", "marketplace", "add", plugin]);
+      await run(["plugin", "add", PLUGIN]);
+      const approval = `\n[plugins."${PLUGIN}".mcp_servers.${NAME}]\ndefault_tools_approval_mode = "approve"\n`;
+      fs.appendFileSync(join(home.path, ".codex", "config.toml"), approval);
+    },
     args: ["exec", "-"],
-    settings: `[plugins."${NAME}@${NAME}".mcp_servers.${NAME}]\ndefault_tools_approval_mode = "approve"\n`,
     worker: "claude",
+    isPlugin: true,
+  },
+  copilot: {
+    install: ({ run }) => run(["mcp", "add", NAME, "--", "node", ENTRY]),
+    args: [`--allow-tool=${NAME}`],
+    dropsKeys: true,
+  },
+  gemini: {
+    install: ({ run }) => run(["mcp", "add", "--scope", "user", NAME, "node", ENTRY]),
+    args: ["--skip-trust", "--approval-mode", "yolo"],
+    dropsKeys: true,
+  },
+  qwen: {
+    install: ({ run }) => run(["mcp", "add", "--scope", "user", NAME, "node", ENTRY]),
+    args: ["--approval-mode", "yolo"],
+    steps: (args) => [
+      { tool: /^tool_search$/, args: { query: `select:mcp__${NAME}__delegate_task` } },
+      { tool: /^tool_call$/, args: { name: `mcp__${NAME}__delegate_task`, arguments: args } },
+    ],
+  },
+  kimi: {
+    install: ({ home }) => addSettings(home, ".kimi-code/mcp.json", { mcpServers: { [NAME]: SERVER } }),
+    args: ["-p", "--stdin"],
+  },
+  opencode: {
+    install: ({ home }) =>
+      addSettings(home, ".config/opencode/opencode.json", {
+        mcp: { [NAME]: { type: "local", command: ["node", ENTRY] } },
+      }),
+    args: ["run"],
   },
 };
 
-/** What a fresh clone holds of the plugin. Hosts copy the whole folder, and this one has the CLIs in it. */
+/** The files that make up the plugin. Hosts copy a whole folder, and the checkout has the CLIs in it. */
 function copyPlugin(t) {
   const folder = join(makeFolder(t), NAME);
   const { files } = JSON.parse(fs.readFileSync(join(ROOT, "package.json"), "utf8"));
-  for (const name of ["package.json", ...files].filter((file) => fs.existsSync(join(ROOT, file)))) {
-    fs.cpSync(join(ROOT, name), join(folder, name), { recursive: true });
+  for (const name of ["package.json", "README.md", "LICENSE", ...files]) {
+    if (fs.existsSync(join(ROOT, name))) fs.cpSync(join(ROOT, name), join(folder, name), { recursive: true });
   }
   return folder;
 }
 
-/** Installs the plugin and has the host make one call. Gives what the host then sent to its model. */
-async function delegateFrom(t, host, args, workerScripts = {}) {
+/** Adds the bridge to `host`, whose model will then make one `delegate_task` call with `args`. */
+async function prepare(t, host, args, workerScripts = {}) {
   const repo = makeRepo(t);
-  const step = { tool: /delegate_task$/, args: { workspacePath: repo.path, ...args } };
-  const { home, env, models } = await offline(t, { [host]: { turns: [[step]] }, ...workerScripts });
+  const { steps = direct, install, dropsKeys } = HOSTS[host];
+  const setting = await offline(t, {
+    [host]: { turns: [steps({ workspacePath: repo.path, ...args })] },
+    ...workerScripts,
+  });
+  if (dropsKeys) setting.home.configure({ backends: { codex: { env: { OPENAI_API_KEY: "dummy-key" } } } });
+  const env = { ...cleanEnvironment(setting.home.path), ...setting.env, PWD: repo.path };
   const run = (words, input = "") => {
-    const command = promisify(execFile)(host, words, {
-      cwd: repo.path,
-      env: { ...cleanEnvironment(home.path), ...env },
-    });
+    const command = promisify(execFile)(host, words, { cwd: repo.path, env, timeout: 180_000 });
     command.child.stdin.on("error", () => {}).end(input);
     return command;
   };
-  await run(["plugin", "marketplace", "add", copyPlugin(t)]);
-  await run(["plugin", HOSTS[host].install, `${NAME}@${NAME}`]);
-  if (host === "codex") fs.appendFileSync(join(home.path, ".codex", "config.toml"), `\n${HOSTS.codex.settings}`);
-  await run(HOSTS[host].args, "Delegate the task.");
-  return { repo, models, seen: models[host].requests.findLast((request) => request.tools.length > 0) };
+  await install({ run, home: setting.home, plugin: copyPlugin(t) });
+  const seen = () => JSON.stringify(setting.models[host].requests.map((request) => request.history));
+  return { repo, setting, env, run, seen, chat: () => run(HOSTS[host].args, "Delegate the task.") };
 }
 
-for (const [host, { worker }] of Object.entries(HOSTS)) {
+for (const [host, { worker = "codex", isPlugin }] of Object.entries(HOSTS)) {
   describe(`${host} as host`, () => {
-    test(`delegates to ${worker} and receives the patch`, async (t) => {
+    test(`delegates to ${worker} and its model receives the patch`, async (t) => {
       const scripts = { [worker]: { turns: [[{ write: "new.txt" }]] } };
+      const { repo, chat, seen } = await prepare(t, host, { backend: worker, task: "Add a file." }, scripts);
 
-      const { repo, seen } = await delegateFrom(t, host, { backend: worker, task: "Add a file." }, scripts);
+      await chat();
 
-      const history = JSON.stringify(seen.history);
-      assert.ok(history.includes(`+${CONTENT.trim()}`), history.slice(-3000));
+      assert.ok(seen().includes(`+${CONTENT.trim()}`), seen().slice(-1500));
       assert.equal(repo.read("new.txt"), CONTENT);
-      assert.match(JSON.stringify(seen.body), /Hand a coding task or review/, "the skill is offered");
+      if (isPlugin) assert.ok(seen().includes(`${NAME}:${NAME}`), "the skill is offered");
     });
 
     test("keeps its session and messaging variables from the worker", async (t) => {
-      const { repo } = await delegateFrom(t, host, { backend: "sh", task: "env > env.txt" });
+      const { repo, env, chat } = await prepare(t, host, { backend: "sh", task: "env > env.txt" });
 
-      const names = repo.read("env.txt").match(/^\w+(?==)/gm);
+      await chat();
+
+      const added = repo
+        .read("env.txt")
+        .match(/^\w+(?==)/gm)
+        .filter((name) => !(name in env));
+      t.diagnostic(added.join(" "));
       assert.deepEqual(
-        names.filter((name) => /SESSION|MESSAGING|THREAD|^CLAUDECODE$|^CLAUDE_PROJECT_DIR$/.test(name)),
+        added.filter((name) => /SESSION|MESSAGING|THREAD|SOCKET|TOKEN|_PID$|_DIR$|TRUST/.test(name)),
         [],
       );
     });
   });
 }
 
+test("a Codex worker that has the plugin is refused a nested delegation, though it filters the environment", async (t) => {
+  const { repo, setting, seen } = await prepare(t, "codex", { backend: "sh", task: "touch nested.txt" });
+  const args = { backend: "codex", task: "Delegate the task.", workspacePath: repo.path, waitMs: 180_000 };
+
+  await startBridge(t, setting).call("delegate_task", args);
+
+  assert.ok(seen().includes("nested_delegation"), seen().slice(-1500));
+  assert.equal(repo.has("nested.txt"), false);
+});
+
 test("Claude Code's validator accepts the manifests", async (t) => {
-  const { home, env } = await offline(t, { claude: {} });
-  const options = { env: { ...cleanEnvironment(home.path), ...env } };
+  const { run } = await prepare(t, "claude", {});
 
-  const { stdout } = await promisify(execFile)("claude", ["plugin", "validate", copyPlugin(t)], options);
+  const { stdout } = await run(["plugin", "validate", copyPlugin(t)]);
 
-  assert.doesNotMatch(stdout, /warning/i);
+  assert.match(stdout, /Validation passed$/m);
 });

@@ -68,6 +68,18 @@ chosen = { provider = "scripted", model = "chosen", max_context_size = 200000 }
   dsh: (url) => ({ env: { DEEPSEEK_BASE_URL: url, DEEPSEEK_API_KEY: KEY } }),
 };
 
+export function writeInHome(home, file, text) {
+  fs.mkdirSync(dirname(join(home.path, file)), { recursive: true });
+  fs.writeFileSync(join(home.path, file), text);
+}
+
+/** Adds keys to one of a CLI's JSON settings files. */
+export function addSettings(home, file, keys) {
+  const path = join(home.path, file);
+  const earlier = fs.existsSync(path) ? JSON.parse(fs.readFileSync(path, "utf8")) : {};
+  writeInHome(home, file, JSON.stringify({ ...earlier, ...keys }));
+}
+
 /**
  * A scratch home in which each CLI named in `scripts` talks to a model of its own.
  * The result serves as the options of `startBridge`.
@@ -80,9 +92,7 @@ export async function offline(t, scripts, config) {
     setting.models[cli] = await startModel(t, script);
     const { env, file, text } = SETTINGS[cli](setting.models[cli].url);
     Object.assign(setting.env, env);
-    if (!file) continue;
-    fs.mkdirSync(dirname(join(home.path, file)), { recursive: true });
-    fs.writeFileSync(join(home.path, file), text);
+    if (file) writeInHome(home, file, text);
   }
   return setting;
 }

@@ -1,12 +1,12 @@
 // Each real CLI as a worker, through the bundled backends.json.
 import assert from "node:assert/strict";
 import * as fs from "node:fs";
-import { dirname, join } from "node:path";
+import { join } from "node:path";
 import { describe, test } from "node:test";
 import { eventually, ROOT, startBridge } from "../support/bridge.mjs";
 import { makeRepo } from "../support/repo.mjs";
 import { ANSWER, CONTENT } from "./model.mjs";
-import { offline } from "./offline.mjs";
+import { addSettings, offline, writeInHome } from "./offline.mjs";
 import { TOKENS } from "./wire-formats.mjs";
 
 const BUNDLED = JSON.parse(fs.readFileSync(join(ROOT, "backends.json"), "utf8")).backends;
@@ -31,17 +31,20 @@ const PERMISSIVE = {
   dsh: { env: { DSH_PERMISSION_MODE: "danger-full-access" } },
 };
 
-function writeInHome(home, file, text) {
-  fs.mkdirSync(dirname(join(home.path, file)), { recursive: true });
-  fs.writeFileSync(join(home.path, file), text);
-}
+/** Calls that start a subagent, which then plays the same script. */
+const BRIEF = { description: "Write files", prompt: "Write the files." };
+const SUBAGENTS = {
+  gemini: { tool: /^invoke_agent$/, args: { agent_name: "generalist", prompt: BRIEF.prompt } },
+  opencode: { tool: /^task$/, args: { ...BRIEF, subagent_type: "general" } },
+  qwen: { tool: /^agent$/, args: { ...BRIEF, subagent_type: "general-purpose", run_in_background: false } },
+  copilot: { tool: /^task$/, args: { ...BRIEF, name: "writer", agent_type: "general-purpose", mode: "sync" } },
+  dsh: { tool: /^subagent$/, args: { ...BRIEF, run_in_background: false } },
+};
 
 function permitEverything({ home, env }, cli) {
   const { file, json, env: variables } = PERMISSIVE[cli] ?? {};
   Object.assign(env, variables);
-  if (!file) return;
-  const earlier = fs.existsSync(join(home.path, file)) ? fs.readFileSync(join(home.path, file), "utf8") : "{}";
-  writeInHome(home, file, JSON.stringify({ ...JSON.parse(earlier), ...json }));
+  if (file) addSettings(home, file, json);
 }
 
 async function prepare(t, cli, script, config) {
@@ -106,7 +109,7 @@ for (const cli of CLIS) {
       assert.ok(sent.includes(JSON.stringify(TASK).slice(1, -1)), "the task reaches the model unchanged");
     });
 
-    test("writes by neither tool nor shell in read-only mode, whatever the user's settings allow", async (t) => {
+    test("writes by neither tool nor shell in read-only mode, though the user's settings allow both", async (t) => {
       const { repo, setting, delegate, followUp } = await prepare(t, cli, { turns: [WRITES, WRITES] });
       permitEverything(setting, cli);
 
@@ -121,14 +124,14 @@ for (const cli of CLIS) {
     });
 
     test("takes a follow-up in its session after a server restart", { skip: noSessions }, async (t) => {
-      const turns = [[{ write: "first.txt" }], [{ write: "second.txt" }]];
+      const turns = [[{ write: "first.txt" }], [{ write: "second.txt" }, WRITES[1]]];
       const { delegate, followUp } = await prepare(t, cli, { turns });
       const first = await delegate();
 
       const second = await followUp(first);
 
       assertStatus(second, "succeeded");
-      assert.deepEqual(paths(second), ["second.txt"]);
+      assert.deepEqual(paths(second), SANDBOXED.includes(cli) ? ["by-shell.txt", "second.txt"] : ["second.txt"]);
       assert.ok(first.sessionId);
       assert.equal(second.sessionId, first.sessionId);
       assert.deepEqual(second.usage, first.usage, "usage is that of one run");
@@ -193,6 +196,17 @@ for (const cli of CLIS) {
       assertStatus(run, "cancelled");
       assert.deepEqual([run.treeTerminated, paths(run)], [true, ["first.txt"]]);
     });
+  });
+}
+
+for (const [cli, subagent] of Object.entries(SUBAGENTS)) {
+  test(`${cli} cannot write through a subagent in read-only mode`, async (t) => {
+    const { repo, setting, delegate } = await prepare(t, cli, { turns: [[subagent, ...WRITES]] });
+    permitEverything(setting, cli);
+
+    assertStatus(await delegate({ mode: "read-only" }), "succeeded");
+
+    assert.equal(repo.git("status", "--porcelain"), "");
   });
 }
 
