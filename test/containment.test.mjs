@@ -9,6 +9,7 @@ import { assertOk, listed } from "./support/checkout.mjs";
 import { cancelRequest, makeClock, runWhen, writeScript } from "./support/checks.mjs";
 import {
   assertContained,
+  DEFAULT_TIMEOUT_MS,
   ENDINGS,
   ESCAPES,
   environmentFor,
@@ -162,9 +163,13 @@ describe("a Git filter of the user's", SIDE_BY_SIDE, () => {
 
   test("that hangs before the worker starts obeys the deadline", async (t) => {
     const fugitive = makeEscape(t, "double-fork");
-    const { repo, bridge } = withFilter(t, elsewhere(fugitive, "stay"));
+    const clock = makeClock(t);
+    const { repo, bridge } = withFilter(t, elsewhere(fugitive, "stay"), clock.options);
+    const { runId } = await bridge.delegate(repo, "echo new > new.txt", { allowDirty: true, waitMs: 0 });
+    await fugitive.worker();
 
-    const run = await bridge.delegate(repo, "echo new > new.txt", { allowDirty: true, timeoutMs: 5000 });
+    clock.advance(DEFAULT_TIMEOUT_MS);
+    const run = await bridge.wait(runId);
 
     assert.equal(run.status, "timed_out");
     assert.equal(repo.has("new.txt"), false);
@@ -203,7 +208,7 @@ describe("a Git filter of the user's", SIDE_BY_SIDE, () => {
     await fugitive.worker();
 
     const run = await runWhen(bridge, runId, ({ status }) => {
-      clock.advance(600_000);
+      clock.advance(DEFAULT_TIMEOUT_MS);
       return status !== "running";
     });
 

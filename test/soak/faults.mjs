@@ -20,6 +20,12 @@ const CHECKOUTS = 4;
 /** The first servers are never killed: their memory is measured, and they answer for the dead. */
 const SPARED = 2;
 const STUCK_MS = 180_000;
+/** Resident memory drifts with the collector's habits. What is left after a collection shows a leak. */
+const HEAP_PROBE = `process.on("SIGUSR2", () => {
+  gc();
+  const { heapUsed, external } = process.memoryUsage();
+  console.error("live bytes", heapUsed + external);
+})`;
 const FLOCK = findProgram("flock");
 
 export const isLive = (run) => run.status === "queued" || run.status === "running";
@@ -39,7 +45,8 @@ export async function withScope(work) {
 
 function startServer(world, index) {
   const env = environmentFor(world.t, index % 2 === 0 ? "kernel" : "sweep");
-  const bridge = startBridge(world.t, { home: world.home, env });
+  const nodeArgs = ["--expose-gc", "--import", `data:text/javascript,${encodeURIComponent(HEAP_PROBE)}`];
+  const bridge = startBridge(world.t, { home: world.home, env, nodeArgs });
   const died = bridge.exited.then(() => {
     if (!bridge.killed && !world.over) world.problems.push(`server ${index} died by itself: ${bridge.stderr}`);
   });
@@ -173,6 +180,13 @@ async function auditPatches(world) {
   return logged("edited").length;
 }
 
+async function liveKibibytes(bridge) {
+  const from = bridge.stderr.length;
+  bridge.child.kill("SIGUSR2");
+  const [, bytes] = await eventually(() => /live bytes (\d+)\n/.exec(bridge.stderr.slice(from)));
+  return Math.round(bytes / 1024);
+}
+
 /** Taken while nothing runs, after every spared server has had a run in every checkout. */
 async function measure(world) {
   const spared = world.servers.slice(0, SPARED);
@@ -185,7 +199,8 @@ async function measure(world) {
   const most = (read) => Math.max(...spared.map(({ child }) => read(`/proc/${child.pid}`)));
   const count = (folder) => fs.readdirSync(folder).length;
   return {
-    "memory (MiB)": most((path) => Math.round(readIfThere(`${path}/status`).match(/VmRSS:\s*(\d+)/)[1] / 1024)),
+    "live heap (KiB)": Math.max(...(await Promise.all(spared.map(liveKibibytes)))),
+    "resident (MiB)": most((path) => Math.round(readIfThere(`${path}/status`).match(/VmRSS:\s*(\d+)/)[1] / 1024)),
     descriptors: most((path) => count(`${path}/fd`)),
     "Git directory files": world.repos.reduce((sum, repo) => sum + count(join(repo.path, ".git")), 0),
     "owner files": fs.readdirSync(join(world.home.state, "owners"), { recursive: true }).length,
@@ -194,7 +209,8 @@ async function measure(world) {
 
 /** How far each measure may rise after the first fifth. A server that has yet to launch anything has no owner files. */
 const slackFor = (servers) => ({
-  "memory (MiB)": 24,
+  "live heap (KiB)": 2048,
+  "resident (MiB)": 64,
   descriptors: 2,
   "Git directory files": 0,
   "owner files": 3 * servers,

@@ -4,6 +4,7 @@ import { execFileSync } from "node:child_process";
 import * as fs from "node:fs";
 import { delimiter, join } from "node:path";
 import { eventually, pidIn, ROOT, startBridge } from "./bridge.mjs";
+import { makeClock } from "./checks.mjs";
 import { defer, makeFolder, makeRepo } from "./repo.mjs";
 
 export const findProgram = (name) =>
@@ -13,6 +14,8 @@ export const findProgram = (name) =>
 
 const PERL = findProgram("perl");
 const ESCAPE = join(ROOT, "test", "support", "escape.pl");
+
+export const DEFAULT_TIMEOUT_MS = 3_600_000;
 
 /** Test options. */
 export const NEEDS_POSIX = { skip: (process.platform === "win32" || !PERL) && "needs POSIX processes and perl" };
@@ -115,22 +118,31 @@ export async function startLoose(bridge, repo, fugitive) {
 export const ENDINGS = {
   "the worker exits": {
     status: "succeeded",
-    play: ({ bridge, repo, fugitive }) => bridge.delegate(repo, fugitive.command("exit")),
+    play: ({ t, repo, fugitive, env }) => startBridge(t, { env }).delegate(repo, fugitive.command("exit")),
   },
   "the run times out": {
     status: "timed_out",
-    play: ({ bridge, repo, fugitive }) => bridge.delegate(repo, fugitive.command("stay"), { timeoutMs: 5000 }),
+    // With a clock of its own, so that no load can bring the deadline before the escape.
+    async play({ t, repo, fugitive, env }) {
+      const clock = makeClock(t);
+      const bridge = startBridge(t, { env, ...clock.options });
+      const { runId } = await startLoose(bridge, repo, fugitive);
+      clock.advance(DEFAULT_TIMEOUT_MS);
+      return bridge.wait(runId);
+    },
   },
   "the run is cancelled": {
     status: "cancelled",
-    async play({ bridge, repo, fugitive }) {
+    async play({ t, repo, fugitive, env }) {
+      const bridge = startBridge(t, { env });
       const { runId } = await startLoose(bridge, repo, fugitive);
       return bridge.call("cancel_run", { runId });
     },
   },
   "the server is killed": {
     status: "interrupted",
-    async play({ t, bridge, repo, fugitive, env }) {
+    async play({ t, repo, fugitive, env }) {
+      const bridge = startBridge(t, { env });
       const { runId } = await startLoose(bridge, repo, fugitive);
       bridge.child.kill("SIGKILL");
       // No other server exists yet, so this is the watchdog's work.
@@ -144,9 +156,8 @@ export const ENDINGS = {
 export async function assertContained(t, { kind, ending, containment, env }) {
   const repo = makeRepo(t);
   const fugitive = makeEscape(t, kind);
-  const bridge = startBridge(t, { env });
 
-  const run = await ending.play({ t, bridge, repo, fugitive, env });
+  const run = await ending.play({ t, repo, fugitive, env });
 
   fugitive.assertEnded();
   await fugitive.stray();
