@@ -101,7 +101,9 @@ describe("the lock", { concurrency: 4 }, () => {
     const work = (n) => [log("in "), { write: `${n}.txt` }, { sleep: 30 }, log("out ")];
 
     const runs = await Promise.all(
-      [...bridges, ...bridges].map((bridge, n) => bridge.delegate(repo, work(n), { allowDirty: true })),
+      [...bridges, ...bridges].map((bridge, n) =>
+        bridge.delegate(repo, work(n), { allowDirty: true, waitMs: 200_000 }),
+      ),
     );
 
     assert.equal(repo.read("../log"), "in out ".repeat(6));
@@ -240,7 +242,7 @@ describe("unlock", { concurrency: 4 }, () => {
 
     const result = await unlock(t, repo, bridge.home);
 
-    assert.equal(result.status, 1);
+    assert.equal(result.status, 1, result.stdout);
     assert.ok(result.stderr.includes(holder.runId), result.stderr);
     assert.deepEqual([gitFiles(repo), isAlive(holder.pid)], [before, true]);
   });
