@@ -10,7 +10,7 @@
  * - Releasing twice is harmless, and a release that fails strands nobody: the missing stub voids the ticket.
  */
 import * as fs from "node:fs";
-import { hostname } from "node:os";
+import { hostname, uptime } from "node:os";
 import { basename, join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
 
@@ -49,12 +49,13 @@ function attempt   (action         )                {
 let here                                   ;
 
 export function describeSelf(folder        )        {
+  const onLinux = (read              )         => (process.platform === "linux" && attempt(read)) || "";
   here ??= {
     pid: process.pid,
     user: process.getuid?.() ?? 0,
     host: hostname(),
-    boot: attempt(() => fs.readFileSync("/proc/sys/kernel/random/boot_id", "utf8").trim()) ?? "",
-    namespace: attempt(() => fs.readlinkSync("/proc/self/ns/pid")) ?? "",
+    boot: onLinux(() => fs.readFileSync("/proc/sys/kernel/random/boot_id", "utf8").trim()),
+    namespace: onLinux(() => fs.readlinkSync("/proc/self/ns/pid")),
   };
   return { folder, ...here };
 }
@@ -162,9 +163,10 @@ function tryToQueue(lock      , { owner, label }       )                     {
 
 /** Whether a ticket no longer counts: it was released, or its owner died and has been cleaned up after. */
 async function isVoid({ path, owner }        , liveness          , claim       )                   {
-  if (!owner || liveness === "unknown") return !fs.lstatSync(path, { throwIfNoEntry: false });
-  if (liveness === "dead") return claim.recover(owner);
-  return !fs.lstatSync(stubOf(owner, path), { throwIfNoEntry: false });
+  if (owner && liveness === "dead") return claim.recover(owner);
+  const stats = fs.lstatSync(owner && liveness === "alive" ? stubOf(owner, path) : path, { throwIfNoEntry: false });
+  // Only a power cut leaves a ticket empty.
+  return !stats || (!owner && stats.size === 0 && stats.mtimeMs < Date.now() - uptime() * 1000);
 }
 
 async function waitForTurn(lock      , mine        , claim       )                {
