@@ -38,6 +38,7 @@ async function plantTicket(bridge, repo, edit) {
   const ticket = JSON.parse(repo.read(`.git/${name}`));
   await bridge.call("cancel_run", { runId });
   repo.write(`.git/${name}`, edit(ticket));
+  return join(repo.path, ".git", name);
 }
 const ownedBy = (change) => (ticket) => JSON.stringify({ ...ticket, owner: { ...ticket.owner, ...change } });
 
@@ -211,6 +212,14 @@ describe("the lock", { concurrency: 4 }, () => {
       repo,
       ownedBy({ boot: "an earlier boot", folder: join(bridge.home.state, "owners", "x") }),
     );
+
+    assert.equal((await bridge.delegate(repo, [])).status, "no_changes");
+  });
+
+  test("is free after a power cut has left a ticket empty", async (t) => {
+    const repo = makeRepo(t);
+    const bridge = startBridge(t);
+    fs.utimesSync(await plantTicket(bridge, repo, () => ""), 86_400, 86_400);
 
     assert.equal((await bridge.delegate(repo, [])).status, "no_changes");
   });
