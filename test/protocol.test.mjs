@@ -157,8 +157,9 @@ test("a line that is not JSON, or not a request, gets an error and the server go
 });
 
 test("a line past 8 MiB gets one error before it ends, is dropped, and live runs go on", async (t) => {
+  const repo = makeRepo(t);
   const bridge = startBridge(t);
-  const live = await startHanging(bridge, makeRepo(t));
+  const live = await startHanging(bridge, repo);
   const errors = () => bridge.messages.filter((message) => message.error);
 
   bridge.child.stdin.write(`{"jsonrpc":"2.0","id":"long","method":"ping","params":{"x":"${"x".repeat(9 * 2 ** 20)}`);

@@ -37,8 +37,9 @@ const callsOn = (runId) => [
 ];
 
 test("a run is found by its whole id: never by a prefix or a path", async (t) => {
+  const repo = makeRepo(t);
   const bridge = startBridge(t);
-  const { runId, pid } = await startHanging(bridge, makeRepo(t));
+  const { runId, pid } = await startHanging(bridge, repo);
   const near = [runId.slice(0, -1), `${runId}0`, `${runId}\n`, "latest", "*", "..", "x".repeat(300)];
   const paths = [`${runId}/`, `./${runId}`, `../runs/${runId}`, `..\\runs\\${runId}`, runFolder(bridge.home, runId)];
 
@@ -201,14 +202,14 @@ async function useLater(t, home, days, expiring = []) {
 }
 
 test("finished runs go after 14 days, but not a live run or isolated work that nobody decided on", async (t) => {
-  const repo = makeRepo(t);
+  const [repo, other] = [makeRepo(t), makeRepo(t)];
   const bridge = startBridge(t);
   const isolated = (name) => bridge.delegate(repo, [{ write: name }], { isolate: true });
   const [undecided, applied, discarded] = await Promise.all(["a", "b", "c"].map(isolated));
   const inPlace = await bridge.delegate(repo, [{ write: "d" }]);
   await bridge.call("apply_run", { runId: applied.runId });
   await bridge.call("discard_run", { runId: discarded.runId });
-  const live = await startHanging(bridge, makeRepo(t));
+  const live = await startHanging(bridge, other);
 
   const recent = await useLater(t, bridge.home, 13);
   assert.equal(storedRuns(bridge.home).length, 6);

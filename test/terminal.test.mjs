@@ -58,8 +58,8 @@ test("bad usage exits with 2, says why on stderr, and starts nothing", async (t)
     [["run", "scripted", EDIT, "--isolated"], /--isolated/],
     [["run", "scripted", EDIT, "--timeout-ms", "1e4"], /timeout/],
     [["run", "scripted,nothing", EDIT], /nothing/],
-    [["diff"], /run id/],
-    [["runs", "extra"], /too many/],
+    [["diff"], /RUN/],
+    [["runs", "extra"], /no arguments/],
   ];
 
   for (const [args, reason] of mistakes) {

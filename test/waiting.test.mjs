@@ -7,9 +7,9 @@ import { contents, listRuns, makeClock, peek, runWhen, startHanging, startHeld }
 import { makeRepo } from "./support/repo.mjs";
 
 test("a live Run says what the worker last did, how long ago, and what to call next", async (t) => {
-  const clock = makeClock(t);
+  const [repo, clock] = [makeRepo(t), makeClock(t)];
   const bridge = startBridge(t, clock.options);
-  const { runId } = await startHanging(bridge, makeRepo(t), [{ emit: { type: "activity", text: "Edit a.txt" } }]);
+  const { runId } = await startHanging(bridge, repo, [{ emit: { type: "activity", text: "Edit a.txt" } }]);
   await runWhen(bridge, runId, (run) => run.activity.text === "Edit a.txt");
 
   clock.advance(90_000);
@@ -53,10 +53,11 @@ test("another server sees a live run's activity and logs, and then gets the same
 
 for (const who of ["its own server", "another server"]) {
   test(`cancel_run from ${who} answers once the worker is gone, and spares other runs`, async (t) => {
+    const [repo, other] = [makeRepo(t), makeRepo(t)];
     const owner = startBridge(t);
     const caller = who === "another server" ? startBridge(t, { home: owner.home }) : owner;
-    const { runId, pid } = await startHanging(owner, makeRepo(t), [{ write: "half.txt" }]);
-    const bystander = await startHanging(owner, makeRepo(t));
+    const { runId, pid } = await startHanging(owner, repo, [{ write: "half.txt" }]);
+    const bystander = await startHanging(owner, other);
 
     const { result } = await caller.request("tools/call", { name: "cancel_run", arguments: { runId } });
 
