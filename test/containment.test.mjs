@@ -1,6 +1,5 @@
 // Nothing that a run starts outlives it, and nothing else is touched.
 import assert from "node:assert/strict";
-import { spawn } from "node:child_process";
 import * as fs from "node:fs";
 import { join } from "node:path";
 import { describe, test } from "node:test";
@@ -16,9 +15,10 @@ import {
   makeEscape,
   NEEDS_LINUX,
   parentOf,
+  startBystander,
   startLoose,
 } from "./support/processes.mjs";
-import { defer, makeRepo } from "./support/repo.mjs";
+import { makeRepo } from "./support/repo.mjs";
 
 const SIDE_BY_SIDE = { ...NEEDS_LINUX, concurrency: 8 };
 
@@ -46,13 +46,12 @@ for (const containment of ["kernel", "sweep"]) {
       const bridge = start(t);
       const { runId } = await startLoose(bridge, repo, fugitive);
       const spared = await startLoose(bridge, otherRepo, other);
-      const bystander = spawn("sleep", ["120"], { cwd: repo.path, detached: true, stdio: "ignore" });
-      defer(t, () => bystander.kill());
+      const bystander = startBystander(t, repo.path);
 
       await bridge.call("cancel_run", { runId });
 
       fugitive.assertEnded();
-      assert.deepEqual([spared.worker, await other.stray(), bystander.pid].map(isAlive), [true, true, true]);
+      assert.deepEqual([spared.worker, await other.stray(), bystander].map(isAlive), [true, true, true]);
     });
 
     test("a worker that signals its whole process group harms neither the server nor the clean-up", async (t) => {

@@ -1,6 +1,5 @@
 // Whichever of the bridge's own processes is killed, and whenever, the next run needs nobody's help.
 import assert from "node:assert/strict";
-import { spawn } from "node:child_process";
 import * as fs from "node:fs";
 import { join } from "node:path";
 import { describe, test } from "node:test";
@@ -14,10 +13,11 @@ import {
   makeEscape,
   NEEDS_LINUX,
   NEEDS_POSIX,
+  startBystander,
   startLoose,
   watchdogOf,
 } from "./support/processes.mjs";
-import { defer, makeRepo } from "./support/repo.mjs";
+import { makeRepo } from "./support/repo.mjs";
 
 const LATE = /may include other edits/;
 const NEXT = ["echo next > next.txt", { allowDirty: true }];
@@ -44,6 +44,13 @@ async function abandonRun(t, options) {
   await dead.exited;
   assert.ok(fugitive.isLoose());
   return { repo, fugitive, runId, dead, home: dead.home };
+}
+
+function rewriteTreeNote(bridge, change) {
+  const [owner] = ownersOf(bridge);
+  const name = fs.readdirSync(owner).find((file) => file.startsWith("tree-"));
+  const tree = JSON.parse(fs.readFileSync(join(owner, name), "utf8"));
+  fs.writeFileSync(join(owner, name), JSON.stringify({ ...tree, ...change }));
 }
 
 describe("a killed server's watchdog", { ...NEEDS_POSIX, concurrency: 4 }, () => {
@@ -199,19 +206,23 @@ describe("an abandoned run", { ...NEEDS_LINUX, concurrency: 4 }, () => {
 
   test("never gets a process signalled that has since been given its leader's id", async (t) => {
     const { fugitive, runId, dead, home } = await abandonRun(t);
-    const bystander = spawn("sleep", ["120"], { detached: true, stdio: "ignore" });
-    defer(t, () => bystander.kill());
-    const [owner] = ownersOf(dead);
-    const note = join(
-      owner,
-      fs.readdirSync(owner).find((name) => name.startsWith("tree-")),
-    );
-    const tree = JSON.parse(fs.readFileSync(note, "utf8"));
-    fs.writeFileSync(note, JSON.stringify({ ...tree, pid: bystander.pid, reaper: false }));
+    const bystander = startBystander(t);
+    rewriteTreeNote(dead, { pid: bystander, reaper: false });
 
     const run = await startBridge(t, { home }).wait(runId);
 
     fugitive.assertEnded();
-    assert.deepEqual([run.status, run.treeTerminated, isAlive(bystander.pid)], ["interrupted", true, true]);
+    assert.deepEqual([run.status, run.treeTerminated, isAlive(bystander)], ["interrupted", true, true]);
+  });
+
+  test("in a folder that only a ticket vouches for cannot name an unrelated process as its own", async (t) => {
+    const { repo, dead } = await abandonRun(t);
+    const bystander = startBystander(t);
+    const start = fs.readFileSync(`/proc/${bystander}/stat`, "utf8").split(" ")[21];
+    rewriteTreeNote(dead, { pid: bystander, start, reaper: false });
+
+    assertOk(await startBridge(t).delegate(repo, ...NEXT));
+
+    assert.ok(isAlive(bystander));
   });
 });

@@ -1,6 +1,6 @@
 // Workers that try to outlive their run, and ways to see whether any did. POSIX only.
 import assert from "node:assert/strict";
-import { execFileSync } from "node:child_process";
+import { execFileSync, spawn } from "node:child_process";
 import * as fs from "node:fs";
 import { delimiter, join } from "node:path";
 import { eventually, pidIn, ROOT, startBridge } from "./bridge.mjs";
@@ -72,6 +72,13 @@ export function makeEscape(t, kind) {
   // A stopped process cannot give up by itself.
   defer(t, async () => kind === "stop" && fugitive.isLoose() && signal(await fugitive.stray(), "SIGKILL"));
   return fugitive;
+}
+
+/** Starts a process that belongs to no run, and returns its id. */
+export function startBystander(t, cwd) {
+  const child = spawn("sleep", ["120"], { cwd, detached: true, stdio: "ignore" });
+  defer(t, () => child.kill());
+  return child.pid;
 }
 
 /** Like `process.kill`, for a process that may have ended already. */
