@@ -21,8 +21,10 @@ function runOffline(scratch, args) {
   const PATH = [...bins, dirname(process.execPath), "/usr/local/bin", "/usr/bin", "/bin", "/usr/sbin", "/sbin"];
   const { BRIDGE_ENTRY } = process.env;
   const env = { PATH: PATH.join(delimiter), HOME: scratch, TMPDIR: scratch, LANG: "C.UTF-8", BRIDGE_ENTRY };
-  const inside = ["sh", "-c", 'ip link set lo up && exec "$@"', "sh", process.execPath, ...args];
-  run("unshare", ["--map-root-user", "--net", ...inside], { env });
+  // The user keeps their own id, after which Codex names a folder in /tmp, and has capabilities only to raise loopback.
+  const script = 'ip link set lo up && exec setpriv --inh-caps=-all --ambient-caps=-all "$@"';
+  const inside = ["sh", "-c", script, "sh", process.execPath, ...args];
+  run("unshare", ["--map-current-user", "--keep-caps", "--net", ...inside], { env });
 }
 
 function install(scratch, folder) {
@@ -35,7 +37,7 @@ function install(scratch, folder) {
 }
 
 if (process.platform !== "linux") {
-  console.error("The interop suite needs Linux, with `unshare` and `ip`.");
+  console.error("The interop suite needs Linux, with util-linux and iproute2.");
   process.exit(1);
 }
 // Not /tmp: Codex's sandbox can always write there.

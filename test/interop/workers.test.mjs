@@ -124,14 +124,15 @@ for (const cli of CLIS) {
     });
 
     test("takes a follow-up in its session after a server restart", { skip: noSessions }, async (t) => {
-      const turns = [[{ write: "first.txt" }], [{ write: "second.txt" }, WRITES[1]]];
+      // The shell write shows if a resumed session has gained a shell. Where there always is one, it changes nothing new.
+      const turns = ["first.txt", "second.txt"].map((write) => [{ write }, WRITES[1]]);
       const { delegate, followUp } = await prepare(t, cli, { turns });
       const first = await delegate();
 
       const second = await followUp(first);
 
       assertStatus(second, "succeeded");
-      assert.deepEqual(paths(second), SANDBOXED.includes(cli) ? ["by-shell.txt", "second.txt"] : ["second.txt"]);
+      assert.deepEqual(paths(second), ["second.txt"]);
       assert.ok(first.sessionId);
       assert.equal(second.sessionId, first.sessionId);
       assert.deepEqual(second.usage, first.usage, "usage is that of one run");
