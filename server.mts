@@ -2,31 +2,37 @@
 /**
  * cli-agent-bridge: an MCP server that runs a local coding CLI in a Git checkout and returns evidence.
  *
- * CONTENTS. Each section opens with its guarantee and uses only earlier ones.
- *   Groundwork   Errors and waits, Files, Shapes, Secrets, Size budget
+ * CONTENTS. Each section opens with its guarantee and uses only earlier ones. To follow one run, start at `execute`.
+ *   Groundwork   Errors and waits, Files, Shapes, Secrets, Size budget, Lines
  *   Backends     Configuration, Invocation, Output events
- *   Processes    Programs, Windows scripts, Spawning, Ownership, Teardown, Leaders, Containment     (promise 2)
- *   Git          Git calls, Checkout files, Surveys, Baselines, Changes, Patches, Commits           (promise 1)
- *   Restoring    Restoring files, Restoring Git                                                     (promise 3)
- *   Runs         Records, Logs, Retention, Evidence, Worktrees, Recovery, Orders, Turns, Rounds, Lifecycle
+ *   Processes    Programs, Windows scripts, Spawning, Ownership, Teardown, Leaders, Containment: nothing survives
+ *   Git          Checkout files, Git calls, Surveys, Baselines, Changes, Patches, Commits: the patch is exact
+ *   Restoring    Restoring files, Restoring Git: no work is lost
+ *   Runs         Records, Logs, Retention, Evidence, Worktrees, Locks, Recovery, Orders, Turns, Rounds, Lifecycle
  *   Interface    Results, Pages, Decisions, Tools, MCP, JSON-RPC, Terminal output, Terminal commands, Main
  *
- * THE PROMISES. 1: the patch is exactly what changed. 2: nothing is left running. 3: no work is lost.
- * To follow one run from end to end, start at `execute`.
+ * WORDS. A request, once checked, is an order. It becomes a run, which has a record on disk and, while it is live, a
+ * job in its server. Each start of a worker is a turn. A survey is what `git status` says; a baseline adds the bytes
+ * of what is uncommitted; a change is one path's two sides. A position is where HEAD and the index stand. An owner is
+ * a bridge process. A tree is a command with all its descendants.
  *
  * IT RUNS, all through `startProcess`:
- *   - the backends, checks and setups that the configuration names;
- *   - `git`, which may run the filters in the user's global Git configuration, and nothing of a repository's;
+ *   - the backends, and in the system's shell the checks and setups, that the configuration names;
+ *   - `git`, which may run the filters of the user's or the system's Git configuration, but no repository's;
  *   - on Linux `perl` with REAPER; on macOS and BSD `ps`; on both `mkfifo`, and `/bin/sh` with GATE or WATCHDOG;
- *   - on Windows, PowerShell with ps1-runner.ps1, and Node with LAUNCHER;
+ *   - on Windows, Node with LAUNCHER, PowerShell with ps1-runner.ps1 or a .ps1 backend, and cmd.exe for a .cmd one;
  *   - itself, to finish the runs of a killed server, and Node with REMOVER, to empty the trash.
- * IT READS its configuration and environment, the checkout with its Git directory, and the process table.
+ * IT SIGNALS only the processes that a bridge started, and their descendants.
+ * IT READS its environment, configuration and state folder, PATH and the shims on it, the checkout with its Git
+ *   directory, the process table, and the owner folder that a lock ticket names. Like the configuration, the state
+ *   folder is trusted: its files are checked for damage, not for forgery.
  * IT WRITES
  *   - the state folder, ~/.cli-agent-bridge: runs/, worktrees/, owners/, locks/, sessions/ and trash/;
- *   - in the Git directory: lock tickets, and for an isolated run Git's entry for the worktree (and, if HEAD is
- *     unborn, one empty commit);
- *   - the checkout's files, index, objects, HEAD and branches, only in the two Restoring sections.
- * IT SENDS nothing: it opens no network connection.
+ *   - in the Git directory, lock tickets; and for an isolated run, Git's entry for the worktree and at most an empty
+ *     commit and an empty blob;
+ *   - only in the two Restoring sections: the checkout's files (by way of a staging folder in it), index, objects,
+ *     HEAD, branches and reflogs, and the files of an unfinished merge or rebase.
+ * IT OPENS no network connection. A worker does, and a filter such as Git LFS may, as it may write to its own store.
  */
 import type { ChildProcess, SpawnOptions } from "node:child_process";
 import type { PathLike, Stats } from "node:fs";
@@ -63,7 +69,7 @@ const aFew = (names: string[]): string =>
   names.slice(0, 5).join(", ") + (names.length > 5 ? ` and ${names.length - 5} more` : "");
 
 // ==== Errors and waits ====
-// Every error that reaches a caller has a stable code. Every wait can be aborted, and the first cause wins.
+// Every error that reaches a caller has a stable code. Where a wait is aborted, the first cause wins.
 
 class Failure extends Error {
   code: string;
@@ -94,7 +100,7 @@ function asFailure(error: unknown): Failure {
 
 /** Kinds only: a message could hold a task, a path or a secret. */
 function diagnose(where: string, error: unknown): void {
-  process.stderr.write(`${NAME}: ${where} failed (${codeOf(error) ?? (error as Error)?.name})\n`);
+  attempt(() => fs.writeSync(2, `${NAME}: ${where} failed (${codeOf(error) ?? (error as Error)?.name})\n`));
 }
 
 /** For steps whose failure changes nothing that the caller relies on. */
@@ -105,6 +111,8 @@ function attempt<T>(action: () => T): T | undefined {
     return undefined;
   }
 }
+
+const succeeds = (action: () => unknown): boolean => attempt(() => [action()]) !== undefined;
 
 const NEVER = new AbortController().signal;
 const sleep = (ms: number): Promise<void> => new Promise((resolve) => setTimeout(resolve, ms));
@@ -132,10 +140,24 @@ type Abortable<T> = (signal: AbortSignal) => Promise<T>;
 async function withDeadline<T>(parent: AbortSignal, ms: number, late: Failure, work: Abortable<T>): Promise<T> {
   parent.throwIfAborted();
   const clock = newController();
+  const follow = (): void => clock.abort(parent.reason);
   const timer = setTimeout(() => clock.abort(late), ms);
+  if (parent !== NEVER) parent.addEventListener("abort", follow);
+  try {
+    return await work(clock.signal);
+  } finally {
+    clearTimeout(timer);
+    parent.removeEventListener("abort", follow);
+  }
+}
+
+/** For clean-up: `work` outlives `stop`, but by no more than `ms`. */
+async function withGrace<T>(stop: AbortSignal, ms: number, late: Failure, work: Abortable<T>): Promise<T> {
+  const clock = newController();
   const running = work(clock.signal);
-  abortable(running, parent).catch(() => parent.aborted && clock.abort(parent.reason));
-  return running.finally(() => clearTimeout(timer));
+  await abortable(running, stop).catch(() => atMost(ms, running));
+  clock.abort(late);
+  return running;
 }
 
 /** Waits for `event`, but no longer than `ms`. */
@@ -146,7 +168,7 @@ function atMost(ms: number, event: Promise<unknown>): Promise<unknown> {
   });
 }
 
-/** Like `Promise.all`, but a failure is thrown only once nothing is still at work. */
+/** Like `Promise.all`, but a failure is thrown only once all have settled. */
 async function together<T extends unknown[]>(...work: { [K in keyof T]: T[K] | Promise<T[K]> }): Promise<T> {
   await Promise.allSettled(work);
   return Promise.all(work) as Promise<T>;
@@ -199,7 +221,7 @@ const exists = (path: string): boolean => fs.lstatSync(path, { throwIfNoEntry: f
 const realPath = (path: string): string | undefined => attempt(() => fs.realpathSync.native(path));
 const isOlder = (path: string, ms: number): boolean =>
   (attempt(() => fs.lstatSync(path).mtimeMs) ?? NaN) < Date.now() - ms;
-const makeFolder = (path: PathLike): unknown => fs.mkdirSync(path, { recursive: true });
+const makeFolder = (path: PathLike): void => void fs.mkdirSync(path, { recursive: true });
 const removeAll = (path: PathLike): void => fs.rmSync(path, { recursive: true, force: true, maxRetries: 3 });
 
 /** On Windows a virus scanner or another reader can hold a file for a moment. */
@@ -319,7 +341,6 @@ function findKeyFault(data: Data, shape: Shape, prefix: string): string | undefi
   return missing && `${prefix}${missing} is required`;
 }
 
-/** Stored files are read without trust. */
 function readStored<T>(path: string, shape: Shape<T>, limit = MIB): T {
   let fault: string | undefined;
   try {
@@ -453,6 +474,7 @@ function takeWithin(list: unknown[], bytes: number, shrink: (item: unknown) => u
 function fit<T extends Data>(value: T, bytes = RESULT_BYTES, tails: string[] = []): T {
   const maskText = (key: string, item: unknown): unknown =>
     typeof item === "string" && !HANDLES.test(key) ? mask(item) : item;
+  // Cut generously first, so that megabytes need not be masked, and so that no secret is cut in two and missed.
   const whole: T = JSON.parse(JSON.stringify(cutTo(value, bytes + LONGEST_SECRET, tails), maskText));
   if (sizeOf(whole) <= bytes) return whole;
   let [low, high] = [0, bytes];
@@ -462,6 +484,53 @@ function fit<T extends Data>(value: T, bytes = RESULT_BYTES, tails: string[] = [
     else low = share;
   }
   return cutTo(whole, low, tails);
+}
+
+// ==== Lines ====
+// However long a line is, and however it is split into chunks, reading it takes bounded memory.
+
+/** A line over `limit` is reported once, as null. Neither it, nor one whose first byte is not `wanted`, is kept. */
+function splitLines(limit: number, onLine: (line: string | null) => void, wanted = (_first: number) => true): Sink {
+  let parts: Buffer[] | undefined;
+  let length = 0;
+  const add = (chunk: Buffer, start: number, end: number): void => {
+    if (length === 0 && end > start && wanted(chunk[start])) parts = [];
+    length += end - start;
+    parts?.push(chunk.subarray(start, end));
+    if (!parts || length <= limit) return;
+    parts = undefined;
+    onLine(null);
+  };
+  const flush = (): void => {
+    const line = parts && (parts.length === 1 ? parts[0] : Buffer.concat(parts)).toString();
+    parts = undefined;
+    length = 0;
+    if (line) onLine(line);
+  };
+  const write = (chunk: Buffer): void => {
+    let start = 0;
+    for (let end = chunk.indexOf(10); end >= 0; start = end + 1, end = chunk.indexOf(10, start)) {
+      add(chunk, start, end);
+      flush();
+    }
+    add(chunk, start, chunk.length);
+  };
+  return { write, flush };
+}
+
+/** Each call resolves to the stream's next line, or to "" once it has closed. */
+function lineReader(stream: Readable): () => Promise<string> {
+  const lines: string[] = [];
+  const waiting: (() => void)[] = [];
+  const wake = (): void => {
+    for (const resolve of waiting.splice(0)) resolve();
+  };
+  stream.on("data", splitLines(MIB, (line) => lines.push(line?.trim() ?? "")).write);
+  stream.on("data", wake).on("close", wake);
+  return async () => {
+    while (lines.length === 0 && !stream.closed) await new Promise<void>((resolve) => waiting.push(resolve));
+    return lines.shift() ?? "";
+  };
 }
 
 // ==== Configuration ====
@@ -664,7 +733,7 @@ function checkTaskArgument(template: string[], task: string): void {
 // ==== Output events ====
 // A backend's rules turn its output into a report. No output, however long or malformed, makes this throw.
 
-const LONGEST_EVENT = 16 * MIB;
+const LONGEST_EVENT = 8 * MIB;
 type Usage = Partial<Record<(typeof COUNTERS)[number], number>>;
 type Report = Partial<Record<"answer" | "session" | "activity" | "error", string>> & {
   problem?: Rule["problem"];
@@ -722,43 +791,13 @@ function applyEffect(report: Report, effect: Effect, text: string): void {
   }
 }
 
-/** A line over `limit` is reported once, as null. Neither it, nor one whose first byte is not `wanted`, is kept. */
-function splitLines(limit: number, onLine: (line: string | null) => void, wanted = (_first: number) => true): Sink {
-  let parts: Buffer[] | undefined;
-  let length = 0;
-  const add = (chunk: Buffer, start: number, end: number): void => {
-    if (length === 0 && end > start && wanted(chunk[start])) parts = [];
-    length += end - start;
-    parts?.push(chunk.subarray(start, end));
-    if (!parts || length <= limit) return;
-    parts = undefined;
-    onLine(null);
-  };
-  const flush = (): void => {
-    const line = parts && (parts.length === 1 ? parts[0] : Buffer.concat(parts)).toString();
-    parts = undefined;
-    length = 0;
-    if (line) onLine(line);
-  };
-  const write = (chunk: Buffer): void => {
-    let start = 0;
-    for (let end = chunk.indexOf(10); end >= 0; start = end + 1, end = chunk.indexOf(10, start)) {
-      add(chunk, start, end);
-      flush();
-    }
-    add(chunk, start, chunk.length);
-  };
-  return { write, flush };
-}
-
-function readEvents(rules: Rule[], report: Report, onEvent: () => void): { stdout: Sink; stderr: Sink } {
+function readEvents(rules: Rule[], report: Report): { stdout: Sink; stderr: Sink } {
   const apply = (event: Data): void => {
     for (const rule of rules) {
       const list = rule.each && valueAt(event, rule.each);
       if (!rule.each) applyRule(report, rule, event);
       else if (Array.isArray(list)) for (const each of list) applyRule(report, rule, { ...event, each });
     }
-    onEvent();
   };
   const onJson = (line: string | null): void => {
     const event = line && attempt(() => JSON.parse(line.trim()));
@@ -768,7 +807,8 @@ function readEvents(rules: Rule[], report: Report, onEvent: () => void): { stdou
     apply(event);
   };
   const readsJson = rules.some((rule) => !rule.match?.stderr);
-  const mayBeJson = (first: number): boolean => readsJson && "{ \t\xef".includes(String.fromCharCode(first));
+  // A brace, or the white space or byte-order mark before one.
+  const mayBeJson = (first: number): boolean => readsJson && [0x7b, 0x20, 0x09, 0xef].includes(first);
   const onText = (line: string | null): void => void (line && apply({ stderr: line }));
   return {
     stdout: splitLines(LONGEST_EVENT, onJson, mayBeJson),
@@ -816,7 +856,7 @@ async function findProgram(name: string, folders: string[]): Promise<string | un
   for (const file of stems.flatMap((stem) => endings.map((ending) => stem + ending))) {
     // Asynchronous, so that a stalled network folder on PATH blocks neither the deadline nor other calls.
     const stats = await fs.promises.stat(file).catch(() => undefined);
-    if (stats?.isFile() && attempt(() => fs.accessSync(file, fs.constants.X_OK) ?? true)) return file;
+    if (stats?.isFile() && succeeds(() => fs.accessSync(file, fs.constants.X_OK))) return file;
   }
   return undefined;
 }
@@ -908,7 +948,8 @@ type Exit = { exitCode: number | null; signal?: string };
 type Output = Exit & { stdout: Buffer; stderr: string };
 type Input = string | Buffer | Readable;
 type Streams = { input: Input; stdout(chunk: Buffer): void; stderr(chunk: Buffer): void };
-type Runner = (command: Command, streams: Streams, signal: AbortSignal) => Promise<Exit>;
+/** `limit` is how much of stdout to keep. */
+type Capture = { run?: typeof runPlain; signal?: AbortSignal; input?: Input; limit?: number };
 
 async function backendCommand(name: string, args: string[], cwd: string, extra?: Env): Promise<Command> {
   const env = childEnvironment(cwd, extra);
@@ -954,19 +995,21 @@ function connect({ stdin, stdout, stderr }: ChildProcess, streams: Streams): voi
   else if (stdin) input.on("error", () => stdin.end()).pipe(stdin);
 }
 
+function closePipes(child: ChildProcess): void {
+  for (const stream of child.stdio) stream?.destroy();
+}
+
 /** For programs that start nothing of anyone else's. */
 async function runPlain(command: Command, streams: Streams, signal: AbortSignal): Promise<Exit> {
   signal.throwIfAborted();
   const child = await startProcess(command, { stdio: [streams.input === "" ? "ignore" : "pipe", "pipe", "pipe"] });
   connect(child, streams);
-  return abortable(exitOf(child, "close"), signal).finally(() => signal.aborted && child.kill());
+  return abortable(exitOf(child, "close"), signal).finally(() => child.kill()); // Harmless once it has exited.
 }
 
-/** Collects the first `limit` bytes of stdout, and the masked end of stderr. */
-async function capture(
-  command: Command,
-  { run = runPlain, signal = NEVER, input = "", limit = Infinity }: Capture = {},
-): Promise<Output> {
+/** Collects stdout, and the masked end of stderr. */
+async function capture(command: Command, options: Capture = {}): Promise<Output> {
+  const { run = runPlain, signal = NEVER, input = "", limit = Infinity } = options;
   const chunks: Buffer[] = [];
   let size = 0;
   let errors = Buffer.alloc(0);
@@ -980,7 +1023,6 @@ async function capture(
   const exit = await run(command, { input, stdout, stderr }, signal);
   return { ...exit, stdout: Buffer.concat(chunks), stderr: mask(errors.toString()).trim().slice(-2000) };
 }
-type Capture = { run?: Runner; signal?: AbortSignal; input?: Input; limit?: number };
 
 // ==== Ownership ====
 // Before this process starts a tree or takes a lock, it has a folder that lists them, a witness that shows whether it
@@ -1029,8 +1071,10 @@ async function startWatchdog(held: Ownership): Promise<void> {
   const [file, ...args] = WINDOWS ? finish : ["/bin/sh", "-c", WATCHDOG, "watchdog", ...finish];
   const command = { file, args, cwd: dirname(file), env: process.env as Env };
   held.watchdog = await startProcess(command, { stdio: ["pipe", "ignore", "ignore", held.witness], detached: true });
-  const restart = (): unknown => held.watchdog && startWatchdog(held).catch((error) => diagnose("watchdog", error));
-  held.watchdog.once("exit", (_code, signal) => setTimeout(restart, signal ? 0 : 1000));
+  held.watchdog.once("exit", async (_code, signal) => {
+    if (!signal) await sleep(1000); // One that cannot start must not spin.
+    if (held.watchdog) await startWatchdog(held).catch((error) => diagnose("watchdog", error));
+  });
 }
 
 function readOwner(folder: string): Owner | undefined {
@@ -1040,6 +1084,8 @@ function readOwner(folder: string): Owner | undefined {
 
 const listOwnerFolders = (): string[] =>
   listFolder(statePath("owners")).flatMap((name) => (/^\d+-\w{6}$/.test(name) ? statePath("owners", name) : []));
+
+const isOurOwner = (folder: string): boolean => listOwnerFolders().includes(folder);
 
 /** An owner keeps a note, a file named `<kind>-<id>`, for each run or tree that it has not finished with. */
 const notesOf = (folder: string, kind: "run" | "tree"): string[] =>
@@ -1052,9 +1098,13 @@ async function retireOwner(): Promise<void> {
   const { watchdog } = held;
   held.watchdog = undefined;
   if (watchdog?.kill("SIGKILL") && WINDOWS) await atMost(1000, exitOf(watchdog)); // An open witness cannot be removed.
-  (await locking()).dropTickets(held.owner.folder);
-  attempt(() => fs.closeSync(held.witness));
-  attempt(() => removeAll(held.owner.folder));
+  await removeOwner(held.owner.folder, held.witness);
+}
+
+async function removeOwner(folder: string, witness?: number): Promise<void> {
+  (await locking()).dropTickets(folder);
+  if (witness !== undefined) attempt(() => fs.closeSync(witness));
+  attempt(() => removeAll(folder));
 }
 
 // ==== Teardown ====
@@ -1065,6 +1115,7 @@ const KILL_MS = 5000;
 /** A marker is a random number that descendants inherit: in this variable, and on Linux as an unenforced limit. */
 const MARK = "CLI_AGENT_BRIDGE_MARK";
 const MARKER_RANGE = 1e12;
+/** Workers have a range of their own, by which a bridge knows that it is inside one. */
 const MARKER_BASE = { helper: 6 * MARKER_RANGE, worker: 7 * MARKER_RANGE };
 /** `pid` and `start` identify the leader, which is either a reaper or the command itself. */
 const TREE = having({ marker: atLeast(MARKER_BASE.helper), pid: atLeast(2), start: TEXT, reaper: BOOLEAN });
@@ -1137,9 +1188,8 @@ const identify = ({ pid, start }: Process | Tree): string => `${pid} ${start}`;
 const isReaperOf = (tree: Tree, { pid }: Process): boolean => tree.reaper && pid === tree.pid;
 const signalProcess = (target: number, signal: string): unknown => attempt(() => process.kill(target, signal));
 
-/** Whatever is `known` or marked, and their descendants. `fresh` says that the leader is this process's own child. */
+/** Whatever is `known` or marked, and their descendants. Only a `fresh` tree's group id cannot have been reused. */
 function membersOf(tree: Tree, table: Process[], known: Set<string>, fresh: boolean): Process[] {
-  // While a group has members, the id of its leader is not handed out again.
   const ownsGroup = fresh && !table.some(({ pid, start }) => pid === tree.pid && start !== tree.start);
   const isRoot = (each: Process): boolean =>
     each.marked || known.has(identify(each)) || (ownsGroup && each.group === tree.pid);
@@ -1163,8 +1213,9 @@ async function endTree(tree: Tree, fresh = false): Promise<Cleared> {
   const known = new Set([identify(tree)]);
   const asked = new Set<number>();
   let live: Process[] = [];
-  // Counting rounds of KILL as well as time keeps a starved machine from raising a false alarm.
-  for (let pause = 1, clean = 0, kills = 0; clean < 2 && (kills < 200 || Date.now() - began < GRACE_MS + KILL_MS); ) {
+  let [looks, cleanLooks, kills] = [0, 0, 0];
+  // It gives up only after both a time and many rounds of KILL, so that a starved machine raises no false alarm.
+  while (cleanLooks < 2 && (kills < 200 || Date.now() - began < GRACE_MS + KILL_MS)) {
     const members = membersOf(tree, await processTable.list(tree), known, fresh);
     live = members.filter(({ dead }) => !dead);
     for (const each of live) known.add(identify(each));
@@ -1175,8 +1226,8 @@ async function endTree(tree: Tree, fresh = false): Promise<Cleared> {
       asked.add(target);
     }
     if (live.some((each) => isReaperOf(tree, each))) signalProcess(tree.pid, "SIGCONT");
-    clean = live.length > 0 ? 0 : clean + 1;
-    if (clean === 0) await sleep(Math.min(pause++, kills > 0 ? 5 : 25));
+    cleanLooks = live.length > 0 ? 0 : cleanLooks + 1;
+    if (cleanLooks === 0) await sleep(Math.min(++looks, kills > 0 ? 5 : 25));
   }
   const others = live.filter((each) => !isReaperOf(tree, each));
   return { strays: known.size - 1, survivors: (others.length > 0 ? others : live).map(({ pid }) => pid) };
@@ -1190,11 +1241,10 @@ type Containment = TypeOf<typeof CONTAINMENT>;
 type Leader = {
   child: ChildProcess;
   reaper: boolean;
-  /** Set if the reaper failed or was killed, which leaves only the marker. */
-  weakened?: boolean;
-  /** Lets the command start, and resolves when it ends. */
-  open(signal: AbortSignal): Promise<Exit>;
-  end(tree: Tree): Promise<Cleared>;
+  /** Lets the command start, and resolves when it ends. `weakened` says that the reaper failed or was killed. */
+  open(signal: AbortSignal): Promise<Exit & { weakened?: boolean }>;
+  /** Ends what is left. It may also withdraw an exit status that turns out to mean nothing. */
+  end(tree: Tree): Promise<Cleared & { exitCode?: null }>;
 };
 
 /** Adopts every orphan, so its exit is the kernel's proof that none is left. Descriptor 3 is its line to the server. */
@@ -1243,42 +1293,31 @@ process.once("message", ({ file, args, cwd, env, verbatim }) => {
 });`;
 const FOUR_PIPES: SpawnOptions = { stdio: ["pipe", "pipe", "pipe", "pipe"] };
 
-/** Each call resolves to the stream's next line, or to "" once it has closed. */
-function lineReader(stream: Readable): () => Promise<string> {
-  const lines: string[] = [];
-  const waiting: (() => void)[] = [];
-  const wake = (): void => waiting.splice(0).forEach((resolve) => void resolve());
-  stream.on("data", splitLines(MIB, (line) => lines.push(line?.trim() ?? "")).write);
-  stream.on("data", wake).on("close", wake);
-  return async () => {
-    while (lines.length === 0 && !stream.closed) await new Promise<void>((resolve) => waiting.push(resolve));
-    return lines.shift() ?? "";
-  };
-}
-
 async function startReaper(command: Command, marker: number): Promise<Leader> {
   const perl = await helperCommand("perl", ["-e", REAPER, ...SYSCALLS[process.arch], `${marker}`]);
   // Perl gets no environment, so no PERL5OPT or locale can upset it. The command's own goes down the line.
   const child = await startProcess({ ...perl, cwd: command.cwd, env: {} }, FOUR_PIPES);
   const line = child.stdio[3] as Duplex;
   const nextLine = lineReader(line);
-  const nameIn = (table: object, number: number): string | undefined =>
-    Object.entries(table).find(([, value]) => value === number)?.[0];
-  const open = async (): Promise<Exit> => {
+  let alone = false;
+  const open: Leader["open"] = async () => {
     const variables = Object.entries(command.env).map(([name, value]) => `${name}=${value}`);
     const order = [command.args.length + 1, command.file, ...command.args, ...variables].join("\0");
     line.write(`${Buffer.byteLength(order)}\n${order}`);
-    const [kind, number, rest] = (await nextLine()).split(" ");
-    if (kind === "error") refuseToStart(command.file, nameIn(os().constants.errno, Number(number)));
-    leader.weakened = kind !== "exit" || rest === "unsure";
-    if (rest === "alone") leader.end = async () => ({ strays: 0, survivors: [] });
-    const signal = Number(number) & 127;
-    if (kind === "exit" && signal === 0) return { exitCode: Number(number) >> 8 };
-    return { exitCode: null, signal: nameIn(os().constants.signals, signal) };
+    const [kind, status, rest] = (await nextLine()).split(" ");
+    if (kind === "error") refuseToStart(command.file, nameIn(os().constants.errno, Number(status)));
+    if (kind !== "exit") return { exitCode: null, weakened: true };
+    alone = rest === "alone";
+    const signal = Number(status) & 127;
+    const exitCode = signal === 0 ? Number(status) >> 8 : null;
+    return { exitCode, signal: nameIn(os().constants.signals, signal), weakened: rest === "unsure" };
   };
-  const leader: Leader = { child, reaper: true, open, end: (tree) => endTree(tree, true) };
-  return leader;
+  const end: Leader["end"] = async (tree) => (alone ? { strays: 0, survivors: [] } : endTree(tree, true));
+  return { child, reaper: true, open, end };
 }
+
+const nameIn = (constants: object, number: number): string | undefined =>
+  Object.entries(constants).find(([, value]) => value === number)?.[0];
 
 async function startGate(command: Command, marker?: number): Promise<Leader> {
   const args = ["-c", GATE, "gate", `${marker ?? ""}`, command.file, ...command.args];
@@ -1291,40 +1330,45 @@ async function startGate(command: Command, marker?: number): Promise<Leader> {
   return { child, reaper: false, open, end: (tree) => endTree(tree, true) };
 }
 
-/** PowerShell only holds the job. The command reaches the launcher over IPC once the launcher is inside it. */
+/** The command reaches the launcher over IPC once the launcher is inside the job. No job means no worker. */
 async function startInJob(command: Command): Promise<Leader> {
-  const launcher = nodeCommand(LAUNCHER);
-  const child = await startProcess(launcher, { stdio: ["pipe", "pipe", "pipe", "ipc"] });
-  const died = exitOf(child).then(() => ({}));
+  const child = await startProcess(nodeCommand(LAUNCHER), { stdio: ["pipe", "pipe", "pipe", "ipc"] });
+  const died = exitOf(child).then(() => ({ exitCode: null }));
   const noJob = (cause: string): never => {
     child.kill();
     const what = "No worker was started, because PowerShell could not create a Job Object to contain it";
     refuse("backend_unavailable", `${what}: ${cause || "it exited without a word"}`);
   };
-  const script = powerShell(["-File", join(PACKAGE, "ps1-runner.ps1"), `${child.pid}`], launcher.cwd, launcher.env);
-  const runner = await startProcess(script).catch((error) => noJob(messageOf(error)));
-  const nextLine = lineReader(runner.stdout as Readable);
-  runner.stderr?.on("data", (chunk) => runner.stdout?.emit("data", chunk));
-  // A service may have inherited its pipes.
-  runner.once("exit", () => sleep(500).then(() => runner.stdio.map((stream) => stream?.destroy())));
-  const exit: Exit = { exitCode: null };
+  const holder = await startJobHolder(child).catch((error) => noJob(messageOf(error)));
+  const nextLine = lineReader(holder.stdout as Readable);
   let opened = false;
-  const open = async (signal: AbortSignal): Promise<Exit> => {
+  const open: Leader["open"] = async (signal) => {
     const word = await abortable(nextLine(), signal);
     if (word !== "ready") noJob(word);
     opened = true;
     child.send(command);
-    const reply = await Promise.race([new Promise<Data>((resolve) => child.once("message", resolve)), died]);
-    return "error" in reply ? refuseToStart(command.file, String(reply.error)) : Object.assign(exit, reply);
+    const replied = new Promise<Exit & { error?: string }>((resolve) => child.once("message", resolve));
+    const reply = await Promise.race([replied, died]);
+    return "error" in reply ? refuseToStart(command.file, reply.error) : reply;
   };
-  const end = async (tree: Tree): Promise<Cleared> => {
-    if (opened) runner.stdin?.end();
-    else for (const each of [child, runner]) each.kill();
+  const end: Leader["end"] = async (tree) => {
+    if (opened) holder.stdin?.end();
+    else for (const each of [child, holder]) each.kill();
     const [word, count] = opened ? (await nextLine()).split(" ") : ["empty"];
-    if (word === "") exit.exitCode = null; // The runner died, and a job that closes ends its processes with status 0.
-    return { strays: Number(count) || 0, survivors: word === "empty" ? [] : [tree.pid] };
+    // If the holder died, the job closed, and that ends its processes with status 0.
+    if (word !== "empty") return { strays: 0, survivors: [tree.pid], ...(word === "" && { exitCode: null }) };
+    return { strays: Number(count) || 0, survivors: [] };
   };
   return { child, reaper: true, open, end };
+}
+
+async function startJobHolder(launcher: ChildProcess): Promise<ChildProcess> {
+  const args = ["-File", join(PACKAGE, "ps1-runner.ps1"), `${launcher.pid}`];
+  const holder = await startProcess(powerShell(args, system32(), childEnvironment(system32())));
+  holder.stderr?.on("data", (chunk) => holder.stdout?.emit("data", chunk));
+  // A system service that PowerShell woke may have inherited its pipes, which then never close.
+  holder.once("exit", () => sleep(500).then(() => closePipes(holder)));
+  return holder;
 }
 
 /** The strongest kind of leader that this machine has. */
@@ -1341,44 +1385,32 @@ async function chooseLeader(): Promise<{ containment: Containment; start: typeof
 
 /** `stopped` says that the signal ended it. `gone` resolves when the survivors, if there are any, have ended too. */
 type Ending = Exit & Cleared & { stopped: boolean; weakened?: boolean; gone: Promise<void> };
+type Role = keyof typeof MARKER_BASE;
 
-async function runContained(
-  command: Command,
-  streams: Streams,
-  signal: AbortSignal,
-  base = MARKER_BASE.helper,
-): Promise<Ending> {
+async function runContained(command: Command, streams: Streams, signal: AbortSignal, role?: Role): Promise<Ending> {
   const [owner, { start }] = await abortable(together(becomeOwner(), chooseLeader()), signal);
-  const marker = (isInsideWorker() ? MARKER_BASE.worker : base) + Math.floor(Math.random() * MARKER_RANGE);
+  const base = MARKER_BASE[isInsideWorker() ? "worker" : (role ?? "helper")];
+  const marker = base + Math.floor(Math.random() * MARKER_RANGE);
   const leader = await start({ ...command, env: { ...command.env, [MARK]: `${marker}` } }, marker);
   const { child } = leader;
   const note = join(owner.folder, `tree-${marker}`);
   const outputs = [child.stdout, child.stderr].map((pipe) => new Promise((resolve) => pipe?.once("close", resolve)));
   connect(child, streams);
-  const tree = await registerTree(leader, marker, note, signal);
+  const tree = await noteTree(leader, marker, note, signal);
   const running = leader.open(signal);
-  const stopped = await abortable(Promise.allSettled([running]), signal).then(
-    () => false,
-    () => true,
-  );
-  const { strays, survivors } = await leader.end(tree).catch(() => ({ strays: 0, survivors: [tree.pid] }));
+  const stopped = !(await abortable(Promise.allSettled([running]), signal).catch(() => false));
+  const cleared = await leader.end(tree).catch(() => ({ strays: 0, survivors: [tree.pid] }));
   // A process outside the tree may have been handed the pipes, so their end is not waited for without limit.
   await atMost(1000, Promise.allSettled([...outputs, running]));
-  for (const stream of child.stdio) stream?.destroy();
-  const gone = outlast(tree, survivors).then(() => void attempt(() => fs.unlinkSync(note)));
-  if (survivors.length === 0) await gone;
-  const exit = stopped ? await atMost(0, running).catch(() => undefined) : await running;
-  const own = stopped && tree.reaper ? 1 : 0; // The command itself is no stray.
-  const cleared = { strays: Math.max(0, strays - own), survivors, gone };
-  return { exitCode: null, ...(exit as Exit | undefined), ...cleared, stopped, weakened: leader.weakened };
+  closePipes(child);
+  const gone = forgetTree(tree, cleared.survivors, note);
+  if (!stopped) return { ...(await running), ...cleared, stopped, gone };
+  const exit = await Promise.race([running, undefined]).catch(() => undefined); // A survivor has no exit to report.
+  const strays = Math.max(0, cleared.strays - Number(tree.reaper)); // The command itself is no stray.
+  return { exitCode: null, ...exit, ...cleared, strays, stopped, gone };
 }
 
-async function registerTree(
-  { child, reaper }: Leader,
-  marker: number,
-  note: string,
-  signal: AbortSignal,
-): Promise<Tree> {
+async function noteTree({ child, reaper }: Leader, marker: number, note: string, signal: AbortSignal): Promise<Tree> {
   try {
     const pid = child.pid as number;
     const tree = { marker, pid, start: (await processTable.find(pid))[0]?.start ?? "", reaper };
@@ -1392,165 +1424,37 @@ async function registerTree(
   }
 }
 
-async function outlast(tree: Tree, survivors: number[]): Promise<void> {
+/** Removes a tree's note once nothing of it is left, which is usually at once. */
+async function forgetTree(tree: Tree, survivors: number[], note: string): Promise<void> {
   for (let left = survivors; left.length > 0; ) {
     await sleep(1000);
     left = (await endTree(tree).catch(() => ({ survivors }))).survivors;
   }
-}
-
-// ==== Git calls ====
-// They go to a pinned repository, and run no command that a repository or a worker configured.
-// A failed call throws: it is never read as "nothing changed".
-
-const REPO = having({
-  root: WORDS,
-  gitDir: WORDS,
-  commonDir: WORDS,
-  hash: oneOf("sha1", "sha256"),
-  /** The filter commands in the user's own Git configuration when the repository was opened. */
-  trusted: mapOf(TEXT),
-  /** Settings that pin those, and switch off every other filter and every hook that is defined in configuration. */
-  overrides: TEXTS,
-  /** The filters that are switched off. Files under them are saved and compared as they are on disk. */
-  muted: TEXTS,
-});
-type Repo = TypeOf<typeof REPO>;
-type Git = Repo & { signal: AbortSignal };
-type GitOptions = { input?: Input; env?: Env; settings?: string[]; accept?: (exitCode: number) => boolean };
-/** A path in a checkout, one character a byte, so that every name survives. `showPath` makes it readable. */
-type Path = string;
-/** A path's index entries, each "mode id stage": none, one, or the several of an unfinished merge. */
-type Stages = string[];
-
-const GIT_SETTINGS = `core.hooksPath=${WINDOWS ? "NUL" : "/dev/null"} core.fsmonitor=false core.safecrlf=false
-  core.useReplaceRefs=false gc.auto=0 maintenance.auto=false submodule.recurse=false log.showSignature=false`;
-/** With no protocol allowed, a partial clone cannot fetch, and so cannot run a transport command. */
-const GIT_ENV = { GIT_ALLOW_PROTOCOL: "none", GIT_OPTIONAL_LOCKS: "0", GIT_LITERAL_PATHSPECS: "1", LC_ALL: "C" };
-const LIST_COMMANDS = ["config", "-z", "--show-scope", "--get-regexp", "^(filter|hook)\\..*\\."];
-const RUNS_FILTERS = ["status", "diff-files", "update-index", "checkout-index", "read-tree", "add"];
-const GITLINK = "160000";
-const INTENT_TO_ADD = "intent";
-
-const isAscii = (text: string): boolean => !/[\x80-\xff]/.test(text);
-const toBytes = (text: string): Buffer => Buffer.from(text, "latin1");
-const fromBytes = (text: string): string => (isAscii(text) ? text : toBytes(text).toString());
-const isUtf8 = (path: Path): boolean => isAscii(path) || Buffer.from(fromBytes(path)).toString("latin1") === path;
-const terminated = (items: string[], end = "\0"): Buffer => toBytes(items.map((item) => item + end).join(""));
-const records = (output: string, end = "\0"): string[] => output.split(end).slice(0, -1);
-const stagesOf = (mode: string, id: string, stage = 0): Stages => (mode === "000000" ? [] : [`${mode} ${id} ${stage}`]);
-const objectId = (repo: Repo, kind: string, bytes: Buffer = Buffer.alloc(0)): string =>
-  crypto().createHash(repo.hash).update(`${kind} ${bytes.length}\0`).update(bytes).digest("hex");
-
-const octal = (byte: string): string => (/["\\]/.test(byte) ? byte : byte.charCodeAt(0).toString(8).padStart(3, "0"));
-/** Git's quoted form, which loses nothing. */
-const quotePath = (path: Path): string => `"${path.replace(/[^ -~]|["\\]/g, (byte) => `\\${octal(byte)}`)}"`;
-const showPath = (path: Path): string => (isUtf8(path) && path[0] !== '"' ? fromBytes(path) : quotePath(path));
-/** For listings with a path on each line. */
-const showInLine = (path: Path): string => (/[^ -~\x80-\xff]|^ | $/.test(path) ? quotePath(path) : showPath(path));
-
-async function callGit(folder: string, args: string[], options: GitOptions & Capture): Promise<Output> {
-  const { settings = [], env, signal = NEVER } = options;
-  const flags = [...GIT_SETTINGS.split(/\s+/), ...settings].flatMap((setting) => ["-c", setting]);
-  const command = helperCommand("git", ["-C", folder, ...flags, ...args], { ...GIT_ENV, ...env });
-  const output = await capture(await abortable(command, signal), options);
-  signal.throwIfAborted();
-  return output;
-}
-
-/** Returns stdout, one character a byte. */
-async function git(repo: Git, args: string[], { input, env, settings = [], accept }: GitOptions = {}): Promise<string> {
-  // A filter may fork or hang, so it is contained; but not on Windows, where a job costs a second or more.
-  const filters = !WINDOWS && RUNS_FILTERS.includes(args[0]) && Object.keys(repo.trusted).length > 0;
-  const output = await callGit(repo.root, args, {
-    run: filters ? runContained : runPlain,
-    signal: repo.signal,
-    env: { GIT_DIR: repo.gitDir, GIT_COMMON_DIR: repo.commonDir, GIT_WORK_TREE: repo.root, ...env },
-    settings: [...repo.overrides, ...settings],
-    input,
-  });
-  if (output.exitCode === 0 || accept?.(output.exitCode ?? -1)) return output.stdout.toString("latin1");
-  const code = /No space left|Out of diskspace|quota exceeded/i.test(output.stderr) ? "disk_full" : "git_failed";
-  refuse(code, `git ${args[0]} ${describeExit(output)} in ${repo.root}: ${output.stderr}`);
-}
-
-async function openRepo(folder: string, signal: AbortSignal, trusted?: Env): Promise<Git> {
-  if (!isAbsolute(folder) || folder.includes("\0")) invalid(`workspacePath must be an absolute path, not "${folder}".`);
-  const questions = "--show-object-format --is-inside-work-tree --show-toplevel --git-dir --git-common-dir".split(" ");
-  const locate = callGit(folder, ["rev-parse", "--path-format=absolute", ...questions], { signal });
-  const [place, commands] = await together(locate, callGit(folder, LIST_COMMANDS, { signal }));
-  const [hash, inside, ...folders] = records(place.stdout.toString(), "\n");
-  if (hash?.startsWith("--")) refuse("unsupported", "This Git is too old. Install Git 2.31 or later.");
-  if (place.exitCode !== 0 || inside !== "true" || folders.length !== 3) {
-    const cause = place.stderr || "it lies outside the working tree, or its name holds a line break";
-    refuse("not_a_repository", `${folder} is not a folder in a usable Git checkout (${cause}). Check the path.`);
-  }
-  if (commands.exitCode !== 0 && commands.exitCode !== 1) refuse("git_failed", commands.stderr);
-  const [root, gitDir, commonDir] = folders.map((path) => fs.realpathSync.native(path));
-  const pins = pinCommands(commands.stdout.toString("latin1"), trusted);
-  return { root, gitDir, commonDir, hash: hash as Repo["hash"], ...pins, signal };
-}
-
-/** After a worker ran: switches off whatever it added to any Git configuration. */
-async function repin(repo: Git): Promise<Git> {
-  const listing = await git({ ...repo, overrides: [] }, LIST_COMMANDS, { accept: (exitCode) => exitCode === 1 });
-  return { ...repo, ...pinCommands(listing, repo.trusted) };
-}
-
-function pinCommands(listing: string, pinned?: Env): Pick<Repo, "trusted" | "overrides" | "muted"> {
-  const pins = { trusted: { ...pinned }, overrides: [] as string[], muted: [] as string[] };
-  const rows = listing.matchAll(/(\w+)\0((filter|hook)\.([^\n\0]*)\.([\w-]+))\n?([^\0]*)\0/g);
-  // Git lists the user's own files before the repository's.
-  for (const [, scope, setting, kind, name, key, value] of rows) {
-    if (name.includes("=") || !isUtf8(name))
-      refuse("git_failed", `Git's ${kind} "${name}" cannot be switched off. Rename it.`);
-    if (kind === "hook") pins.overrides.push(`hook.${fromBytes(name)}.enabled=false`);
-    if (kind === "hook" || !["clean", "smudge", "process"].includes(key)) continue;
-    if (!pinned && scope !== "local" && scope !== "worktree") pins.trusted[fromBytes(setting)] = fromBytes(value);
-    if (fromBytes(setting) in pins.trusted) continue;
-    pins.overrides.push(`${fromBytes(setting)}=`, `filter.${fromBytes(name)}.required=false`);
-    pins.muted.push(name);
-  }
-  pins.overrides.push(...Object.entries(pins.trusted).map(([setting, value]) => `${setting}=${value}`));
-  return pins;
-}
-
-/** Options under which Git uses a scratch index, and writes objects only to `objects`. */
-function privately(repo: Repo, objects: string, index: string): GitOptions {
-  const alternate = JSON.stringify(join(repo.commonDir, "objects")); // Quoted, as it may hold the list separator.
-  const env = { GIT_INDEX_FILE: index, GIT_OBJECT_DIRECTORY: objects, GIT_ALTERNATE_OBJECT_DIRECTORIES: alternate };
-  const off = ["sparseCheckout", "splitIndex", "untrackedCache", "ignoreCase", "ignoreStat"];
-  const settings = [...off.map((name) => `core.${name}=false`), `core.protectNTFS=${WINDOWS}`];
-  return { env, settings: [...settings, "core.looseCompression=0", "core.fsync=none"] };
-}
-
-/** Replaces whatever the index has for these paths. */
-async function setIndex(repo: Git, entries: [Path, Stages][], options: GitOptions = {}): Promise<void> {
-  if (entries.length === 0) return;
-  const removals = entries.map(([path]) => `0 ${"0".repeat(repo.hash === "sha256" ? 64 : 40)} 0\t${path}`);
-  const real = entries.filter(([, stages]) => stages[0] !== INTENT_TO_ADD);
-  const lines = real.flatMap(([path, stages]) => stages.map((stage) => `${stage}\t${path}`));
-  await git(repo, ["update-index", "-z", "--index-info"], { ...options, input: terminated([...removals, ...lines]) });
-  const intended = entries.flatMap(([path, [first]]) =>
-    first === INTENT_TO_ADD && lstat(repo.root, path) ? path : [],
-  );
-  const add = ["add", "--intent-to-add", "--force", "--pathspec-from-file=-", "--pathspec-file-nul"];
-  if (intended.length > 0) await git(repo, add, { ...options, input: terminated(intended) });
-}
-
-async function readIndex(repo: Git, options?: GitOptions): Promise<Map<Path, string>> {
-  const rows = records(await git(repo, ["ls-files", "-z", "--stage"], options));
-  return new Map(rows.map((row) => [row.slice(row.indexOf("\t") + 1), row.slice(0, row.indexOf("\t"))]));
+  attempt(() => fs.unlinkSync(note));
 }
 
 // ==== Checkout files ====
 // Paths are looked up as Git does: byte for byte, and never through a symbolic link.
 
 const LARGEST_FILE = 100 * MIB;
+/** A path in a checkout, one character a byte, so that every name survives. `showPath` makes it readable. */
+type Path = string;
 /** A file that is too large or unreadable is "unsaved". `signature` changes whenever the file does. */
 type FileInfo = { kind: "file" | "link" | "unsaved"; permissions: number; signature: string };
 type FileContent = FileInfo & { bytes: Buffer };
 type View = (path: Path) => Stats | undefined;
+
+const isAscii = (text: string): boolean => !/[\x80-\xff]/.test(text);
+const toBytes = (text: string): Buffer => Buffer.from(text, "latin1");
+const fromBytes = (text: string): string => (isAscii(text) ? text : toBytes(text).toString());
+const isUtf8 = (path: Path): boolean => isAscii(path) || Buffer.from(fromBytes(path)).toString("latin1") === path;
+const octal = (byte: string): string => (/["\\]/.test(byte) ? byte : byte.charCodeAt(0).toString(8).padStart(3, "0"));
+/** Git's quoted form, which loses nothing. */
+const quotePath = (path: Path): string => `"${path.replace(/[^ -~]|["\\]/g, (byte) => `\\${octal(byte)}`)}"`;
+const showPath = (path: Path): string => (isUtf8(path) && path[0] !== '"' ? fromBytes(path) : quotePath(path));
+/** For listings with a path on each line. */
+const showInLine = (path: Path): string => (/[^ -~\x80-\xff]|^ | $/.test(path) ? quotePath(path) : showPath(path));
+const aFewPaths = (names: Iterable<Path>): string => aFew([...names].map(showPath));
 
 const onDisk = (root: string, path: Path): PathLike =>
   isAscii(path) ? `${root}/${path}` : Buffer.concat([Buffer.from(`${root}/`), toBytes(path)]);
@@ -1560,7 +1464,7 @@ const foldCase = (path: Path): string => fromBytes(path).toLowerCase();
 const namesIn = (root: string, path: Path): Path[] => fs.readdirSync(onDisk(root, path), "latin1");
 const signatureOf = (stats?: Stats): string =>
   stats ? [stats.ino, stats.mode, stats.size, stats.mtimeMs, stats.ctimeMs].join() : "";
-/** Stored files are read without trust, so a path in one could point anywhere. */
+/** A path in a damaged record could point anywhere. */
 const isSafePath = (path: Path): boolean =>
   !path.includes("\0") && !path.split(WINDOWS ? /[\\/:]/ : "/").some((name) => /^(\.?\.?|\.git)$/i.test(name));
 
@@ -1613,6 +1517,155 @@ function createFile(place: PathLike, about: { kind: string; permissions: number 
   if (about.kind === "link") fs.symlinkSync(bytes, place);
   else fs.writeFileSync(place, bytes, { flag: "wx", mode: 0o600 });
   if (about.kind !== "link") fs.chmodSync(place, about.permissions & 0o777);
+}
+
+// ==== Git calls ====
+// They go to a pinned repository, and run no command that a repository or a worker configured.
+// A failed call throws: it is never read as "nothing changed".
+
+const REPO = having({
+  root: WORDS,
+  gitDir: WORDS,
+  commonDir: WORDS,
+  hash: oneOf("sha1", "sha256"),
+  /** The filter commands in the user's own Git configuration when the repository was opened. */
+  trusted: mapOf(TEXT),
+  /** Settings that pin those, and switch off every other filter and every hook that is defined in configuration. */
+  overrides: TEXTS,
+  /** The filters that are switched off. Files under them are saved and compared as they are on disk. */
+  muted: TEXTS,
+});
+type Repo = TypeOf<typeof REPO>;
+/** When to give up: as soon as `signal` aborts, and for clean-up, when one call has outlived `stop` for too long. */
+type Limits = { signal: AbortSignal; stop?: AbortSignal };
+type Git = Repo & Limits;
+type GitOptions = { input?: Input; env?: Env; settings?: string[] };
+/** A path's index entries, each "mode id stage": none, one, or the several of an unfinished merge. */
+type Stages = string[];
+
+const GIT_SETTINGS = `core.hooksPath=${WINDOWS ? "NUL" : "/dev/null"} core.fsmonitor=false core.safecrlf=false
+  core.useReplaceRefs=false gc.auto=0 maintenance.auto=false submodule.recurse=false log.showSignature=false`;
+/** With no protocol allowed, a partial clone cannot fetch, and so cannot run a transport command. */
+const GIT_ENV = { GIT_ALLOW_PROTOCOL: "none", GIT_OPTIONAL_LOCKS: "0", GIT_LITERAL_PATHSPECS: "1", LC_ALL: "C" };
+/** Git LFS is a filter that runs further commands, which it too takes from Git's configuration. */
+const COMMAND_SECTIONS = "filter|hook|lfs\\.extension|lfs\\.customtransfer";
+const LIST_COMMANDS = ["config", "-z", "--show-scope", "--get-regexp", `^(${COMMAND_SECTIONS})\\..*\\.`];
+const RUNS_FILTERS = ["status", "diff-files", "update-index", "checkout-index", "read-tree", "add"];
+const GITLINK = "160000";
+const INTENT_TO_ADD = "intent";
+
+const terminated = (items: string[], end = "\0"): Buffer => toBytes(items.map((item) => item + end).join(""));
+const records = (output: string, end = "\0"): string[] => output.split(end).slice(0, -1);
+const stagesOf = (mode: string, id: string, stage = 0): Stages => (mode === "000000" ? [] : [`${mode} ${id} ${stage}`]);
+const objectId = (repo: Repo, kind: string, bytes: Buffer = Buffer.alloc(0)): string =>
+  crypto().createHash(repo.hash).update(`${kind} ${bytes.length}\0`).update(bytes).digest("hex");
+
+async function callGit(
+  folder: string,
+  args: string[],
+  options: GitOptions & Limits,
+  run?: Capture["run"],
+): Promise<Output> {
+  const { settings = [], env, input, stop } = options;
+  const flags = [...GIT_SETTINGS.split(/\s+/), ...settings].flatMap((setting) => ["-c", setting]);
+  const call = async (signal: AbortSignal): Promise<Output> => {
+    const command = helperCommand("git", ["-C", folder, ...flags, ...args], { ...GIT_ENV, ...env });
+    const output = await capture(await abortable(command, signal), { run, signal, input });
+    signal.throwIfAborted();
+    return output;
+  };
+  if (!stop) return call(options.signal);
+  const seconds = run ? 20 : 120;
+  const late = new Failure("git_failed", `git ${args[0]} took over ${seconds} s. A filter or a disk may be hanging.`);
+  return withGrace(stop, seconds * 1000, late, call);
+}
+
+/** For the few commands whose failure is an answer. */
+function tryGit(repo: Git, args: string[], { input, env, settings = [] }: GitOptions = {}): Promise<Output> {
+  const pins = { GIT_DIR: repo.gitDir, GIT_COMMON_DIR: repo.commonDir, GIT_WORK_TREE: repo.root };
+  const options = { ...repo, input, env: { ...pins, ...env }, settings: [...repo.overrides, ...settings] };
+  // A filter may fork or hang, so it is contained; but not on Windows, where a job costs a second or more.
+  const filters = !WINDOWS && RUNS_FILTERS.includes(args[0]) && Object.keys(repo.trusted).length > 0;
+  return callGit(repo.root, args, options, filters ? runContained : undefined);
+}
+
+/** Returns stdout, one character a byte. `highest` is the highest exit status that is no failure. */
+function stdoutOf(command: string, output: Output, highest = 0): string {
+  if (output.exitCode !== null && output.exitCode <= highest) return output.stdout.toString("latin1");
+  const code = /No space left|Out of diskspace|quota exceeded/i.test(output.stderr) ? "disk_full" : "git_failed";
+  refuse(code, `git ${command} ${describeExit(output)}: ${output.stderr}`);
+}
+
+const git = async (repo: Git, args: string[], options?: GitOptions): Promise<string> =>
+  stdoutOf(args[0], await tryGit(repo, args, options));
+/** Evidence is taken even after a run was stopped. */
+const patient = (repo: Repo, stop: AbortSignal): Git => ({ ...repo, signal: NEVER, stop });
+
+async function openRepo(folder: string, { signal, stop, trusted }: Limits & Partial<Repo>): Promise<Git> {
+  if (!isAbsolute(folder) || folder.includes("\0")) invalid(`workspacePath must be an absolute path, not "${folder}".`);
+  const questions = "--show-object-format --is-inside-work-tree --show-toplevel --git-dir --git-common-dir".split(" ");
+  const [place, commands] = await together(
+    callGit(folder, ["rev-parse", "--path-format=absolute", ...questions], { signal, stop }),
+    callGit(folder, LIST_COMMANDS, { signal, stop }),
+  );
+  const [hash, inside, ...folders] = records(place.stdout.toString(), "\n");
+  if (hash?.startsWith("--")) refuse("unsupported", "This Git is too old. Install Git 2.31 or later.");
+  if (place.exitCode !== 0 || inside !== "true" || folders.length !== 3) {
+    const cause = place.stderr || "it lies outside the working tree, or its name holds a line break";
+    refuse("not_a_repository", `${folder} is not a folder in a usable Git checkout (${cause}). Check the path.`);
+  }
+  const [root, gitDir, commonDir] = folders.map((path) => fs.realpathSync.native(path));
+  return { root, gitDir, commonDir, hash: hash as Repo["hash"], ...pinCommands(commands, trusted), signal, stop };
+}
+
+/** Switches off whatever has since been added to any Git configuration, as a worker may have done. */
+async function repin(repo: Git): Promise<Git> {
+  return { ...repo, ...pinCommands(await tryGit({ ...repo, overrides: [] }, LIST_COMMANDS), repo.trusted) };
+}
+
+function pinCommands(listing: Output, pinned?: Env): Pick<Repo, "trusted" | "overrides" | "muted"> {
+  const [trusted, overrides, muted] = [{ ...pinned }, [] as string[], [] as string[]];
+  const row = RegExp(String.raw`(\w+)\0((${COMMAND_SECTIONS})\.([^\n\0]*)\.([\w-]+))\n?([^\0]*)\0`, "g");
+  // Git lists the user's own files before the repository's.
+  for (const [, scope, setting, section, name, key, value] of fromBytes(stdoutOf("config", listing, 1)).matchAll(row)) {
+    if (/[=\ufffd]/.test(name)) refuse("git_failed", `Git's ${section} "${name}" cannot be switched off. Rename it.`);
+    if (section === "hook") overrides.push(`hook.${name}.enabled=false`);
+    if (section === "hook" || !["clean", "smudge", "process", "path"].includes(key)) continue;
+    if (!pinned && scope !== "local" && scope !== "worktree") trusted[setting] = value;
+    if (setting in trusted) continue;
+    overrides.push(`${setting}=`, `filter.${name}.required=false`);
+    muted.push(name);
+  }
+  overrides.push(...Object.entries(trusted).map(([setting, value]) => `${setting}=${value}`));
+  return { trusted, overrides, muted };
+}
+
+/** Options under which Git uses a scratch index, and writes objects only to `objects`. */
+function privately(repo: Repo, objects: string, index: string): GitOptions {
+  const alternate = JSON.stringify(join(repo.commonDir, "objects")); // Quoted, as it may hold the list separator.
+  const env = { GIT_INDEX_FILE: index, GIT_OBJECT_DIRECTORY: objects, GIT_ALTERNATE_OBJECT_DIRECTORIES: alternate };
+  const off = ["sparseCheckout", "splitIndex", "untrackedCache", "ignoreCase", "ignoreStat"];
+  const settings = [...off.map((name) => `core.${name}=false`), `core.protectNTFS=${WINDOWS}`];
+  return { env, settings: [...settings, "core.looseCompression=0", "core.fsync=none"] };
+}
+
+/** Replaces whatever the index has for these paths. */
+async function setIndex(repo: Git, entries: [Path, Stages][], options: GitOptions = {}): Promise<void> {
+  if (entries.length === 0) return;
+  const removals = entries.map(([path]) => `0 ${"0".repeat(repo.hash === "sha256" ? 64 : 40)} 0\t${path}`);
+  const real = entries.filter(([, stages]) => stages[0] !== INTENT_TO_ADD);
+  const lines = real.flatMap(([path, stages]) => stages.map((stage) => `${stage}\t${path}`));
+  await git(repo, ["update-index", "-z", "--index-info"], { ...options, input: terminated([...removals, ...lines]) });
+  const intended = entries.flatMap(([path, [first]]) =>
+    first === INTENT_TO_ADD && lstat(repo.root, path) ? path : [],
+  );
+  const add = ["add", "--intent-to-add", "--force", "--pathspec-from-file=-", "--pathspec-file-nul"];
+  if (intended.length > 0) await git(repo, add, { ...options, input: terminated(intended) });
+}
+
+async function readIndex(repo: Git, options?: GitOptions): Promise<Map<Path, string>> {
+  const rows = records(await git(repo, ["ls-files", "-z", "--stage"], options));
+  return new Map(rows.map((row) => [row.slice(row.indexOf("\t") + 1), row.slice(0, row.indexOf("\t"))]));
 }
 
 // ==== Surveys ====
@@ -1687,7 +1740,7 @@ async function listUnfiltered(repo: Git): Promise<Path[]> {
   const input = toBytes(await git(repo, ["ls-files", "-z"]));
   const listing = await git(repo, ["check-attr", "-z", "--stdin", "filter"], { input });
   const rows = [...listing.matchAll(/([^\0]+)\0filter\0([^\0]*)\0/g)];
-  return rows.flatMap(([, path, filter]) => (repo.muted.includes(filter) ? path : []));
+  return rows.flatMap(([, path, filter]) => (repo.muted.includes(fromBytes(filter)) ? path : []));
 }
 
 /** Without its filter, a file looks modified whenever Git rereads it. One whose size and time still match is not. */
@@ -1705,7 +1758,7 @@ async function dropFalseAlarms(repo: Git, { listed, unfiltered }: Survey): Promi
 async function surveyNested(outer: Git, path: Path): Promise<{ fingerprint: string; dirty: boolean }> {
   const root = join(outer.root, fromBytes(path));
   try {
-    const repo = await openRepo(root, outer.signal, outer.trusted);
+    const repo = await openRepo(root, outer);
     if (repo.root !== root) throw new Error("not a repository of its own");
     const { head, listed, nested } = await survey(repo);
     const files = [...listed].map(([name, { code }]) => [
@@ -1724,7 +1777,7 @@ async function surveyNested(outer: Git, path: Path): Promise<{ fingerprint: stri
 const stagedIn = ({ listed }: Survey): [Path, Stages][] =>
   [...listed].flatMap(([path, { code, index }]) => (/^[^ ?]| A/.test(code) ? [[path, index]] : []));
 /** The files whose bytes Git could not give back. */
-const unsafeIn = ({ listed, unfiltered }: Survey): Path[] => unique([...listed.keys(), ...unfiltered]);
+const uncommittedIn = ({ listed, unfiltered }: Survey): Path[] => unique([...listed.keys(), ...unfiltered]);
 
 async function describeSurvey(repo: Git, { head, headRef, listed, nested }: Survey): Promise<TypeOf<typeof SNAPSHOT>> {
   const rows = [...listed];
@@ -1773,9 +1826,10 @@ const savedBytes = ({ data }: Baseline, { at, size }: Saved): Buffer => readRang
 async function saveBaseline(repo: Git, found: Survey, folder: string): Promise<Baseline> {
   const home = join(folder, "baseline");
   const baseline: Baseline = { ...found, saved: new Map(), ignored: new Map(), data: join(home, `${Math.random()}`) };
-  const outdated = makeFolder(home) ? [] : listFolder(home).filter((name) => name !== "index.json");
+  makeFolder(home);
+  const outdated = listFolder(home).filter((name) => name !== "index.json");
   await forEachGently(found.ignored, (path) => baseline.ignored.set(path, identityOf(lstat(repo.root, path))));
-  if (unsafeIn(found).length > 0) await saveFiles(repo, unsafeIn(found), baseline);
+  if (uncommittedIn(found).length > 0) await saveFiles(repo, uncommittedIn(found), baseline);
   const asList = (_key: string, value: unknown): unknown => (value instanceof Map ? [...value] : value);
   writeWhole(join(home, "index.json"), JSON.stringify(baseline, asList));
   for (const name of outdated) removeAll(join(home, name));
@@ -1820,21 +1874,28 @@ const SIDE = having(
   /** As Git would commit it, line endings and filters applied. A before side has it only if the file was clean. */
   { entry: TEXT },
 );
-/** `index` is the path's stages before and after, if they differ. */
-const CHANGE = having({ path: TEXT, before: orNull(SIDE), after: orNull(SIDE) }, { index: listOf(TEXTS) });
+/** `index` is there if the path's stages differ too. */
+const CHANGE = having(
+  { path: TEXT, before: orNull(SIDE), after: orNull(SIDE) },
+  { index: having({ before: TEXTS, after: TEXTS }) },
+);
 type Side = TypeOf<typeof SIDE> | null;
 type Change = TypeOf<typeof CHANGE>;
 /** A run keeps its objects in Git's loose format, in `objects` under its own folder. */
 type Store = { repo: Git; folder: string };
 /** A path that may have changed: its entry in the baseline's HEAD, and its stages then and now. */
-type Candidate = { path: Path; base: Stages; index: Stages[] };
+type Candidate = { path: Path; base: Stages; index: { before: Stages; after: Stages } };
+type Comparison = { store: Store; baseline: Baseline; now: Survey; look: View };
 
 const isSaved = (side: Side): boolean => side === null || side.kind === "file" || side.kind === "link";
+/** A patch shows, and apply and undo handle, only these. */
 const isRestorable = ({ before, after }: Change): boolean => isSaved(before) && isSaved(after);
 const sameContent = (a: Side, b: Side): boolean => a?.kind === b?.kind && a?.id === b?.id;
 const changesFile = ({ before, after }: Change): boolean =>
   !sameContent(before, after) || before?.permissions !== after?.permissions;
 const pathsOf = (items: { path: Path }[]): Path[] => items.map(({ path }) => path);
+
+const leftOut = (changes: Change[]): Change[] => changes.filter((each) => changesFile(each) && !isRestorable(each));
 const isExecutable = (side: Side): boolean => ((side?.permissions ?? 0) & 0o100) !== 0;
 const withExecutable = (bits: number, on: boolean): number => (bits & 0o666) | (on ? (bits & 0o444) >> 2 : 0);
 const objectPath = ({ folder }: Store, id: string): string => join(folder, "objects", id.slice(0, 2), id.slice(2));
@@ -1873,16 +1934,16 @@ async function withScratch<T>({ folder }: Store, work: (scratch: string) => Prom
 /** What differs between a baseline and the checkout now. `hidden` lists the paths left out for having been ignored. */
 async function compare(store: Store, baseline: Baseline, now: Survey): Promise<{ changes: Change[]; hidden: Path[] }> {
   const candidates = await listCandidates(store.repo, baseline, now);
-  const look = viewOf(store.repo.root, pathsOf(candidates));
-  const wasHidden = hiddenAt(baseline, now, look);
+  const comparison = { store, baseline, now, look: viewOf(store.repo.root, pathsOf(candidates)) };
+  const wasHidden = hiddenAt(comparison);
   const changes: Change[] = [];
   const hidden: Path[] = [];
   await forEachGently(candidates, (candidate) => {
     const { path, index } = candidate;
     const skip = wasHidden(candidate);
-    const sides = skip ? undefined : readSides(store, baseline, now, candidate, look(path));
     if (skip && !baseline.saved.has(path)) hidden.push(path);
-    changes.push({ path, before: null, after: null, ...sides, ...(index[0].join() !== index[1].join() && { index }) });
+    const [before, after] = (!skip && readSides(comparison, candidate)) || [null, null];
+    changes.push({ path, before, after, index: index.before.join() === index.after.join() ? undefined : index });
   });
   const touched = changes.filter(changesFile);
   const bases = new Map(candidates.map(({ path, base }) => [path, base]));
@@ -1896,21 +1957,22 @@ async function listCandidates(repo: Git, baseline: Baseline, now: Survey): Promi
   const sameHead = baseline.head === now.head && !stagedIn(now).some(([, stages]) => /[123]$/.test(stages[0]));
   const flags = ["--cached", "-z", "--no-renames", "--ignore-submodules=dirty"];
   const diff = sameHead ? "" : await git(repo, ["diff-index", ...flags, baseline.head || objectId(repo, "tree"), "--"]);
-  const moved = new Map<Path, Stages[]>();
+  const moved = new Map<Path, { base: Stages; index: Stages }>();
   for (const [, oldMode, newMode, oldId, newId, path] of diff.matchAll(/:(\d+) (\d+) (\w+) (\w+) \w+\0([^\0]+)\0/g)) {
-    moved.set(path, [stagesOf(oldMode, oldId), stagesOf(newMode, newId)]);
+    moved.set(path, { base: stagesOf(oldMode, oldId), index: stagesOf(newMode, newId) });
   }
   const sources = [baseline.saved, baseline.nested, now.listed, now.nested, moved];
   return unique(sources.flatMap((map) => [...map.keys()])).map((path) => {
     const [was, is] = [baseline.listed.get(path), now.listed.get(path)];
+    // A path that the diff does not list is in the index as it was in the baseline's HEAD.
     const unmoved = sameHead ? is?.head : is?.index.filter((entry) => entry !== INTENT_TO_ADD);
-    const base = moved.get(path)?.[0] ?? unmoved ?? was?.head ?? [];
-    return { path, base, index: [was?.index ?? base, is?.index ?? moved.get(path)?.[1] ?? base] };
+    const base = moved.get(path)?.base ?? unmoved ?? was?.head ?? [];
+    return { path, base, index: { before: was?.index ?? base, after: is?.index ?? moved.get(path)?.index ?? base } };
   });
 }
 
 /** Tests whether a path that Git sees now is something of the user's that Git did not see at the baseline. */
-function hiddenAt(baseline: Baseline, now: Survey, look: View): (candidate: Candidate) => boolean {
+function hiddenAt({ baseline, now, look }: Comparison): (candidate: Candidate) => boolean {
   const [wasIgnored, wasNested] = [within(baseline.ignored.keys()), within(baseline.nested.keys())];
   const stillThere = new Set(now.ignored);
   const moved = new Set(
@@ -1919,7 +1981,7 @@ function hiddenAt(baseline: Baseline, now: Survey, look: View): (candidate: Cand
   const wasMoved = (path: Path): boolean =>
     moved.size > 0 && [...ancestorsOf(path), path].some((each) => moved.has(identityOf(look(each))));
   return ({ path, base, index }) => {
-    if (base.length + index[0].length > 0 || baseline.nested.has(path)) return false;
+    if (base.length + index.before.length > 0 || baseline.nested.has(path)) return false;
     return wasIgnored(path) || (!baseline.saved.has(path) && (wasNested(path) || wasMoved(path)));
   };
 }
@@ -1929,65 +1991,51 @@ function repositorySide({ nested }: Pick<Survey, "nested">, path: Path, [entry =
   return id ? { kind: "repository", permissions: 0, id } : null;
 }
 
-/** Undefined if the file is as it was. For one that was clean, `consultGit` completes the before side. */
-function readSides(
-  store: Store,
-  baseline: Baseline,
-  now: Survey,
-  { path, base, index }: Candidate,
-  stats?: Stats,
-): Pick<Change, "before" | "after"> | undefined {
-  const saved = baseline.saved.get(path);
+/** Undefined if the file is as it was. The before side of a clean file has only its entry until `consultGit`. */
+function readSides({ store, baseline, now, look }: Comparison, { path, base, index }: Candidate): Side[] | undefined {
+  const [saved, stats] = [baseline.saved.get(path), look(path)];
   if (saved?.signature === signatureOf(stats) && (saved.settled || saved.kind === "unsaved")) return undefined;
   // Tracked, absent and yet not listed: it lies outside a sparse checkout.
-  if (!saved && !stats && index[1].length > 0 && !now.listed.has(path)) return undefined;
+  if (!saved && !stats && index.after.length > 0 && !now.listed.has(path)) return undefined;
   const old = saved ? { ...saved, bytes: savedBytes(baseline, saved) } : null;
   const file = readPath(store.repo.root, path, stats);
   const sameBytes = old && file?.kind === old.kind && old.kind !== "unsaved" && file.bytes.equals(old.bytes);
   if (sameBytes && file.permissions === old.permissions) return undefined;
   const clean: Side = saved === undefined && base[0] ? { kind: "file", permissions: 0, id: "", entry: base[0] } : null;
-  const before = repositorySide(baseline, path, index[0]) ?? keep(store, old) ?? clean;
-  return { before, after: keep(store, file) ?? (stats ? repositorySide(now, path, index[1]) : null) };
+  const before = repositorySide(baseline, path, index.before) ?? keep(store, old) ?? clean;
+  return [before, keep(store, file) ?? (stats ? repositorySide(now, path, index.after) : null)];
 }
 
 /** Fills in what only Git knows: the bytes of files that were clean, and what it would commit for each file now. */
 async function consultGit(store: Store, touched: Change[], bases: Map<Path, Stages>, scratch: string): Promise<void> {
   const present = pathsOf(touched.filter(({ after }) => after && isSaved(after)));
-  const [entries] = await together(normalize(store, present, bases, scratch), checkOutClean(store, touched, scratch));
+  const withBase = present.map((path): [Path, Stages] => [path, bases.get(path) ?? []]);
+  const [entries] = await together(normalize(store, withBase, scratch), checkOutClean(store, touched, scratch));
   for (const change of touched) {
     const { before, after } = change;
     if (after) after.entry = entries.get(change.path);
     if (!before?.entry || !after?.entry) continue;
-    if (before.entry === after.entry) change.before = after;
-    if (before.kind !== "file" || after.kind !== "file") continue;
-    // Git does not record who may read a file, so it comes back no more open than it is now.
-    const narrowed = before.permissions & after.permissions & 0o666;
-    const sameMode = before.entry.slice(0, 6) === after.entry.slice(0, 6);
-    before.permissions = sameMode
-      ? narrowed | (after.permissions & 0o111)
-      : withExecutable(narrowed, isExecutable(before));
+    if (before.entry === after.entry)
+      change.before = after; // It was listed for another reason, such as its index.
+    else if (before.kind === "file" && after.kind === "file") before.permissions = earlierPermissions(before, after);
   }
 }
 
-async function normalize(
-  store: Store,
-  present: Path[],
-  bases: Map<Path, Stages>,
-  scratch: string,
-): Promise<Map<Path, string>> {
-  if (present.length === 0) return new Map();
+/** Git does not record who may read a file, so a clean one is taken to have been no more open than it is now. */
+function earlierPermissions(before: NonNullable<Side>, after: NonNullable<Side>): number {
+  const narrowed = before.permissions & after.permissions & 0o666;
+  const sameMode = before.entry?.slice(0, 6) === after.entry?.slice(0, 6);
+  return sameMode ? narrowed | (after.permissions & 0o111) : withExecutable(narrowed, isExecutable(before));
+}
+
+/** The entries that Git would make for these files. Line endings and modes depend on the entries replaced. */
+async function normalize(store: Store, files: [Path, Stages][], scratch: string): Promise<Map<Path, string>> {
+  if (files.length === 0) return new Map();
   const options = scratchIndex(store, join(scratch, "now"));
-  // Git treats line endings and modes according to the entry that it replaces.
-  const replaced = present.map((path): [Path, Stages] => [path, bases.get(path) ?? []]);
-  await setIndex(
-    store.repo,
-    replaced.filter(([, base]) => base.length > 0),
-    options,
-  );
-  await git(store.repo, ["update-index", "--add", "--replace", "-z", "--stdin"], {
-    ...options,
-    input: terminated(present),
-  });
+  const replaced = files.filter(([, base]) => base.length > 0);
+  await setIndex(store.repo, replaced, options);
+  const input = terminated(files.map(([path]) => path));
+  await git(store.repo, ["update-index", "--add", "--replace", "-z", "--stdin"], { ...options, input });
   return readIndex(store.repo, options);
 }
 
@@ -2017,7 +2065,7 @@ function compose(earlier: Change[], later: Change[]): Change[] {
   const byPath = new Map(earlier.map((change) => [change.path, change]));
   for (const last of later) {
     const first = byPath.get(last.path) ?? last;
-    const index = first.index && last.index ? [first.index[0], last.index[1]] : (first.index ?? last.index);
+    const index = last.index ? { ...last.index, before: (first.index ?? last.index).before } : first.index;
     const { before } = changesFile(first) ? first : last;
     const { after } = changesFile(last) ? last : first;
     byPath.set(last.path, { path: last.path, before, after, index });
@@ -2069,7 +2117,8 @@ async function diffChanges(store: Store, changes: Change[], scratch: string): Pr
   const [then, now] = ["then", "now"].map((name) => scratchIndex(store, join(scratch, name)));
   // A file that was clean is compared as Git would commit it. One that was dirty is compared byte for byte.
   const entries = (end: "before" | "after"): [Path, Stages][] =>
-    changes.flatMap(({ path, before, [end]: side }) => {
+    changes.flatMap((change) => {
+      const [{ path, before }, side] = [change, change[end]];
       const raw = `${side?.kind === "link" ? 120000 : isExecutable(side) ? 100755 : 100644} ${side?.id} 0`;
       return side ? [[path, [before && !before.entry ? raw : (side.entry ?? raw)]]] : [];
     });
@@ -2151,7 +2200,8 @@ async function readReflog(repo: Git, entries: number): Promise<string> {
     return attempt(() => readRange(join(repo.gitDir, "logs", "HEAD"), -512 * entries).bytes.toString("latin1")) ?? "";
   }
   const args = ["log", "-g", `-${entries}`, "--date=raw", "--format=- %H %gd%x09%gs", "HEAD", "--"];
-  return terminated(records(await git(repo, args, { accept: () => true }), "\n").reverse(), "\n").toString("latin1");
+  const lines = records((await tryGit(repo, args)).stdout.toString("latin1"), "\n"); // It fails on an unborn HEAD.
+  return lines.reduceRight((text, line) => `${text}${line}\n`, "");
 }
 
 /** The commits that the reflog shows being made since `mark`, its earlier end. */
@@ -2190,11 +2240,11 @@ const reverse = ({ path, before, after, index }: Change): Change => ({
   path,
   before: after,
   after: before,
-  index: index?.toReversed(),
+  index: index && { before: index.after, after: index.before },
 });
 
 /** Works out the steps that take the checkout, as it is now, from each change's before side to its after side. */
-async function planRestore(store: Store, changes: Change[]): Promise<{ steps: Change[]; conflicts: Path[] }> {
+async function planRestore(store: Store, changes: Change[]): Promise<Change[]> {
   const { root } = store.repo;
   const wanted = changes.filter(changesFile).filter(isRestorable);
   const look = viewOf(root, pathsOf(wanted));
@@ -2205,17 +2255,22 @@ async function planRestore(store: Store, changes: Change[]): Promise<{ steps: Ch
     found.push([change, keep(store, readPath(root, path, look(path)))]);
   });
   const steps: Change[] = [];
-  const conflicts: Path[] = [];
+  const clashes: Path[] = [];
   for (const [change, now] of found) {
     const untouched = sameContent(now, change.before) || sameContent(now, change.after);
     const content = untouched ? change.after : await merge(store, change, now);
-    if (content === undefined) conflicts.push(change.path);
-    else steps.push({ path: change.path, before: now, after: withPermissions(content, change, now) });
+    const step = { path: change.path, before: now, after: withPermissions(content ?? null, change, now) };
+    if (content === undefined) clashes.push(change.path);
+    else if (changesFile(step)) steps.push(step);
   }
-  return {
-    steps: steps.filter(changesFile),
-    conflicts: [...conflicts, ...findBlocked(root, steps.filter(changesFile))],
-  };
+  const conflicts = [...clashes, ...findBlocked(root, steps)];
+  return conflicts.length > 0 ? refuseConflicts(conflicts) : steps;
+}
+
+function refuseConflicts(conflicts: Path[]): never {
+  const remedy = "Nothing was changed. Move those edits aside, or merge read_run's patch by hand.";
+  const details = { conflictCount: conflicts.length, conflicts: conflicts.sort().map(showPath) };
+  refuse("conflict", `Later edits clash with the run in ${aFewPaths(conflicts)}. ${remedy}`, details);
 }
 
 /** Permissions that someone set since the run stay, apart from an executable bit that the run itself changed. */
@@ -2240,13 +2295,9 @@ async function merge(store: Store, { before, after }: Change, now: Side): Promis
       fs.writeFileSync(join(scratch, `${index}`), text, "latin1");
       return join(scratch, `${index}`);
     });
-    let clashes = 0;
-    const accept = (exitCode: number): boolean => {
-      clashes = exitCode;
-      return exitCode > 0 && exitCode < 128;
-    };
-    const merged = await git(store.repo, ["merge-file", "-p", ...files], { accept });
-    return clashes > 0 ? undefined : { ...now, id: putBytes(store, toBytes(merged)) };
+    const output = await tryGit(store.repo, ["merge-file", "-p", ...files]);
+    const merged = stdoutOf("merge-file", output, 127); // Its exit status counts the clashes.
+    return output.exitCode === 0 ? { ...now, id: putBytes(store, toBytes(merged)) } : undefined;
   });
 }
 
@@ -2277,16 +2328,19 @@ function findBlocked(root: string, steps: Change[]): Path[] {
 async function writeSteps(store: Store, steps: Change[], done: Change[] = []): Promise<void> {
   const { root } = store.repo;
   const staging = join(root, `.${NAME}-${basename(store.folder)}`);
-  const removalsFirst = [...steps.filter(({ after }) => !after), ...steps.filter(({ after }) => after)];
+  const writes = steps.filter(({ after }) => after);
+  const staged = new Map(writes.map((step, at) => [step, join(staging, `${at}`)]));
   removeAll(staging);
   try {
-    await forEachGently(removalsFirst.entries(), ([at, { after }]) => {
-      if (after && makeFolder(staging)) fs.writeFileSync(join(staging, ".gitignore"), "*\n");
-      if (after) createFile(join(staging, `${at}`), after, getBytes(store, after.id));
-    });
-    await forEachGently(removalsFirst.entries(), ([at, step]) => {
-      if (step.after) placeFile(root, step.path, join(staging, `${at}`));
-      else removeFile(root, step.path);
+    if (writes.length > 0) fs.mkdirSync(staging);
+    if (writes.length > 0) fs.writeFileSync(join(staging, ".gitignore"), "*\n");
+    await forEachGently(staged, ([{ after }, file]) => after && createFile(file, after, getBytes(store, after.id)));
+    await forEachGently([...steps.filter(({ after }) => !after), ...writes], (step) => {
+      const [{ path, before }, file] = [step, staged.get(step)];
+      // Someone may have saved the file since it was planned for.
+      if (!sameContent(keep(store, readPath(root, path, lstat(root, path))), before)) refuseConflicts([path]);
+      if (file) placeFile(root, path, file);
+      else removeFile(root, path);
       done.push(step);
     });
   } finally {
@@ -2297,11 +2351,7 @@ async function writeSteps(store: Store, steps: Change[], done: Change[] = []): P
 /** Like Git, it also removes the folders that this leaves empty. */
 function removeFile(root: string, path: Path): void {
   fs.unlinkSync(onDisk(root, path));
-  attempt(() =>
-    ancestorsOf(path)
-      .reverse()
-      .map((folder) => fs.rmdirSync(onDisk(root, folder))),
-  );
+  for (const folder of ancestorsOf(path).reverse()) if (!succeeds(() => fs.rmdirSync(onDisk(root, folder)))) break;
 }
 
 function placeFile(root: string, path: Path, staged: string): void {
@@ -2337,9 +2387,11 @@ type Move = { from: Position; to: Position; changes: Change[] };
 const PENDING = /^(MERGE_(HEAD|MODE|MSG)|(CHERRY_PICK|REVERT|REBASE)_HEAD|rebase-merge|rebase-apply|sequencer)(\/|$)/;
 const samePosition = (a: Position, b: Position): boolean => require("node:util").isDeepStrictEqual(a, b);
 
-function tipsOf(branches: string[], listing: string): Env {
-  const refs = parseRefs(listing);
-  return Object.fromEntries(branches.filter(Boolean).map((branch) => [branch, refs.get(branch) ?? ""]));
+const reverseMove = ({ from, to, changes }: Move): Move => ({ from: to, to: from, changes: changes.map(reverse) });
+
+function tipsOf(branches: string[], refs: string): Env {
+  const tipOf = (branch: string): string => parseRefs(refs).get(branch) ?? "";
+  return Object.fromEntries(branches.filter(Boolean).map((branch) => [branch, tipOf(branch)]));
 }
 
 function positionOf({ gitDir }: Repo, found: Survey, tips: Env = {}): Position {
@@ -2362,25 +2414,28 @@ function commitsLeftBy({ from, to }: Move): string[] {
   return left.some((id) => !kept.includes(id)) ? [...left, ...kept.map((id) => `^${id}`)] : [];
 }
 
-/** Says why a move must not happen, if it must not. `resuming` allows for one that was cut short. */
-async function findObstacle(repo: Git, move: Move, undoing: boolean, resuming: boolean): Promise<string | undefined> {
-  const { from, to } = move;
+/** Says why a move must not happen, or else makes it safe. `resuming` allows for one that was cut short. */
+async function prepareMove(store: Store, move: Move, undoing: boolean, resuming: boolean): Promise<string | undefined> {
+  const { repo } = store;
   const [found, refs] = await together(survey(repo), listRefs(repo));
-  const now = positionOf(repo, found, tipsOf(Object.keys(from.tips), refs));
-  const atEitherEnd = (part: (position: Position) => string): boolean =>
-    [from, to].some((end) => part(end) === part(now));
-  const halfway =
-    atEitherEnd(({ head }) => head) &&
-    atEitherEnd(({ headRef }) => headRef) &&
-    Object.keys(from.tips).every((branch) => atEitherEnd(({ tips }) => tips[branch])) &&
-    (atEitherEnd(({ staged }) => staged) || now.head !== to.head);
-  if (!samePosition(now, from) && !(resuming && halfway)) return "they have changed since";
-  const input = terminated(undoing ? commitsLeftBy(move) : [], "\n");
-  if (input.length === 0) return undefined;
+  const now = positionOf(repo, found, tipsOf(Object.keys(move.from.tips), refs));
+  if (!samePosition(now, move.from) && !(resuming && isHalfway(now, move))) return "they have changed since";
+  if (!undoing) return undefined;
+  const left = commitsLeftBy(move);
   const count = (...more: string[]): Promise<string> =>
-    git(repo, ["rev-list", "--count", "--stdin", ...more], { input });
-  const [all, local] = await together(count(), count("--not", "--remotes"));
-  return all === local ? undefined : "the run's commits are on a remote";
+    git(repo, ["rev-list", "--count", "--stdin", ...more], { input: terminated(left, "\n") });
+  if (left.length > 0 && (await count()) !== (await count("--not", "--remotes"))) return "its commits are on a remote";
+  const staged = move.changes.flatMap(({ index }) => index?.before ?? []);
+  await keepObjects(store, left, staged);
+  return undefined;
+}
+
+/** The index moves before HEAD, so until HEAD has arrived the two may differ in any way. */
+function isHalfway(now: Position, { from, to }: Move): boolean {
+  const atAnEnd = (part: (position: Position) => string): boolean => [part(from), part(to)].includes(part(now));
+  const tipsAre = Object.keys(from.tips).every((branch) => atAnEnd(({ tips }) => tips[branch]));
+  const headIs = atAnEnd(({ head }) => head) && atAnEnd(({ headRef }) => headRef);
+  return tipsAre && headIs && (atAnEnd(({ staged }) => staged) || now.head !== to.head);
 }
 
 /** Packs commits and staged files into the run's store, out of the reach of `git gc`. */
@@ -2405,7 +2460,7 @@ async function moveGit({ repo, folder }: Store, { from, to, changes }: Move): Pr
   }
   await moveIndex(
     repo,
-    changes.flatMap(({ path, index }) => (index ? [[path, index[1]]] : [])),
+    changes.flatMap(({ path, index }) => (index ? [[path, index.after]] : [])),
   );
   const logged = (command: string, ...args: string[]): Promise<string> =>
     git(repo, [command, "-m", `${NAME}: restore ${basename(folder)}`, ...args]);
@@ -2432,12 +2487,12 @@ async function moveIndex(repo: Git, entries: [Path, Stages][]): Promise<void> {
   );
   if (input.length > 0) await git(repo, ["update-index", "--skip-worktree", "-z", "--stdin"], { input });
   // The new entries have no file times yet. If this fails, Git merely rereads those files.
-  await git(repo, ["update-index", "-q", "--unmerged", "--ignore-submodules", "--refresh"], { accept: () => true });
+  await tryGit(repo, ["update-index", "-q", "--unmerged", "--ignore-submodules", "--refresh"]);
 }
 
 // ==== Records ====
-// A run is a private folder, found only by its whole id. Its record is versioned, replaced whole and read without
-// trust, so a damaged one harms no other run.
+// A run is a private folder, found only by its whole id. Its record is versioned, replaced whole and checked when
+// it is read, so a damaged one harms no other run.
 
 const RECORD_FORMAT = 1;
 /** The time, so that ids sort, then a tag of the checkout, so that its runs are listed without opening the others. */
@@ -2487,7 +2542,8 @@ const RECORD = having(
     continues: ID,
     /** An isolated worktree is named after the first run in it. */
     worktree: ID,
-    /** Where the worker runs: the checkout, or the worktree. */
+    madeWorktree: BOOLEAN,
+    /** Where the worker runs: the checkout, or the worktree. It is set just before the first one starts. */
     repo: REPO,
     appliedTo: WORDS,
     answerIsStdout: BOOLEAN,
@@ -2503,7 +2559,7 @@ const isOk = (record: RunRecord): boolean => isLive(record) || record.run.code =
 const runPath = (runId: string, ...names: string[]): string => statePath("runs", runId, ...names);
 const worktreePath = (name: string): string => statePath("worktrees", name);
 const storeOf = ({ run }: RunRecord, repo: Git): Store => ({ repo, folder: runPath(run.runId) });
-const withoutSignal = ({ signal: _signal, ...repo }: Git): Repo => repo;
+const withoutLimits = ({ signal: _signal, stop: _stop, ...repo }: Git): Repo => repo;
 const tailsOf = (record: RunRecord): string[] => (record.answerIsStdout ? ["answer"] : []);
 
 const hex = (number: number, digits: number): string => Math.floor(number).toString(16).padStart(digits, "0");
@@ -2513,6 +2569,8 @@ const tagOf = (root: string): string =>
     4,
   )}`;
 const newRunId = (root: string): string => Date.now().toString(36) + tagOf(root) + hex(Math.random() * 16 ** 6, 6);
+
+const listLiveRuns = (): string[] => listOwnerFolders().flatMap((folder) => notesOf(folder, "run"));
 
 function readRecord(runId: string): RunRecord {
   const folder = RUN_ID.test(runId) && fs.lstatSync(runPath(runId), { throwIfNoEntry: false });
@@ -2536,7 +2594,7 @@ function warn({ run }: RunRecord, warning: string): void {
 /** The first cause wins. */
 function fail({ run }: RunRecord, cause: unknown): void {
   const { code, message } = asFailure(cause);
-  if (run.code === undefined) Object.assign(run, { code, error: message });
+  if (run.code === undefined) [run.code, run.error] = [code, message];
 }
 
 // ==== Logs ====
@@ -2544,14 +2602,12 @@ function fail({ run }: RunRecord, cause: unknown): void {
 
 const LONGEST_LOG = 16 * MIB;
 const HALF_A_LOG = LONGEST_LOG / 2 - 100;
-/** Once the log is full, its end goes round in `ring`, whose oldest byte is at `cursor`. */
-type Log = { path: string; size: number; ring?: Buffer; cursor: number };
+/** Once the log is full, its end goes round in `ring`, whose oldest byte is at `cursor`, and is stored now and then. */
+type Log = { path: string; size: number; ring?: Buffer; cursor: number; settledAt?: number };
+let collectGarbage: ((options: Data) => void) | undefined;
 
 function appendToLog(log: Log, bytes: Buffer): void {
-  if (!log.ring && log.size + bytes.length > LONGEST_LOG) {
-    log.ring = readRange(log.path, -HALF_A_LOG).bytes;
-    settleLog(log);
-  }
+  if (log.size + bytes.length > LONGEST_LOG) log.ring ??= readRange(log.path, -HALF_A_LOG).bytes;
   if (log.ring) {
     bytes.copy(log.ring, 0, bytes.copy(log.ring, log.cursor));
     log.cursor = (log.cursor + bytes.length) % HALF_A_LOG;
@@ -2559,11 +2615,22 @@ function appendToLog(log: Log, bytes: Buffer): void {
     fs.appendFileSync(log.path, bytes, { mode: 0o600 });
   }
   log.size += bytes.length;
+  if (Date.now() - (log.settledAt ?? 0) > 2000) settleLog(log);
+  if (log.size % (4 * MIB) < bytes.length) freeChunks();
 }
 
-function settleLog({ path, size, ring, cursor }: Log): void {
+/** In a flood of output, V8 would let tens of megabytes of spent chunks pile up, and grow its heap as well. */
+function freeChunks(): void {
+  if (!collectGarbage) require("node:v8").setFlagsFromString("--expose-gc --semi-space-growth-factor=1");
+  collectGarbage ??= require("node:vm").runInNewContext("gc");
+  collectGarbage?.({ type: "minor" });
+}
+
+function settleLog(log: Log): void {
+  const { path, size, ring, cursor } = log;
   if (!ring) return;
-  const cut = `\n[log cut here: ${Math.max(0, size - 2 * HALF_A_LOG)} bytes or more left out]\n`;
+  const cut = `\n[log cut here: ${size - 2 * HALF_A_LOG} bytes left out]\n`;
+  log.settledAt = Date.now();
   fs.truncateSync(path, HALF_A_LOG);
   for (const part of [cut, ring.subarray(cursor), ring.subarray(0, cursor)]) fs.appendFileSync(path, part);
 }
@@ -2577,16 +2644,20 @@ function logSink(record: RunRecord, log: Log, onOutput = (_masked: Buffer): void
       warn(record, `The ${basename(log.path)} log is incomplete (${codeOf(error)}).`);
     }
   };
-  const { write, flush } = maskStream((bytes) => {
+  const masking = maskStream((bytes) => {
     guarded(() => appendToLog(log, bytes));
     onOutput(bytes);
   });
-  return { write, flush: () => guarded(() => flush() ?? settleLog(log)) };
+  const flush = (): void => {
+    masking.flush();
+    guarded(() => settleLog(log));
+  };
+  return { write: masking.write, flush };
 }
 
 function tailOf({ run }: RunRecord, name: string, bytes: number): string {
   const path = runPath(run.runId, name);
-  return (bytes > 0 && exists(path) && attempt(() => readRange(path, -bytes).bytes.toString())) || "";
+  return (bytes > 0 && fs.existsSync(path) && attempt(() => readRange(path, -bytes).bytes.toString())) || "";
 }
 
 // ==== Retention ====
@@ -2671,36 +2742,35 @@ async function beginEvidence(
 }
 
 /** Adds what changed since the baseline to the run's evidence. `changed` says whether any file did. */
-async function measure(
-  record: RunRecord,
-  { repo: pinned, baseline }: Site,
-): Promise<{ found: Survey; changed: boolean }> {
-  const { run } = record;
-  const repo = await repin(pinned);
+async function measure(record: RunRecord, site: Site): Promise<{ found: Survey; changed: boolean }> {
+  const [{ run }, { baseline }, repo] = [record, site, await repin(site.repo)];
   const store = storeOf(record, repo);
-  const evidence = loadEvidence(run.runId);
+  const earlier = loadEvidence(run.runId);
   const [found, refs] = await together(survey(repo), listRefs(repo));
   const [latest, commits, snapshot] = await together(
     compare(store, baseline, found),
-    findCommits(repo, { ...evidence.start, refs: evidence.refsAtStart }, { ...found, refs }, evidence.reflogAtStart),
+    findCommits(repo, { ...earlier.start, refs: earlier.refsAtStart }, { ...found, refs }, earlier.reflogAtStart),
     describeSurvey(repo, found),
   );
-  const branches = commits ? [evidence.start.headRef, found.headRef] : [];
-  const start = { ...evidence.start, tips: commits ? tipsOf(branches, evidence.refsAtStart) : {} };
-  const end = positionOf(repo, found, commits ? tipsOf(branches, refs) : {});
-  const changes = compose(evidence.changes, latest.changes);
-  const hidden = unique([...evidence.hidden, ...latest.hidden]);
-  if (changes.length + hidden.length > 0 || !samePosition(end, evidence.end)) {
-    saveEvidence(run.runId, { ...evidence, changes, hidden, start, end });
-  }
-  Object.assign(run, { changes: await writePatch(store, changes), commits, git: snapshot });
-  discloseGaps(record, changes, hidden, vanished(repo, baseline, found));
+  const branches = commits ? [earlier.start.headRef, found.headRef] : [];
+  const start = { ...earlier.start, tips: tipsOf(branches, earlier.refsAtStart) };
+  const end = positionOf(repo, found, tipsOf(branches, refs));
+  const [changes, hidden] = [compose(earlier.changes, latest.changes), unique([...earlier.hidden, ...latest.hidden])];
+  const isNews = latest.changes.length + latest.hidden.length > 0 || !samePosition(end, earlier.end);
+  if (isNews) saveEvidence(run.runId, { ...earlier, changes, hidden, start, end });
+  run.changes = await writePatch(store, changes);
+  run.commits = commits;
+  run.git = snapshot;
+  const changed = latest.changes.some(changesFile);
+  discloseGaps(record, leftOut(changes), hidden, vanished(repo, baseline, found));
+  if (changed && run.mode === READ_ONLY)
+    warn(record, "Files changed during this read-only run, perhaps by someone else.");
   if (record.worktree) await renewBaseline(record, repo, found, [...baseline.ignored.keys(), ...hidden]);
   record.unmeasured = false;
-  return { found, changed: latest.changes.some(changesFile) };
+  return { found, changed };
 }
 
-/** What was ignored once stays out of the changes, whatever has become of the ignore rules. */
+/** `ignored` replaces the survey's own list, because what was ignored once must stay out of the changes. */
 const renewBaseline = ({ run }: RunRecord, repo: Git, found: Survey, ignored: Path[]): Promise<Baseline> =>
   saveBaseline(repo, { ...found, ignored: unique(ignored) }, runPath(run.runId));
 
@@ -2709,26 +2779,23 @@ function vanished({ root }: Repo, baseline: Baseline, found: Survey): Path[] {
   return [...baseline.ignored.keys()].filter((path) => !stillThere.has(path) && !lstat(root, path));
 }
 
-function discloseGaps(record: RunRecord, changes: Change[], hidden: Path[], gone: Path[]): void {
+function discloseGaps(record: RunRecord, unsaved: Change[], hidden: Path[], gone: Path[]): void {
   const ofKind = (kind: string): Path[] =>
-    pathsOf(changes.filter(changesFile).filter(({ before, after }) => before?.kind === kind || after?.kind === kind));
+    pathsOf(unsaved.filter(({ before, after }) => before?.kind === kind || after?.kind === kind));
   const gaps: [Path[], string][] = [
     [ofKind("unsaved"), "Over 100 MiB or unreadable, so not saved; the patch, apply and undo leave out"],
     [ofKind("repository"), "A submodule or nested repository changed; the patch, apply and undo leave out"],
     [hidden, "Ignored before the run and visible to Git now, so not counted as changes"],
     [gone, "Ignored files were moved or removed, and undo cannot restore them"],
   ];
-  for (const [names, text] of gaps) if (names.length > 0) warn(record, `${text}: ${aFew(names.map(showPath))}.`);
-  if (record.run.mode === READ_ONLY && changes.some(changesFile)) {
-    warn(record, "Files changed during this read-only run. It took no lock, so someone else may have changed them.");
-  }
+  for (const [names, text] of gaps) if (names.length > 0) warn(record, `${text}: ${aFewPaths(names)}.`);
 }
 
 /** Git could not say what changed. The user's uncommitted work is then handed back as plain files. */
-async function giveUpMeasuring(record: RunRecord, error: unknown): Promise<void> {
+async function giveUpMeasuring(record: RunRecord, error: unknown): Promise<undefined> {
   const { code, message } = asFailure(error);
   const { runId } = record.run;
-  Object.assign(record.run, { changes: null, commits: null, git: null });
+  record.run.changes = record.run.commits = record.run.git = null;
   warn(record, `What changed is unknown: ${message}`);
   fail(record, new Failure(code, `What the worker changed is unknown, so inspect the checkout. ${message}`));
   const baseline = attempt(() => loadBaseline(runPath(runId)));
@@ -2741,24 +2808,14 @@ async function giveUpMeasuring(record: RunRecord, error: unknown): Promise<void>
   if (exists(rescued)) warn(record, `The uncommitted files from before the run are saved in ${rescued}.`);
 }
 
-/** Evidence is taken even after a run's signal has aborted, but a filter that hangs must not pin it for ever. */
-async function withPatience<T>(repo: Repo, stop: AbortSignal, work: (repo: Git) => Promise<T>): Promise<T> {
-  const seconds = Object.keys(repo.trusted).length > 0 ? 15 : 120;
-  const late = new Failure("git_failed", `Git did not finish within ${seconds} s. A filter or a disk may be hanging.`);
-  const clock = newController();
-  const running = work({ ...repo, signal: clock.signal });
-  await abortable(running, stop).catch(() => atMost(seconds * 1000, running));
-  clock.abort(late);
-  return running;
-}
-
 // ==== Worktrees ====
 // A worktree starts as a copy of the checkout, leaves no branch, and is removed only when the patch holds all its work.
 
 const latestPath = (name: string): string => `${worktreePath(name)}.latest`;
 /** The last run whose worker started in a worktree. Its baseline is the worktree as the bridge last left it. */
-const latestRunIn = (name: string): string | undefined => attempt(() => readWhole(latestPath(name)).toString());
-const entryOf = ({ commonDir }: Repo, name: string): string => join(commonDir, "worktrees", name);
+const latestRunIn = (name: string): string | undefined =>
+  fs.existsSync(latestPath(name)) ? readWhole(latestPath(name)).toString() : undefined;
+const worktreeEntry = ({ commonDir }: Repo, name: string): string => join(commonDir, "worktrees", name);
 
 /** Not cut short, as that could leave half an entry in the Git directory. */
 async function addWorktree(checkout: Repo, name: string, head: string): Promise<void> {
@@ -2774,7 +2831,7 @@ async function addWorktree(checkout: Repo, name: string, head: string): Promise<
 /** Checks out HEAD, then lays the checkout's uncommitted files and index over it. */
 async function fillWorktree(repo: Git, checkout: Repo, found: Survey): Promise<void> {
   await git(repo, ["read-tree", "--reset", "-u", "HEAD"], { settings: ["checkout.workers=0"] });
-  const wanted = unsafeIn(found).filter((path) => !found.nested.has(path));
+  const wanted = uncommittedIn(found).filter((path) => !found.nested.has(path));
   const [source, target] = [viewOf(checkout.root, wanted), viewOf(repo.root)];
   await forEachGently(wanted, (path) => target(path) && removeAll(onDisk(repo.root, path)));
   await forEachGently(wanted, (path) => {
@@ -2791,7 +2848,7 @@ async function fillWorktree(repo: Git, checkout: Repo, found: Survey): Promise<v
 
 async function removeWorktree(checkout: Repo, name: string): Promise<void> {
   if (exists(worktreePath(name))) await throwAway([worktreePath(name)]);
-  removeAll(entryOf(checkout, name));
+  removeAll(worktreeEntry(checkout, name));
   removeAll(latestPath(name));
 }
 
@@ -2805,23 +2862,41 @@ function inheritEvidence({ run, state }: RunRecord, runId: string): Evidence {
 }
 
 /** Why a run's worktree must stay, if it must: it holds something that the run's patch does not. */
-async function findUnsavedWork(record: RunRecord, name: string, checkout: Git): Promise<string | undefined> {
-  const { runId, changes } = record.run;
-  if ((latestRunIn(name) ?? runId) !== runId) return `run ${latestRunIn(name)} went on working in it`;
-  if (!changes) return "what the worker changed is unknown";
-  const repo = await repin({ ...checkout, root: worktreePath(name), gitDir: entryOf(checkout, name) });
-  const [baseline, evidence, found] = [loadBaseline(runPath(runId)), loadEvidence(runId), await survey(repo)];
+async function findOtherWork(record: RunRecord, name: string, checkout: Git): Promise<string | undefined> {
+  const latest = latestRunIn(name) ?? record.run.runId;
+  if (!record.run.changes) return "what the worker changed is unknown";
+  const [own, evidence] = [record.run.runId, latest].map(loadEvidence);
+  if (JSON.stringify(own.changes) !== JSON.stringify(evidence.changes)) return `run ${latest} went on working in it`;
+  const repo = await repin({ ...checkout, root: worktreePath(name), gitDir: worktreeEntry(checkout, name) });
+  const [baseline, found] = [loadBaseline(runPath(latest)), await survey(repo)];
   const later = await compare(storeOf(record, repo), baseline, found);
   const known = within([...baseline.ignored.keys(), ...baseline.saved.keys()]);
   const ignored = [...evidence.hidden, ...later.hidden, ...found.ignored.filter((path) => !known(path))];
-  const unsaved = evidence.changes.filter((change) => change.after && !isRestorable(change));
   const held = Object.entries({
     "edits made after the run": pathsOf(later.changes.filter(changesFile)),
-    "large files or nested repositories": pathsOf(unsaved),
+    "large files or nested repositories": pathsOf(leftOut(evidence.changes).filter(({ after }) => after)),
     "ignored files": unique(ignored).filter((path) => lstat(repo.root, path)),
-  }).flatMap(([what, names]) => (names.length > 0 ? `${what} (${aFew(names.map(showPath))})` : []));
+  }).flatMap(([what, names]) => (names.length > 0 ? `${what} (${aFewPaths(names)})` : []));
   return held.length > 0 ? `it holds ${held.join(" and ")}` : undefined;
 }
+
+// ==== Locks ====
+// Every spelling of a checkout's path finds the same lock, from any server. workspace-lock.mts has the mechanism.
+
+const stateLock = (name: string): Lock => ({ folder: stateFolder("locks"), name });
+/** Guards an isolated worktree, and the records of the runs in it; or else the record of one run. */
+const runLock = (name: string): Lock => stateLock(`run-${name}`);
+/** Git trips over a sibling worktree that is half made or half removed. */
+const worktreeListLock = ({ commonDir }: Repo): Lock => ({ folder: commonDir, name: `${NAME}-worktrees` });
+
+/** An isolated worktree comes and goes, Git directory and all, so its lock is kept in the state folder. */
+function lockOf({ root, gitDir }: Repo): Lock {
+  const isolated = RUN_ID.test(basename(root)) && exists(worktreePath(basename(root)));
+  return isolated ? runLock(basename(root)) : { folder: gitDir, name: `${NAME}-lock` };
+}
+
+const describeHolder = ({ label, owner }: Ticket): string =>
+  oneLine(owner ? `${label} (process ${owner.pid} of user ${owner.user} on ${owner.host})` : label, 120);
 
 // ==== Recovery ====
 // Every run is concluded once: by its server, else by that server's watchdog, else by whoever finds both dead.
@@ -2838,15 +2913,16 @@ const WITNESS_IN_WATCHDOG = 3;
 async function conclude(record: RunRecord, changed: boolean): Promise<void> {
   const { run, worktree } = record;
   // If no worker started, the run holds no work, and neither does a worktree that was made for it.
-  if (worktree && latestRunIn(worktree) !== run.runId) {
+  if (worktree && !record.repo) {
     record.state = "discarded";
-    if (record.repo && !latestRunIn(worktree)) await removeWorktree(record.checkout, worktree).catch(() => {});
+    if (record.madeWorktree) await removeWorktree(record.checkout, worktree).catch(() => {});
   }
   if (record.answerIsStdout) run.answer = tailOf(record, "stdout", 2 * RESULT_BYTES);
   run.stderrTail = tailOf(record, "stderr", 2000);
   if (run.code) run.status = STOPS.find((status) => status === run.code) ?? "failed";
   else run.status = changed || run.mode === READ_ONLY ? "succeeded" : "no_changes";
-  Object.assign(record, { endedAt: Date.now(), activity: undefined });
+  record.endedAt = Date.now();
+  record.activity = undefined;
 }
 
 /** The baseline stays if a worktree is compared with it, or if it is all that is left of the user's earlier files. */
@@ -2872,46 +2948,42 @@ async function finishOrphan(runId: string, survivors: number[], late: boolean): 
   noteSurvivors(record, survivors);
   if (record.unmeasured && record.repo) {
     if (late) warn(record, "The evidence was taken some time after the server died, so it may include other edits.");
-    const take = async (repo: Git): Promise<unknown> =>
-      measure(record, { repo, baseline: loadBaseline(runPath(runId)) });
-    await withPatience(record.repo, AbortSignal.abort(), take).catch((error) => {
+    try {
+      const alreadyStopped = AbortSignal.abort();
+      await measure(record, { repo: patient(record.repo, alreadyStopped), baseline: loadBaseline(runPath(runId)) });
+    } catch (error) {
       if (asFailure(error).code === "disk_full") throw error; // Left unfinished, for a later try.
-      return giveUpMeasuring(record, error);
-    });
+      await giveUpMeasuring(record, error);
+    }
   }
   await conclude(record, true);
   saveFinalRecord(record);
 }
 
-/** Ends the trees that a dead owner noted, and returns what survives. After a reboot there is nothing to end. */
+/** Ends the trees that a dead owner noted, and returns what survives. Those of an earlier boot are gone. */
 async function endTreesOf(folder: string): Promise<number[]> {
   if (readOwner(folder)?.boot !== (await locking()).describeSelf("").boot) return [];
   const notes = notesOf(folder, "tree").map((marker) => join(folder, `tree-${marker}`));
   const trees = notes.flatMap((note) => attempt(() => readStored(note, TREE)) ?? []);
-  // A note outside this state folder could be anyone's, so only processes that carry its marker are ended.
-  const trusted = dirname(folder) === statePath("owners");
-  const endings = await Promise.all(trees.map((tree) => endTree(trusted ? tree : { ...tree, pid: -1 })));
+  // A note outside this state folder could be anyone's, so its leader is not believed: only its marker counts.
+  const doubt = isOurOwner(folder) ? {} : { pid: NaN };
+  const endings = await Promise.all(trees.map((tree) => endTree({ ...tree, ...doubt })));
   return endings.flatMap(({ survivors }) => survivors);
 }
 
-/** Cleans up after a dead owner, and says whether nothing of it runs any more. `runId` is a run known to be its. */
-async function recoverOwner({ folder }: Owner, signal: AbortSignal, runId?: string): Promise<boolean> {
-  const { livenessOf, dropTickets } = await locking();
+/** Cleans up after a dead owner, and says whether nothing of it runs any more. `known` are runs known to be its. */
+async function recoverOwner({ folder }: Owner, signal: AbortSignal, known: string[] = []): Promise<boolean> {
   const noted = readOwner(folder);
-  if (noted && livenessOf(noted) !== "dead") return false; // Tickets and records are not trusted to say who is dead.
+  // Tickets and records are not trusted to say who is dead.
+  if (noted && (await locking()).livenessOf(noted) !== "dead") return false;
   const survivors = await endTreesOf(folder);
-  // The runs of an owner in another state folder are left to the servers that use it.
-  const ours = listOwnerFolders().includes(folder);
-  if (!ours && !runId) return survivors.length === 0;
-  const release = await takeLock(stateLock(`finish-${digest(folder)}`), "recovery", signal);
-  try {
-    for (const each of [...(ours ? notesOf(folder, "run") : []), runId ?? ""])
-      await finishOrphan(each, survivors, true);
-    if (ours && survivors.length === 0) dropTickets(folder) ?? attempt(() => removeAll(folder));
-    return survivors.length === 0;
-  } finally {
-    release();
-  }
+  const ours = isOurOwner(folder); // The runs of another state folder are left to the servers that use it.
+  const runIds = ours ? [...known, ...notesOf(folder, "run")] : known;
+  await withLock(stateLock(`finish-${digest(folder)}`), { label: "recovery", signal }, async () => {
+    for (const runId of runIds) await finishOrphan(runId, survivors, true);
+    if (ours && survivors.length === 0) await removeOwner(folder);
+  });
+  return survivors.length === 0;
 }
 
 /** The watchdog's work. It inherited the witness, so it is the owner now, and needs no lock. */
@@ -2923,9 +2995,7 @@ async function watchOver(name: string): Promise<void> {
   let survivors = await endTreesOf(owner.folder);
   for (const runId of notesOf(owner.folder, "run")) await finishOrphan(runId, survivors, false);
   while (survivors.length > 0) survivors = await sleep(1000).then(() => endTreesOf(owner.folder));
-  (await locking()).dropTickets(owner.folder);
-  fs.closeSync(WITNESS_IN_WATCHDOG);
-  removeAll(owner.folder);
+  await removeOwner(owner.folder, WITNESS_IN_WATCHDOG);
 }
 
 async function recoverDeadOwners(): Promise<void> {
@@ -2936,25 +3006,10 @@ async function recoverDeadOwners(): Promise<void> {
   }
 }
 
-const stateLock = (name: string): Lock => ({ folder: stateFolder("locks"), name });
-/** Git trips over a sibling worktree that is half made. */
-const worktreeListLock = ({ commonDir }: Repo): Lock => ({ folder: commonDir, name: `${NAME}-worktrees` });
+/** `tell` hears who holds the lock, for as long as there is a wait. */
+type Claim = { label: string; signal: AbortSignal; tell?: (holder: string) => void };
 
-/** An isolated worktree comes and goes, Git directory and all, so its lock is kept in the state folder. */
-function lockOf({ root, gitDir }: Repo): Lock {
-  const isolated = RUN_ID.test(basename(root)) && exists(worktreePath(basename(root)));
-  return isolated ? stateLock(`tree-${basename(root)}`) : { folder: gitDir, name: `${NAME}-lock` };
-}
-
-const describeHolder = ({ label, owner }: Ticket): string =>
-  oneLine(owner ? `${label} (process ${owner.pid} of user ${owner.user} on ${owner.host})` : label, 120);
-
-async function takeLock(
-  lock: Lock,
-  label: string,
-  signal: AbortSignal,
-  tell?: (holder: string) => void,
-): Promise<() => void> {
+async function takeLock(lock: Lock, { label, signal, tell }: Claim): Promise<() => void> {
   const [{ acquire }, owner] = await together(locking(), becomeOwner());
   const recover = (dead: Owner): Promise<boolean> => abortable(recoverOwner(dead, signal), signal);
   const onWait = (ticket: Ticket, liveness: Liveness): void =>
@@ -2962,25 +3017,30 @@ async function takeLock(
   return acquire(lock, { owner, label, signal, recover, onWait });
 }
 
+async function withLock<T>(lock: Lock, claim: Claim, work: () => Promise<T>): Promise<T> {
+  const release = await takeLock(lock, claim);
+  return work().finally(release);
+}
+
 // ==== Orders ====
 // A request is checked in full, and its configuration frozen, before anything is recorded or started.
 
-type Request = { task: string } & Partial<
+type Delegation = { task: string } & Partial<
   Record<"backend" | "workspacePath" | "mode" | "model" | "effort" | "continueRunId" | "resumeSessionId", string> &
     Record<"allowDirty" | "isolate" | "check", boolean> &
     Record<"repairs" | "timeoutMs" | "waitMs", number>
 >;
 type Order = {
-  request: Request;
+  request: Delegation;
   backend: Backend;
   turn: Turn;
-  checkout: Git;
+  checkout: Repo;
   previous?: RunRecord;
   setup?: string;
   check?: string;
 };
 
-async function prepareOrder(given: Request, previous: RunRecord | undefined, signal: AbortSignal): Promise<Order> {
+async function prepareOrder(given: Delegation, previous: RunRecord | undefined, signal: AbortSignal): Promise<Order> {
   if (isInsideWorker()) refuse("nested_delegation", "A worker cannot delegate in turn. Do the task yourself.");
   const request = previous ? followUp(given, previous) : given;
   const { task, backend: name, workspacePath: cwd, mode = "edit", model, effort, resumeSessionId: session } = request;
@@ -2991,18 +3051,19 @@ async function prepareOrder(given: Request, previous: RunRecord | undefined, sig
   const { args, env } = invocationOf(backend, turn);
   checkRequest(request, backend, turn, previous);
   const lookUp = abortable(backendCommand(backend.command, args, cwd, env), signal);
-  const [checkout] = await together(openRepo(cwd, signal), lookUp);
+  const [checkout] = await together(openRepo(cwd, { signal }), lookUp);
   const { setup, check } = findWorkspace(config, checkout.root);
   if (request.check && !check) {
     const lines = JSON.stringify({ workspaces: { [checkout.root]: { check: "npm test" } } });
     refuse("config", `This checkout has no check. The user can add one to ${config.file}: ${lines}`);
   }
   turn.cwd = fs.realpathSync.native(cwd);
-  return { request, backend, turn, checkout, previous, setup, check: request.check ? check : undefined };
+  const commands = { setup, check: request.check ? check : undefined };
+  return { request, backend, turn, checkout: withoutLimits(checkout), previous, ...commands };
 }
 
 /** A follow-up keeps the backend, folder and isolation, and by default the mode, model and effort. */
-function followUp(request: Request, previous: RunRecord): Request {
+function followUp(request: Delegation, previous: RunRecord): Delegation {
   const { run, model, effort, workspacePath } = previous;
   const kept = { backend: run.backend, workspacePath, isolate: previous.worktree !== undefined };
   const given = { ...kept, ...request };
@@ -3014,7 +3075,7 @@ function followUp(request: Request, previous: RunRecord): Request {
   return { mode: run.mode, model, effort, ...given, allowDirty: true, resumeSessionId: run.sessionId };
 }
 
-function checkRequest(request: Request, backend: Backend, turn: Turn, previous?: RunRecord): void {
+function checkRequest(request: Delegation, backend: Backend, turn: Turn, previous?: RunRecord): void {
   const { task, check, repairs, isolate } = request;
   const { backend: name, mode, resume } = turn;
   if (Buffer.byteLength(task) > MIB) invalid("task is over 1 MiB. Put the material in a file and name that.");
@@ -3024,6 +3085,13 @@ function checkRequest(request: Request, backend: Backend, turn: Turn, previous?:
   if (repairs && !backend.resumeArgs) refuse("unsupported", `${name} cannot resume a session, which repairs need.`);
   if (resume && !previous && !uses(backend.resumeArgs, "session")) {
     refuse("unsupported", `${name} cannot be told which session to resume. Leave resumeSessionId out.`);
+  }
+  if (
+    resume &&
+    !previous &&
+    listLiveRuns().some((id) => attempt(() => readRecord(id).run.sessionId) === turn.session)
+  ) {
+    refuse("busy", "A live run is using that session. Wait for it with wait_runs first.");
   }
   if (resume && backend.fixedMode && mode !== (previous?.run.mode ?? "edit")) {
     refuse("unsupported", `A ${name} session keeps the mode it began with. Leave mode out, or start a new run.`);
@@ -3042,7 +3110,7 @@ type Job = {
   logs: Record<string, Log>;
   report?: Report;
   /** The record in memory is ahead of the one on disk. */
-  unsaved?: boolean;
+  ahead?: boolean;
   /** Its own workers changed a file or a ref. */
   changed?: boolean;
   /** Resolve once processes that outlived a KILL are gone. */
@@ -3054,13 +3122,13 @@ const sessionKey = (backend: string, session: string): string => digest(`${backe
 
 function setActivity(job: Job, text: string): void {
   job.record.activity = { text: oneLine(text), at: Date.now() };
-  job.unsaved = true;
+  job.ahead = true;
 }
 
 function saveJob(job: Job): void {
   job.record.run.answer = job.report?.answer?.slice(0, 2 * RESULT_BYTES) ?? job.record.run.answer;
   saveRecord(job.record);
-  job.unsaved = false;
+  job.ahead = false;
 }
 
 function logOf({ logs, record }: Job, name: string): Log {
@@ -3068,11 +3136,13 @@ function logOf({ logs, record }: Job, name: string): Log {
   return logs[name];
 }
 
-/** Runs a command contained, with each of its two streams going to the sinks given for it. */
-async function runFor(job: Job, command: Command, input: string, sinks: Sink[][], base?: number): Promise<Ending> {
+/** Runs a command contained. `sinks` has a list for stdout and one for stderr. */
+async function runFor(job: Job, command: Command, input: string, sinks: Sink[][], role?: Role): Promise<Ending> {
   const { record, stop } = job;
-  const [stdout, stderr] = sinks.map((each) => (chunk: Buffer) => each.forEach((sink) => void sink.write(chunk)));
-  const ending = await runContained(command, { input, stdout, stderr }, stop.signal, base);
+  const [stdout, stderr] = sinks.map((list) => (chunk: Buffer) => {
+    for (const sink of list) sink.write(chunk);
+  });
+  const ending = await runContained(command, { input, stdout, stderr }, stop.signal, role);
   for (const sink of sinks.flat()) sink.flush();
   record.run.strayProcesses += ending.strays;
   if (ending.weakened) record.run.containment = "sweep";
@@ -3084,16 +3154,11 @@ async function runFor(job: Job, command: Command, input: string, sinks: Sink[][]
 /** Both a setup and a check write to the `check` log. */
 async function runShell(job: Job, kind: string, line: string, cwd: string): Promise<Ending & { tail: string }> {
   const log = logOf(job, "check");
-  const sinks = [logSink(job.record, log), logSink(job.record, log)];
+  const [stdout, stderr] = [logSink(job.record, log), logSink(job.record, log)];
   setActivity(job, `Running the ${kind}: ${line}`);
-  sinks[0].write(Buffer.from(`$ ${line}\n`));
+  stdout.write(Buffer.from(`$ ${line}\n`));
   const before = log.size;
-  const ending = await runFor(
-    job,
-    shellCommand(line, cwd),
-    "",
-    sinks.map((sink) => [sink]),
-  );
+  const ending = await runFor(job, shellCommand(line, cwd), "", [[stdout], [stderr]]);
   return { ...ending, tail: tailOf(job.record, "check", Math.min(log.size - before, 6000)) };
 }
 
@@ -3101,28 +3166,34 @@ async function runWorker(job: Job, turn: Turn, command: Command, input: string):
   const { record, order } = job;
   const report: Report = { denials: [], usage: {} };
   job.report = report;
-  const events = readEvents(order.backend.events ?? [], report, () => followReport(job, turn, report));
+  const events = readEvents(order.backend.events ?? [], report);
+  const follow = (): void => followReport(job, turn, report);
   const showLastLine = (masked: Buffer): void => {
     const line = report.understood ? "" : masked.subarray(-1000).toString().trim().split("\n").at(-1);
     if (line) setActivity(job, line);
   };
-  const sinksOf = (name: "stdout" | "stderr"): Sink[] => [
-    events[name],
-    logSink(record, logOf(job, name), showLastLine),
-  ];
-  const ending = await runFor(job, command, input, [sinksOf("stdout"), sinksOf("stderr")], MARKER_BASE.worker);
+  const sinks = (["stdout", "stderr"] as const).map((name) => {
+    return [events[name], logSink(record, logOf(job, name), showLastLine), { write: follow, flush: follow }];
+  });
+  const ending = await runFor(job, command, input, sinks, "worker");
   const failure = judge(job, report, ending);
   if (failure) fail(record, failure);
-  Object.assign(record.run, { exitCode: ending.exitCode, signal: ending.signal });
-  if (report.denials.length > 0) record.run.denials = unique([...(record.run.denials ?? []), ...report.denials]);
-  if (report.overflowed) warn(record, `Output over ${LONGEST_EVENT / MIB} MiB in one event or answer was skipped.`);
+  record.run.exitCode = ending.exitCode;
+  record.run.signal = ending.signal;
   addUsage(job, turn, report.usage);
-  record.answerIsStdout = report.answer === undefined && !report.understood;
-  if (report.answer === undefined) return;
-  const answer = mask(report.answer);
-  record.run.answer = answer.slice(0, 2 * RESULT_BYTES);
-  const stored = attempt(() => writeWhole(runPath(record.run.runId, "answer"), answer) ?? true);
-  if (!stored) warn(record, "The whole answer could not be stored.");
+  keepReport(record, report);
+}
+
+function keepReport(record: RunRecord, { denials, overflowed, understood, answer }: Report): void {
+  const { run } = record;
+  if (denials.length > 0) run.denials = unique([...(run.denials ?? []), ...denials]);
+  if (overflowed) warn(record, `Output over ${LONGEST_EVENT / MIB} MiB in one event or answer was skipped.`);
+  record.answerIsStdout = answer === undefined && !understood;
+  if (answer === undefined) return;
+  const masked = mask(answer);
+  run.answer = masked.slice(0, 2 * RESULT_BYTES);
+  if (!succeeds(() => writeWhole(runPath(run.runId, "answer"), masked)))
+    warn(record, "The whole answer was not stored.");
 }
 
 /** Mirrors the worker's events in the live record, and stops a run that cannot succeed. */
@@ -3130,7 +3201,7 @@ function followReport(job: Job, { backend, session }: Turn, report: Report): voi
   const { record, order, stop } = job;
   if (report.activity !== undefined) setActivity(job, report.activity);
   report.activity = undefined;
-  job.unsaved = true;
+  job.ahead = true;
   if (report.problem === "auth") {
     const remedy = order.backend.signIn ?? "Sign in with the CLI itself.";
     stop.abort(new Failure("auth", `${backend} is not signed in, or its key was refused. ${remedy}`));
@@ -3180,68 +3251,83 @@ function addUsage({ record: { run }, order }: Job, turn: Turn, reported: Usage):
 // Baseline, worker, evidence, check, and again for each repair. Evidence is taken however the worker ends, and what
 // a setup or check writes is never the worker's.
 
-async function work(job: Job): Promise<void> {
+async function runRounds(job: Job): Promise<void> {
   const { record, order, stop } = job;
   const site = await prepareSite(job);
-  const cwd = join(site.repo.root, paths.relative(order.checkout.root, order.turn.cwd));
-  const turn = { ...order.turn, cwd, files: runPath(record.run.runId, "backend") };
-  if (record.worktree) makeFolder(cwd);
-  if (order.backend.files) makeFolder(turn.files);
-  for (const [name, text] of Object.entries(order.backend.files ?? {})) writeWhole(join(turn.files, name), text);
+  let turn = firstTurn(job, site.repo);
   for (let round = 1; ; round++) {
     const found = await takeTurn(job, site, turn);
     if (!found || record.run.code || !order.check) return;
-    const mayRepair = round <= (order.request.repairs ?? 0);
-    const { passed, command, exitCode, outputTail } = await runCheck(job, order.check, site.repo.root, round);
-    if (record.worktree || (mayRepair && !passed)) await absorbCheck(job, site, found);
-    if (passed) return;
+    const check = await runCheck(job, order.check, site.repo.root, round);
+    const resumable = record.run.sessionId || !uses(order.backend.resumeArgs, "session");
+    const repairing = !check.passed && resumable && round <= (order.request.repairs ?? 0);
+    if (repairing || record.worktree) site.baseline = await absorbCheck(job, site, found);
+    if (check.passed) return;
     stop.signal.throwIfAborted();
-    if (!mayRepair) refuse("check_failed", `The check failed after ${plural(round, "round")}. See check.outputTail.`);
-    const facts = `Command: ${command}\nExit status: ${exitCode}\nThe end of its output:\n${outputTail}`;
-    const task = `The check failed after your changes. Fix the cause.\n\n${facts.replaceAll("\0", "")}`;
-    Object.assign(turn, { task, resume: true, session: record.run.sessionId });
+    if (!repairing) refuse("check_failed", `The check failed after ${plural(round, "round")}. See check.outputTail.`);
+    turn = { ...turn, task: repairTask(check), resume: true, session: record.run.sessionId };
   }
+}
+
+const repairTask = ({ command, exitCode, outputTail }: TypeOf<typeof CHECK>): string =>
+  `The check failed after your changes. Fix the cause.\n\nCommand: ${command}\nExit status: ${exitCode}\n` +
+  `The end of its output:\n${outputTail.replaceAll("\0", "")}`;
+
+/** Also makes the folders that it names. */
+function firstTurn({ record, order: { turn, checkout, backend } }: Job, { root }: Repo): Turn {
+  const cwd = join(root, paths.relative(checkout.root, turn.cwd));
+  const files = runPath(record.run.runId, "backend");
+  if (record.worktree) makeFolder(cwd);
+  if (backend.files) makeFolder(files);
+  for (const [name, text] of Object.entries(backend.files ?? {})) writeWhole(join(files, name), text);
+  return { ...turn, cwd, files };
 }
 
 async function prepareSite(job: Job): Promise<Site> {
-  const { record, order } = job;
+  const { record, order, stop } = job;
   const { run, worktree } = record;
-  const latest = worktree && exists(worktreePath(worktree)) ? latestRunIn(worktree) : undefined;
-  const earlier = latest ? readRecord(latest) : undefined;
-  let repo = order.checkout;
-  if (earlier?.repo) repo = await repin({ ...earlier.repo, trusted: repo.trusted, signal: repo.signal });
-  else if (worktree) repo = await isolate(job, worktree);
-  record.repo = withoutSignal(repo);
+  // Whatever held the lock until now may have changed Git's configuration.
+  const checkout = await repin({ ...order.checkout, signal: stop.signal });
+  if (worktree && exists(worktreePath(worktree))) return reopenWorktree(record, worktree, checkout);
+  const repo = worktree ? await makeWorktree(job, worktree, checkout) : checkout;
   const [found, refs] = await together(survey(repo), listRefs(repo));
   if (found.listed.size > 0 && !order.request.allowDirty && !worktree && run.mode !== READ_ONLY) {
-    const names = aFew([...found.listed.keys()].map(showPath));
     const remedy = "Pass allowDirty: true to work on top of them, or isolate: true to work in a copy.";
-    refuse("dirty_workspace", `The checkout has uncommitted changes (${names}). ${remedy}`);
+    refuse("dirty_workspace", `The checkout has uncommitted changes (${aFewPaths(found.listed.keys())}). ${remedy}`);
   }
-  const inherited = earlier && inheritEvidence(earlier, run.runId);
-  const saving = earlier ? loadBaseline(runPath(run.runId)) : saveBaseline(repo, found, runPath(run.runId));
-  const [baseline] = await together(saving, beginEvidence(record, repo, found, refs, inherited));
+  const saving = saveBaseline(repo, found, runPath(run.runId));
+  const [baseline] = await together(saving, beginEvidence(record, repo, found, refs));
   return { repo, baseline };
 }
 
-async function isolate(job: Job, name: string): Promise<Git> {
-  const { record } = job;
-  const { checkout, setup } = job.order;
+async function reopenWorktree(record: RunRecord, name: string, checkout: Git): Promise<Site> {
+  const { runId } = record.run;
+  const latest = latestRunIn(name);
+  if (!latest) refuse("unreadable_run", `${latestPath(name)} is missing, so that worktree is left as it is.`);
+  const repo = await repin({ ...checkout, root: worktreePath(name), gitDir: worktreeEntry(checkout, name) });
+  const [found, refs] = await together(survey(repo), listRefs(repo));
+  await beginEvidence(record, repo, found, refs, inheritEvidence(readRecord(latest), runId));
+  return { repo, baseline: loadBaseline(runPath(runId)) };
+}
+
+async function makeWorktree(job: Job, name: string, checkout: Git): Promise<Git> {
+  const { record, order } = job;
+  const { signal } = checkout;
   setActivity(job, "Making the isolated worktree");
   const found = await survey(checkout);
-  record.repo = withoutSignal(checkout); // From here on there may be a worktree to clean up.
+  record.madeWorktree = true;
   saveJob(job);
-  const release = await takeLock(worktreeListLock(checkout), "a new worktree", checkout.signal);
-  await removeWorktree(checkout, name)
-    .then(() => addWorktree(checkout, name, found.head))
-    .finally(release);
-  const repo = await openRepo(worktreePath(name), checkout.signal, checkout.trusted);
+  await withLock(worktreeListLock(checkout), { label: "a new worktree", signal }, async () => {
+    await removeWorktree(checkout, name); // What is left of one whose folder was removed by hand.
+    await addWorktree(checkout, name, found.head);
+  });
+  const repo = await openRepo(worktreePath(name), checkout);
   await fillWorktree(repo, checkout, found);
-  const nested = aFew([...found.nested.keys()].map(showPath));
+  const nested = aFewPaths(found.nested.keys());
   if (nested) warn(record, `Submodules and nested repositories are not copied into the worktree: ${nested}.`);
-  if (!setup) return repo;
-  const ending = await runShell(job, "setup", setup, repo.root);
-  checkout.signal.throwIfAborted();
+  if (!order.setup) return repo;
+  const ending = await runShell(job, "setup", order.setup, repo.root);
+  signal.throwIfAborted();
   if (ending.exitCode === 0) return repin(repo);
   refuse("setup_failed", `The setup ${describeExit(ending)}, so no worker started: ${ending.tail.slice(-600)}`);
 }
@@ -3251,26 +3337,25 @@ async function takeTurn(job: Job, site: Site, turn: Turn): Promise<Survey | unde
   const { record, order, stop } = job;
   const { args, env, input } = invocationOf(order.backend, turn);
   const command = await abortable(backendCommand(order.backend.command, args, turn.cwd, env), stop.signal);
-  Object.assign(record, { unmeasured: true, answerIsStdout: !order.backend.events });
+  if (record.worktree) writeWhole(latestPath(record.worktree), record.run.runId);
+  record.repo = withoutLimits(site.repo);
+  record.unmeasured = true;
+  record.answerIsStdout = !order.backend.events;
   setActivity(job, `Started ${turn.backend}`);
   saveJob(job);
-  if (record.worktree) writeWhole(latestPath(record.worktree), record.run.runId);
-  site.repo = await followRenames(site.repo, () =>
-    runWorker(job, turn, command, input).catch((error) => fail(record, error)),
-  );
-  record.repo = withoutSignal(site.repo);
+  const work = (): Promise<void> => runWorker(job, turn, command, input).catch((error) => fail(record, error));
+  site.repo = patient(await followRenames(record.repo, work), stop.signal);
   setActivity(job, "Taking the evidence");
-  const taking = withPatience(site.repo, stop.signal, (repo) => takeEvidence(job, { ...site, repo }));
-  const found = await taking.catch((error) => giveUpMeasuring(record, error));
-  const { denials, mode } = record.run;
-  if (found && denials && !job.changed && mode !== READ_ONLY && !record.run.code) {
+  const found = await takeEvidence(job, site);
+  const { denials, mode, code } = record.run;
+  if (denials && !code && !job.changed && mode !== READ_ONLY) {
     refuse("denied", `The worker changed nothing, and was refused: ${aFew(denials)}. Use a mode that allows it.`);
   }
-  return found || undefined;
+  return found;
 }
 
 /** Returns the repository as it is named after `work`. Only Linux can find an open folder again after a rename. */
-async function followRenames(repo: Git, work: () => Promise<void>): Promise<Git> {
+async function followRenames(repo: Repo, work: () => Promise<void>): Promise<Repo> {
   const descriptor = process.platform === "linux" ? attempt(() => fs.openSync(repo.root, "r")) : undefined;
   await work();
   if (descriptor === undefined) return repo;
@@ -3282,21 +3367,24 @@ async function followRenames(repo: Git, work: () => Promise<void>): Promise<Git>
 }
 
 /** With a full disk it waits for space, still holding the lock, since giving up would lose the patch. */
-async function takeEvidence(job: Job, site: Site): Promise<Survey> {
-  const { record, stop } = job;
+async function takeEvidence(job: Job, site: Site): Promise<Survey | undefined> {
   for (;;) {
     try {
-      const { found, changed } = await measure(record, site);
-      // A worktree shares its branches with the checkout, where the user may be committing or fetching.
-      const counts = ({ ref, before, after }: Env): boolean => !record.worktree || ref === "HEAD" || !before || !after;
-      job.changed ||= changed || record.run.commits?.refsChanged.some(counts);
+      const { found, changed } = await measure(job.record, site);
+      job.changed ||= changed || movedRefs(job.record);
       return found;
     } catch (error) {
-      if (asFailure(error).code !== "disk_full" || stop.signal.aborted) throw error;
+      if (asFailure(error).code !== "disk_full" || job.stop.signal.aborted) return giveUpMeasuring(job.record, error);
       setActivity(job, `Waiting for free disk space in ${statePath()} to store the evidence`);
       await sleep(500);
     }
   }
+}
+
+/** A worktree shares its refs with the checkout, and an editor's background fetch must not hide a denial. */
+function movedRefs({ run: { commits, denials }, worktree }: RunRecord): boolean {
+  const counts = (ref: string): boolean => (worktree ? ref === "HEAD" : !(denials && ref.startsWith("refs/remotes/")));
+  return commits !== null && (commits.createdCount > 0 || commits.refsChanged.some(({ ref }) => counts(ref)));
 }
 
 async function runCheck(job: Job, command: string, cwd: string, rounds: number): Promise<TypeOf<typeof CHECK>> {
@@ -3306,15 +3394,13 @@ async function runCheck(job: Job, command: string, cwd: string, rounds: number):
   return job.record.run.check;
 }
 
-/** Takes what the check wrote into a new baseline. `before` is the survey from just before the check. */
-async function absorbCheck({ record, stop }: Job, site: Site, before: Survey): Promise<void> {
-  site.baseline = await withPatience(site.repo, stop.signal, async (pinned) => {
-    const repo = await repin(pinned);
-    const found = await survey(repo);
-    const older = within(before.ignored);
-    const kept = [...site.baseline.ignored.keys(), ...loadEvidence(record.run.runId).hidden];
-    return renewBaseline(record, repo, found, [...kept, ...found.ignored.filter((path) => !older(path))]);
-  });
+/** A new baseline that includes what the check wrote. `before` is the survey from just before the check. */
+async function absorbCheck({ record }: Job, site: Site, before: Survey): Promise<Baseline> {
+  const repo = await repin(site.repo);
+  const found = await survey(repo);
+  const older = within(before.ignored);
+  const kept = [...site.baseline.ignored.keys(), ...loadEvidence(record.run.runId).hidden];
+  return renewBaseline(record, repo, found, [...kept, ...found.ignored.filter((path) => !older(path))]);
 }
 
 // ==== Lifecycle ====
@@ -3338,11 +3424,11 @@ let lastHousekeeping = 0;
 async function findRun(runId: string, signal: AbortSignal): Promise<RunRecord> {
   const record = jobs.get(runId)?.record ?? readRecord(runId);
   if (jobs.has(runId) || !isLive(record) || (await locking()).livenessOf(record.owner) !== "dead") return record;
-  await abortable(recoverOwner(record.owner, signal, runId), signal);
+  await abortable(recoverOwner(record.owner, signal, [runId]), signal);
   return readRecord(runId);
 }
 
-async function startRun(request: Request, caller: AbortSignal): Promise<Job> {
+async function startRun(request: Delegation, caller: AbortSignal): Promise<Job> {
   const { timeoutMs = DEFAULT_TIMEOUT_MS, continueRunId } = request;
   const createdAt = Date.now();
   const late = new Failure("timed_out", `The run timed out after ${timeoutMs} ms (timeoutMs). Any edits are kept.`);
@@ -3356,7 +3442,7 @@ async function startRun(request: Request, caller: AbortSignal): Promise<Job> {
   const record = createRecord(order, newRun(order, containment), owner, createdAt);
   const job: Job = { record, order, stop, logs: {}, lingering: [] };
   const deadline = setTimeout(() => stop.abort(late), createdAt + timeoutMs - Date.now());
-  order.checkout.signal = stop.signal;
+
   jobs.set(record.run.runId, job);
   job.done = execute(job).finally(() => clearTimeout(deadline));
   return job;
@@ -3385,7 +3471,7 @@ function createRecord(
     createdAt,
     owner,
     workspacePath: turn.cwd,
-    checkout: withoutSignal(checkout),
+    checkout,
     resumable: backend.resumeArgs !== undefined,
     model: turn.model,
     effort: turn.effort,
@@ -3405,58 +3491,58 @@ function createRecord(
   return record;
 }
 
-/** Never rejects: whatever goes wrong becomes the run's outcome. */
+/** Whatever goes wrong becomes the run's outcome. */
 async function execute(job: Job): Promise<void> {
-  const releases: (() => unknown)[] = [];
+  const { record, stop } = job;
+  const releases: (() => void)[] = [];
+  let ticks = 0;
   // Other servers follow a run through its record, and stop it with a file.
-  const timers = [
-    setInterval(() => job.unsaved && attempt(() => saveJob(job)), 10 * POLL_MS),
-    setInterval(() => fs.existsSync(runPath(job.record.run.runId, "cancel")) && job.stop.abort(CANCELLED), POLL_MS),
-  ];
-  await queueUp(job, releases)
-    .then(() => work(job))
-    .catch((error) => fail(job.record, error));
-  for (const timer of timers) clearInterval(timer);
-  await conclude(job.record, job.changed === true);
-  persist(job);
-  const unlocked = Promise.all(job.lingering).then(() => releases.map((release) => release()));
-  if (job.lingering.length === 0) await unlocked;
+  const ticker = setInterval(() => {
+    if (fs.existsSync(runPath(record.run.runId, "cancel"))) stop.abort(CANCELLED);
+    if (++ticks % 10 === 0 && job.ahead) attempt(() => saveJob(job));
+  }, POLL_MS);
+  try {
+    await queueUp(job, releases);
+    await runRounds(job);
+  } catch (error) {
+    fail(record, error);
+  }
+  clearInterval(ticker);
+  await conclude(record, job.changed === true);
+  void letGo(job, releases);
   seated.delete(job);
   for (const wake of endingListeners) wake();
   keepHouse();
 }
 
 /** Always in this order, so that two runs cannot wait for each other: session, worktree, a seat. */
-async function queueUp(job: Job, releases: (() => unknown)[]): Promise<void> {
+async function queueUp(job: Job, releases: (() => void)[]): Promise<void> {
   const { record, order, stop } = job;
   const { backend, mode, resume, session, cwd } = order.turn;
-  let behind: string | undefined;
   const tell = (holder: string): void => {
-    if (holder !== behind) setActivity(job, `Queued behind ${holder}`);
-    behind = holder;
+    if (record.activity?.text !== oneLine(`Queued behind ${holder}`)) setActivity(job, `Queued behind ${holder}`);
   };
-  const locks = resume ? [stateLock(`session-${sessionKey(backend, session ?? cwd)}`)] : [];
-  if (record.worktree) locks.push(stateLock(`tree-${record.worktree}`));
-  else if (mode !== READ_ONLY) locks.push(lockOf(order.checkout));
+  const claim = { label: `run ${record.run.runId}`, signal: stop.signal, tell };
   setActivity(job, "Starting");
-  for (const lock of locks) releases.push(await takeLock(lock, `run ${record.run.runId}`, stop.signal, tell));
-  for (seated.add(job); [...seated].indexOf(job) >= MOST_WORKERS; await nextEnding(1000, stop.signal)) {
+  if (resume) releases.push(await takeLock(stateLock(`session-${sessionKey(backend, session ?? cwd)}`), claim));
+  if (record.worktree) releases.push(await takeLock(runLock(record.worktree), claim));
+  else if (mode !== READ_ONLY) releases.push(await takeLock(lockOf(order.checkout), claim));
+  seated.add(job);
+  while ([...seated].indexOf(job) >= MOST_WORKERS) {
     tell(`the ${MOST_WORKERS} workers that this server already runs`);
+    await nextEnding(1000, stop.signal);
   }
-  // Whatever ran meanwhile may have changed Git's configuration.
-  if (behind) order.checkout = await repin(order.checkout);
   record.run.status = "running";
   setActivity(job, "Starting");
 }
 
-/** If the disk is full, this server answers from memory until the record can be written. */
-function persist(job: Job): void {
-  try {
-    saveFinalRecord(job.record);
-    jobs.delete(job.record.run.runId);
-  } catch {
-    setTimeout(() => persist(job), 500);
-  }
+/** The locks go once the final record is stored and no process is left. Until then this server answers from memory. */
+async function letGo({ record, lingering }: Job, releases: (() => void)[]): Promise<void> {
+  const { runId } = record.run;
+  while (!succeeds(() => saveFinalRecord(record)) && fs.existsSync(runPath(runId))) await sleep(500);
+  jobs.delete(runId);
+  for (const gone of lingering) await gone;
+  for (const release of releases) release();
 }
 
 function keepHouse(): void {
@@ -3468,11 +3554,11 @@ function keepHouse(): void {
 /** Resolves when a run of this server ends, or after `ms`. */
 async function nextEnding(ms: number, signal: AbortSignal): Promise<void> {
   let wake = (): void => {};
-  const ending = new Promise<void>((resolve) => {
-    wake = resolve;
+  const ending = new Promise((resolve) => {
+    wake = () => resolve(endingListeners.delete(wake));
   });
   endingListeners.add(wake);
-  await atMost(ms, abortable(ending, signal)).finally(() => endingListeners.delete(wake) && wake());
+  await atMost(ms, abortable(ending, signal)).finally(wake); // Which also takes its listener off the signal.
 }
 
 /** Returns the runs once all, or any, have ended, or when the time is up. It never affects them. */
@@ -3579,10 +3665,8 @@ function describeFailure(error: unknown): Result {
 /** A checkout's live runs, then its latest. Of the other stored runs, only the names are read. */
 async function listRuns(root: string, signal: AbortSignal): Promise<Data[]> {
   const tag = tagOf(root);
-  const live = listOwnerFolders().flatMap((folder) => notesOf(folder, "run"));
-  const [active, stored] = [live, listFolder(statePath("runs"))].map((ids) =>
-    ids.filter((id) => id.includes(tag)).sort(),
-  );
+  const tagged = (ids: string[]): string[] => ids.filter((id) => id.includes(tag)).sort();
+  const [active, stored] = [tagged(listLiveRuns()), tagged(listFolder(statePath("runs")))];
   const rows: Data[] = [];
   for (const runId of unique([...active, ...stored.reverse()])) {
     if (rows.length >= LISTED_RUNS && !active.includes(runId)) break;
@@ -3653,25 +3737,26 @@ const LOCK_WAIT_MS = 20_000;
 type Decision = { runId: string; workspacePath?: string; force?: boolean };
 type Outcome = { files: string[]; warnings: string[] };
 
-/** Holds `lock` for `work`, or gives up as `busy`, naming the holder. */
-async function underLock<T>(lock: Lock, label: string, signal: AbortSignal, work: () => Promise<T>): Promise<T> {
+type Plan = { undoing: boolean; steps: Change[]; move?: Move };
+
+/** A decision does not queue behind a whole run: it gives up as `busy`, naming the holder. */
+function withLockSoon<T>(lock: Lock, label: string, caller: AbortSignal, work: () => Promise<T>): Promise<T> {
   const busy = new Failure("busy", "The lock is held. Call again later.");
   const tell = (holder: string): void => {
     busy.message = `The lock is held by ${holder}. Wait for that, or cancel it, and call again.`;
   };
-  const release = await withDeadline(signal, LOCK_WAIT_MS, busy, (limited) => takeLock(lock, label, limited, tell));
-  return work().finally(release);
+  return withDeadline(caller, LOCK_WAIT_MS, busy, (signal) => withLock(lock, { label, signal, tell }, work));
 }
 
 /** Gives `work` the record of a finished run, which no other server changes meanwhile. */
-async function decide(
+async function withDecision(
   runId: string,
   signal: AbortSignal,
   work: (record: RunRecord) => Promise<Outcome>,
 ): Promise<Result> {
   const first = await findRun(runId, signal);
   if (isLive(first)) refuse("busy", `Run ${runId} is still ${first.run.status}. Wait for it, or cancel it, first.`);
-  return underLock(stateLock(`tree-${first.worktree ?? runId}`), `a decision on run ${runId}`, signal, async () => {
+  return withLockSoon(runLock(first.worktree ?? runId), `a decision on run ${runId}`, signal, async () => {
     const record = await findRun(runId, signal);
     const { files, warnings } = await work(record);
     return { ok: true, runId, state: record.state, fileCount: files.length, files, warnings };
@@ -3679,49 +3764,39 @@ async function decide(
 }
 
 function transferRun(verb: "apply" | "undo", { runId, workspacePath }: Decision, signal: AbortSignal): Promise<Result> {
-  return decide(runId, signal, async (record) => {
+  return withDecision(runId, signal, async (record) => {
     const { run, state, worktree, appliedTo } = record;
     const undoing = verb === "undo";
     if (run.mode === READ_ONLY) refuse("unsupported", `Run ${runId} was read-only, so it has nothing to ${verb}.`);
     if (!run.changes) refuse("unsupported", `Run ${runId} has no recorded changes to ${verb}: ${run.error}`);
-    const checkout = await openRepo(workspacePath ?? appliedTo ?? record.checkout.root, signal);
-    if (undoing !== (state === "applied")) {
+    const checkout = await openRepo(workspacePath ?? appliedTo ?? record.checkout.root, { signal });
+    if (undoing ? state !== "applied" : state === "applied") {
       return { files: [], warnings: [`The run is ${undoing ? "not" : "already"} applied, so nothing was changed.`] };
     }
     if (basename(checkout.root) === worktree) invalid("workspacePath is the run's own worktree. Give the checkout.");
     if (checkout.hash !== record.checkout.hash) refuse("unsupported", "That checkout has another object format.");
     const label = `${verb} of run ${runId}`;
-    const outcome = await underLock(lockOf(checkout), label, signal, () => transfer(record, checkout, undoing));
+    const outcome = await withLockSoon(lockOf(checkout), label, signal, () => transfer(record, checkout, undoing));
     const kept = worktree && !undoing && (await releaseWorktree(record, worktree, checkout));
     return kept ? { ...outcome, warnings: [...outcome.warnings, kept] } : outcome;
   });
 }
 
 async function transfer(record: RunRecord, checkout: Git, undoing: boolean): Promise<Outcome> {
-  const { runId } = record.run;
-  const store = storeOf(record, checkout);
-  const evidence = loadEvidence(runId);
+  const evidence = loadEvidence(record.run.runId);
   const forward: Move = { from: evidence.start, to: evidence.end, changes: evidence.changes };
   const move = undoing ? reverseMove(forward) : forward;
-  const steps = await planTransfer(record, store, (undoing && evidence.applied?.map(reverse)) || move.changes, undoing);
   const gitMoved = !record.worktree && !samePosition(move.from, move.to);
-  if (gitMoved) store.repo = await repin(checkout);
-  const obstacle = gitMoved && (await findObstacle(store.repo, move, undoing, evidence.restoring === true));
-  const moving = gitMoved && !obstacle;
-  if (moving && undoing)
-    await keepObjects(
-      store,
-      commitsLeftBy(move),
-      move.changes.flatMap(({ index }) => index?.[0] ?? []),
-    );
+  const store = storeOf(record, gitMoved ? await repin(checkout) : checkout);
+  const obstacle = gitMoved && (await prepareMove(store, move, undoing, evidence.restoring === true));
+  const steps = await planRestore(store, (undoing && evidence.applied?.map(reverse)) || move.changes);
+  const home = record.appliedTo ?? record.checkout.root;
+  if (undoing && steps.length === 0 && checkout.root !== home && exists(home)) {
+    invalid(`The run's changes are not in that checkout, but in ${home}. Leave workspacePath out.`);
+  }
   checkout.signal.throwIfAborted();
-  const applied = undoing ? evidence.applied : compose((evidence.restoring && evidence.applied) || [], steps);
-  const decided = { state: undoing ? "undone" : "applied", appliedTo: checkout.root } as const;
-  saveEvidence(runId, { ...evidence, applied, restoring: true });
-  await commitOrRollBack(store, steps, moving ? move : undefined, () => saveRecord({ ...record, ...decided }));
-  Object.assign(record, decided);
-  attempt(() => saveEvidence(runId, { ...evidence, applied, restoring: false }));
-  const left = aFew(pathsOf(evidence.changes.filter((each) => changesFile(each) && !isRestorable(each))).map(showPath));
+  await carryOut(record, store, evidence, { undoing, steps, move: gitMoved && !obstacle ? move : undefined });
+  const left = aFewPaths(pathsOf(leftOut(evidence.changes)));
   const warnings = [
     obstacle && `Only files changed. The branch, HEAD and the index stay as they are, because ${obstacle}.`,
     left && `Cannot restore large files, submodules or nested repositories, so these were left: ${left}.`,
@@ -3729,41 +3804,30 @@ async function transfer(record: RunRecord, checkout: Git, undoing: boolean): Pro
   return { files: pathsOf(steps).map(showPath).sort(), warnings: warnings.flatMap((text) => text || []) };
 }
 
-const reverseMove = ({ from, to, changes }: Move): Move => ({ from: to, to: from, changes: changes.map(reverse) });
-
-async function planTransfer(record: RunRecord, store: Store, changes: Change[], undoing: boolean): Promise<Change[]> {
-  const { steps, conflicts } = await planRestore(store, changes);
-  const names = conflicts.sort().map(showPath);
-  if (names.length > 0) {
-    const remedy = "Nothing was changed. Move those edits aside, or merge read_run's patch by hand.";
-    const details = { runId: record.run.runId, conflictCount: names.length, conflicts: names };
-    refuse("conflict", `Later edits clash with the run in ${aFew(names)}. ${remedy}`, details);
-  }
-  const home = record.appliedTo ?? record.checkout.root;
-  if (undoing && steps.length === 0 && changes.some(changesFile) && store.repo.root !== home && exists(home)) {
-    invalid(`The run's changes are not in that checkout, but in ${home}. Leave workspacePath out.`);
-  }
-  return steps;
-}
-
-/** A cancel is ignored here: stopping half-way would be worse than finishing. */
-async function commitOrRollBack(
-  unsure: Store,
-  steps: Change[],
-  move: Move | undefined,
-  commit: () => void,
-): Promise<void> {
-  const store = { ...unsure, repo: { ...unsure.repo, signal: NEVER } };
+/** All or nothing. A cancel is ignored here, since stopping half-way would be worse than finishing. */
+async function carryOut(record: RunRecord, { repo, folder }: Store, evidence: Evidence, plan: Plan): Promise<void> {
+  const [{ runId }, { undoing, steps, move }] = [record.run, plan];
+  const store = { repo: { ...repo, signal: NEVER }, folder };
+  // What an apply wrote before it was killed needs no step now, but an undo must still take it back.
+  const planned = new Set(pathsOf(steps));
+  const written = evidence.restoring ? (evidence.applied ?? []).filter(({ path }) => !planned.has(path)) : [];
+  const applied = undoing ? evidence.applied : [...written, ...steps];
+  const decided = { state: undoing ? "undone" : "applied", appliedTo: repo.root } as const;
   const done: Change[] = [];
+  saveEvidence(runId, { ...evidence, applied, restoring: true });
   try {
     await writeSteps(store, steps, done);
     if (move) await moveGit(store, move);
-    commit();
+    saveRecord({ ...record, ...decided });
   } catch (error) {
     await writeSteps(store, done.map(reverse));
     if (move && done.length === steps.length) await moveGit(store, reverseMove(move)).catch(() => {});
-    refuse(asFailure(error).code, `${asFailure(error).message} Nothing was changed.`);
+    attempt(() => saveEvidence(runId, evidence));
+    const { code, message, details } = asFailure(error);
+    refuse(code, code === "conflict" ? message : `${message} Nothing was changed.`, details);
   }
+  record.state = decided.state;
+  attempt(() => saveEvidence(runId, { ...evidence, applied, restoring: false }));
 }
 
 /** Removes a run's worktree if that loses nothing. Otherwise it says why not. */
@@ -3776,18 +3840,20 @@ async function releaseWorktree(
   // The worktree belongs to the run's own checkout, unless that has moved.
   const checkout = exists(record.checkout.commonDir) ? { ...record.checkout, signal: target.signal } : target;
   try {
-    const reason = !force && exists(worktreePath(name)) && (await findUnsavedWork(record, name, checkout));
+    const reason = !force && exists(worktreePath(name)) && (await findOtherWork(record, name, checkout));
     if (reason) throw new Error(reason);
     const latest = latestRunIn(name);
-    await removeWorktree(checkout, name);
+    const remove = (): Promise<void> => removeWorktree(checkout, name);
+    const label = "the removal of a worktree";
+    await (exists(checkout.commonDir) ? withLockSoon(worktreeListLock(checkout), label, NEVER, remove) : remove());
     discardOthers(latest, record.run.runId);
     return undefined;
   } catch (error) {
-    return `The worktree ${worktreePath(name)} is kept, because ${messageOf(error)}. discard_run with force removes it.`;
+    return `The worktree ${worktreePath(name)} is kept, as ${messageOf(error)}. discard_run with force removes it.`;
   }
 }
 
-/** The other runs that worked in a removed worktree no longer wait for a decision. Their patches stay until they expire. */
+/** The other runs in a removed worktree no longer wait for a decision. Their patches stay until they expire. */
 function discardOthers(runId: string | undefined, decided: string): void {
   const record = runId && attempt(() => readRecord(runId));
   if (!record) return;
@@ -3796,7 +3862,7 @@ function discardOthers(runId: string | undefined, decided: string): void {
 }
 
 function discardRun({ runId, force }: Decision, signal: AbortSignal): Promise<Result> {
-  return decide(runId, signal, async (record) => {
+  return withDecision(runId, signal, async (record) => {
     const { worktree, checkout, state } = record;
     if (!worktree)
       refuse("unsupported", `Run ${runId} was not isolated, so it has no worktree. undo_run takes it out.`);
@@ -3827,14 +3893,17 @@ type Tool<Args = never> = {
 };
 
 const tool = <Args,>(row: Tool<Args> & { input: Shape<Args> }): Tool => row as Tool;
-const about = <T,>(shape: Shape<T>, description: string): Shape<T> => ({ ...shape, description });
-const text = (description: string): Shape<string> => about(WORDS, description);
-const flag = (description: string): Shape<boolean> => about(BOOLEAN, `${description} Default false.`);
+const described = <T,>(shape: Shape<T>, description: string): Shape<T> => ({ ...shape, description });
+const textArg = (description: string): Shape<string> => described(WORDS, description);
+const flag = (description: string): Shape<boolean> => described(BOOLEAN, `${description} Default false.`);
 const range = (minimum: number, maximum: number, fallback: number, description: string): Shape<number> =>
-  about({ type: "integer", minimum, maximum }, `${description} From ${minimum} to ${maximum}, default ${fallback}.`);
+  described(
+    { type: "integer", minimum, maximum },
+    `${description} From ${minimum} to ${maximum}, default ${fallback}.`,
+  );
 
-const WHICH_RUN = { runId: text("The whole id, from delegate_task or workspace_status.") };
-const ELSEWHERE = { workspacePath: text("Absolute path of the checkout, only if it has moved or is another one.") };
+const WHICH_RUN = { runId: textArg("The whole id, from delegate_task or workspace_status.") };
+const ELSEWHERE = { workspacePath: textArg("Absolute path of the checkout, only if it has moved or is another one.") };
 const WAIT = range(0, LONGEST_WAIT_MS, DEFAULT_WAIT_MS, "How long this call waits, in ms. The run goes on.");
 
 const TOOLS = [
@@ -3842,7 +3911,7 @@ const TOOLS = [
     name: "list_backends",
     description: "List the configured coding CLIs: whether each is installed, its version, and what each mode allows.",
     effect: "reads",
-    input: only({}, { backend: text("Only this one.") }),
+    input: only({}, { backend: textArg("Only this one.") }),
     async run({ backend }, { signal }) {
       const config = loadConfig();
       const names = backend === undefined ? Object.keys(config.backends) : [backend];
@@ -3857,11 +3926,11 @@ const TOOLS = [
     description:
       "Show a Git checkout's branch, uncommitted changes, and active and latest runs. Never waits for a run.",
     effect: "reads",
-    input: only({ workspacePath: text("Absolute path of the checkout, or of a folder in it.") }),
+    input: only({ workspacePath: textArg("Absolute path of the checkout, or of a folder in it.") }),
     run({ workspacePath }, call) {
       const late = new Failure("git_failed", `Git took over ${STATUS_MS / 1000} s. A filter or a disk may be hanging.`);
       return withDeadline(call.signal, STATUS_MS, late, async (signal) => {
-        const repo = await openRepo(workspacePath, signal);
+        const repo = await openRepo(workspacePath, { signal });
         const describing = survey(repo).then((found) => describeSurvey(repo, found));
         const [snapshot, runs] = await together(describing, listRuns(repo.root, signal));
         return { ok: true, worktreeRoot: repo.root, git: snapshot, runs };
@@ -3876,18 +3945,20 @@ const TOOLS = [
     effect: "delegates",
     input: only(
       {
-        task: text("Self-contained, as the worker cannot see this chat: goal, files, limits, when done. Up to 1 MiB."),
+        task: textArg(
+          "Self-contained, as the worker cannot see this chat: goal, files, limits, when done. Up to 1 MiB.",
+        ),
       },
       {
-        backend: text("A name from list_backends, such as claude or codex."),
-        workspacePath: text("Absolute path of the checkout, or of a folder in it. The worker starts there."),
+        backend: textArg("A name from list_backends, such as claude or codex."),
+        workspacePath: textArg("Absolute path of the checkout, or of a folder in it. The worker starts there."),
         allowDirty: flag("Edit in place despite uncommitted changes. They stay out of the patch."),
-        mode: text('A mode of the backend. Default "edit". "read-only" suits reviews, and accepts a dirty tree.'),
+        mode: textArg('A mode of the backend. Default "edit". "read-only" suits reviews, and accepts a dirty tree.'),
         isolate: flag("Work in parallel, in a private copy of the checkout with its uncommitted work."),
-        model: about(PLAIN_VALUE, "The model, as the CLI names it."),
-        effort: about(PLAIN_VALUE, "Reasoning effort, as the CLI names it."),
-        continueRunId: text("Follow up a finished run in its session, folder, mode and model."),
-        resumeSessionId: about(PLAIN_VALUE, "Resume a CLI session that began elsewhere."),
+        model: described(PLAIN_VALUE, "The model, as the CLI names it."),
+        effort: described(PLAIN_VALUE, "Reasoning effort, as the CLI names it."),
+        continueRunId: textArg("Follow up a finished run in its session, folder, mode and model."),
+        resumeSessionId: described(PLAIN_VALUE, "Resume a CLI session that began elsewhere."),
         check: flag("Afterwards, run the check that the user configured for this checkout."),
         repairs: range(0, 3, 0, "Times to send a failing check's output back to the worker."),
         timeoutMs: range(5000, LONGEST_WAIT_MS, DEFAULT_TIMEOUT_MS, "Limit in ms on queueing, worker and checks."),
@@ -3910,8 +3981,8 @@ const TOOLS = [
       "Wait for runs. One id gives the whole run; several are compared by files, lines, check, time and cost.",
     effect: "reads",
     input: only(
-      { runIds: about({ ...listOf(WORDS), minItems: 1, maxItems: 16 }, "From 1 to 16 run ids.") },
-      { until: about(oneOf("all", "any"), 'Return when "all" (default) or "any" have ended.'), waitMs: WAIT },
+      { runIds: described({ ...listOf(WORDS), minItems: 1, maxItems: 16 }, "From 1 to 16 run ids.") },
+      { until: described(oneOf("all", "any"), 'Return when "all" (default) or "any" have ended.'), waitMs: WAIT },
     ),
     run: async ({ runIds, until, waitMs = DEFAULT_WAIT_MS }, call) =>
       describeRuns(await waitForRuns(runIds, waitMs, call, until)),
@@ -3921,10 +3992,10 @@ const TOOLS = [
     description: "Read the whole of what a result cut, a page at a time. Logs can be read while the run is live.",
     effect: "reads",
     input: only(
-      { ...WHICH_RUN, part: about(PART, "files has a line each: status, added, deleted, path, old path.") },
+      { ...WHICH_RUN, part: described(PART, "files has a line each: status, added, deleted, path, old path.") },
       {
-        path: about(TEXT, "With part patch: only this file, named as in changes.files."),
-        offset: about(atLeast(0), "The last page's nextOffset. Default 0."),
+        path: described(TEXT, "With part patch: only this file, named as in changes.files."),
+        offset: described(atLeast(0), "The last page's nextOffset. Default 0."),
       },
     ),
     run: async (request, { signal }) => readPage(await findRun(request.runId, signal), request),
@@ -3996,7 +4067,7 @@ async function callTool(row: Tool, args: unknown, call: Call): Promise<Result> {
     checkArguments(row, args);
     shutdown.signal.throwIfAborted();
     const result = await row.run(args as never, call);
-    return result.truncated ? result : fit(result);
+    return fit(result);
   } catch (error) {
     return describeFailure(error);
   }
@@ -4021,12 +4092,9 @@ was cut. Follow up with continueRunId.
 4. To compare CLIs, give each the task with isolate and waitMs 0, wait_runs on all, apply_run the best and \
 discard_run the rest. undo_run takes a run back out.`;
 
-class ProtocolFault extends Error {
-  body: Data;
-  constructor(code: number, message: string, data?: Data) {
-    super(message);
-    this.body = { code, message, data };
-  }
+/** A fault of the protocol itself, as opposed to a tool's failure, which is a result. */
+function protocolFault(code: number, message: string, data?: Data): never {
+  refuse("protocol", message, { code, message, data });
 }
 
 type Era = { modern: boolean; tasks: boolean };
@@ -4044,15 +4112,18 @@ const METHODS: Record<string, (params: Data, context: Context) => Data | Promise
   "tools/list": (_params, { modern }) => ({ tools: TOOLS.map(describeTool), ...(modern && UNCACHED) }),
   async "tools/call"({ name, arguments: args = {} }, context) {
     const row = findTool(name);
-    if (!row) throw new ProtocolFault(-32602, `Unknown tool. There are: ${TOOLS.map((each) => each.name).join(", ")}.`);
-    if (!isData(args)) throw new ProtocolFault(-32602, "arguments must be an object.");
+    if (!row) protocolFault(-32602, `Unknown tool. There are: ${TOOLS.map((each) => each.name).join(", ")}.`);
+    if (!isData(args)) protocolFault(-32602, "arguments must be an object.");
     const asTask = context.tasks && row.effect === "delegates" && args.waitMs === undefined;
     const result = await callTool(row, asTask ? { ...args, waitMs: 1000 } : args, context);
-    if (!asTask || !result.activity) return toolResult(result);
+    if (!asTask || (result.status !== "queued" && result.status !== "running")) return toolResult(result);
     return { ...describeTask(await findTask(result.runId, context)), resultType: "task" };
   },
   "tasks/get": async ({ taskId }, context) => describeTask(await findTask(taskId, context)),
-  "tasks/cancel": async ({ taskId }, context) => requestStop(await findTask(taskId, context)) ?? {},
+  async "tasks/cancel"({ taskId }, context) {
+    requestStop(await findTask(taskId, context));
+    return {};
+  },
   "tasks/update": ({ taskId }, context) => findTask(taskId, context).then(() => ({})), // A run never asks for input.
 };
 
@@ -4067,14 +4138,14 @@ function describeTool({ name, description, effect, input }: Tool): Data {
   return { name, description, inputSchema: input, annotations };
 }
 
-/** Hosts show the model only one of the two forms. As JSON on one line, a worker's text cannot pass for anything else. */
+/** Hosts show the model only one of the two forms. In one line of JSON, a worker's text can pass for nothing else. */
 function toolResult(result: Result): Data {
   return { content: [{ type: "text", text: toJson(result) }], structuredContent: result, isError: !result.ok };
 }
 
 async function findTask(taskId: unknown, { tasks, signal }: Context): Promise<RunRecord> {
-  if (!tasks) throw new ProtocolFault(-32021, "Declare the Tasks extension.", { requiredCapabilities: TASKS });
-  return findRun(textOf(taskId), signal).catch((error) => Promise.reject(new ProtocolFault(-32602, messageOf(error))));
+  if (!tasks) protocolFault(-32021, "Declare the Tasks extension.", { requiredCapabilities: TASKS });
+  return findRun(textOf(taskId), signal).catch((error) => protocolFault(-32602, messageOf(error)));
 }
 
 function describeTask(record: RunRecord): Data {
@@ -4098,10 +4169,10 @@ function readEra(method: string, meta: Data): Era {
   const supported = [MODERN, ...LEGACY];
   if (requested === undefined && method !== "server/discover") return { modern: false, tasks: false };
   if (typeof requested === "string" && !supported.includes(requested)) {
-    throw new ProtocolFault(-32022, "Unsupported protocol version", { supported, requested });
+    protocolFault(-32022, "Unsupported protocol version", { supported, requested });
   }
   if (typeof requested !== "string" || !isData(capabilities)) {
-    throw new ProtocolFault(-32602, `_meta must give ${META}protocolVersion and ${META}clientCapabilities.`);
+    protocolFault(-32602, `_meta must give ${META}protocolVersion and ${META}clientCapabilities.`);
   }
   return { modern: true, tasks: isData(capabilities.extensions) && isData(capabilities.extensions[`${META}tasks`]) };
 }
@@ -4115,7 +4186,6 @@ type Session = { version?: string; pending: Map<unknown, AbortController> };
 
 const isId = (value: unknown): boolean => typeof value === "string" || Number.isInteger(value);
 const send = (message: unknown): void => void process.stdout.write(`${toJson(message)}\n`);
-const faultReply = (id: unknown, code: number, message: string): Data => errorReply(id, { code, message });
 const errorReply = (id: unknown, error: Data): Data => ({ jsonrpc: "2.0", id: isId(id) ? id : undefined, error });
 
 /** Sends the latest text three times a second at most, and at least every five seconds, until the signal aborts. */
@@ -4139,8 +4209,8 @@ function reportProgress(progressToken: unknown, signal: AbortSignal): Call["prog
 }
 
 async function dispatch(session: Session, method: string, params: unknown, signal: AbortSignal): Promise<Data> {
-  if (!Object.hasOwn(METHODS, method)) throw new ProtocolFault(-32601, "Method not found");
-  if (!isData(params)) throw new ProtocolFault(-32602, "params must be an object.");
+  if (!Object.hasOwn(METHODS, method)) protocolFault(-32601, "Method not found");
+  if (!isData(params)) protocolFault(-32602, "params must be an object.");
   const meta = isData(params._meta) ? params._meta : {};
   const era = readEra(method, meta);
   const progress = reportProgress(meta.progressToken, signal);
@@ -4149,11 +4219,11 @@ async function dispatch(session: Session, method: string, params: unknown, signa
 }
 
 /** The response to one message, if it needs one. */
-async function answer(session: Session, message: unknown): Promise<Data | undefined> {
+async function respond(session: Session, message: unknown): Promise<Data | undefined> {
   const { jsonrpc, id, method, params = {}, result, error } = isData(message) ? message : ({} as Data);
   if (method === undefined && (result !== undefined || error !== undefined)) return undefined;
   if (jsonrpc !== "2.0" || typeof method !== "string" || (id !== undefined && !isId(id)) || session.pending.has(id)) {
-    return faultReply(id, -32600, 'Invalid request: it needs jsonrpc "2.0", a method, and an id that is not in use.');
+    return errorReply(id, { code: -32600, message: 'A request needs jsonrpc "2.0", a method, and an id not in use.' });
   }
   if (id === undefined) {
     if (method === "notifications/cancelled" && isData(params)) session.pending.get(params.requestId)?.abort(CANCELLED);
@@ -4163,39 +4233,43 @@ async function answer(session: Session, message: unknown): Promise<Data | undefi
   session.pending.set(id, request);
   const reply = await dispatch(session, method, params, request.signal).then(
     (value) => ({ jsonrpc, id, result: value }),
-    (fault) =>
-      fault instanceof ProtocolFault
-        ? errorReply(id, fault.body)
-        : (diagnose(method, fault) ?? faultReply(id, -32603, "Internal error")),
+    (cause) => errorReply(id, describeFault(method, cause)),
   );
   session.pending.delete(id);
   request.abort(ABANDONED); // Ends its progress.
   return request.signal.reason === CANCELLED ? undefined : reply;
 }
 
+function describeFault(method: string, cause: unknown): Data {
+  if (codeOf(cause) === "protocol") return asFailure(cause).details;
+  diagnose(method, cause);
+  return { code: -32603, message: "Internal error" };
+}
+
 async function answerLine(session: Session, line: string | null): Promise<unknown> {
-  if (line === null) return faultReply(null, -32600, "The message is over 8 MiB, and was dropped.");
+  if (line === null) return errorReply(null, { code: -32600, message: "The message is over 8 MiB, and was dropped." });
   if (line.trim() === "") return undefined;
   const message = attempt(() => JSON.parse(line.trim()));
-  if (message === undefined) return faultReply(null, -32700, `Parse error in a line of ${line.length} characters.`);
+  if (message === undefined) return errorReply(null, { code: -32700, message: "Parse error: the line is not JSON." });
   const isBatch = Array.isArray(message) && message.length > 0 && session.version === "2025-03-26";
-  if (!isBatch) return answer(session, message);
-  const replies = (await Promise.all(message.map((each) => answer(session, each)))).filter(Boolean);
+  if (!isBatch) return respond(session, message);
+  const replies = (await Promise.all(message.map((each) => respond(session, each)))).filter(Boolean);
   return replies.length > 0 ? replies : undefined;
 }
 
 /** Resolves once shutdown has begun and every request has been answered. */
 async function serve(): Promise<void> {
   const session: Session = { pending: new Map() };
-  const answering = new Set<Promise<unknown>>();
+  const answering = new Set<Promise<void>>();
   const lines = splitLines(LONGEST_MESSAGE, (line) => {
-    const done: Promise<unknown> = answerLine(session, line).then(
-      (reply) => answering.delete(done) && reply && send(reply),
-    );
+    const done = answerLine(session, line).then((reply) => {
+      answering.delete(done);
+      if (reply) send(reply);
+    });
     answering.add(done);
   });
-  const close = (): void => lines.flush() ?? shutdown.abort(ABANDONED);
-  process.stdin.on("data", lines.write).on("end", close).on("error", close);
+  const close = (): void => shutdown.abort(ABANDONED);
+  process.stdin.on("data", lines.write).on("end", lines.flush).on("end", close).on("error", close);
   await new Promise((resolve) => shutdown.signal.addEventListener("abort", resolve));
   for (const request of session.pending.values()) request.abort(ABANDONED);
   await Promise.all(answering);
@@ -4346,6 +4420,13 @@ function showBackends(result: Data): string[] {
   return [...showTable(rows), ...details.filter(Boolean).map(printable)];
 }
 
+function showUnlocked({ cleared }: Data): string[] {
+  return [
+    ...(cleared as string[]).map((holder) => `Cleared the lock of ${cell(holder)}.`),
+    "The checkout is not locked.",
+  ];
+}
+
 function showPart({ text: content, part }: Data): string[] {
   const colours: Record<string, Colour> = { "+": "green", "-": "red", "@": "cyan" };
   const colour = (line: string): Colour => (/^(diff|---|\+\+\+) /.test(line) ? "bold" : colours[line[0]]);
@@ -4369,85 +4450,68 @@ function showProgress(): Call["progress"] {
 // They call the same functions as the tools, and take the tools' arguments as flags.
 
 type Invoked = { words: string[]; args: Data; json: boolean; call: Call };
-type TerminalCommand = {
-  /** Words in brackets may be left out, and "..." may be repeated. */
-  usage: string;
-  summary: string;
-  flags: Fields;
-  run(invoked: Invoked): Promise<Result>;
-  show(result: Data): string[];
-};
+type Action = (invoked: Invoked) => Promise<Result>;
+/** In `usage`, a word in brackets may be left out, and one with "..." may be repeated. */
+type TerminalCommand = [usage: string, summary: string, flags: Fields, run: Action, show: (result: Data) => string[]];
 
-const use = (name: string, args: Data, call: Call): Promise<Result> => callTool(findTool(name) as Tool, args, call);
+const callByName = (name: string, args: Data, call: Call): Promise<Result> =>
+  callTool(findTool(name) as Tool, args, call);
 const inHere = (args: Data): Data => (args.continueRunId ? args : { workspacePath: process.cwd(), ...args });
 const flagOf = (name: string): string =>
   name === "workspacePath" ? "workspace" : name.replace(/[A-Z]/g, (letter) => `-${letter.toLowerCase()}`);
 
-function misuse(message: string): never {
-  refuse("usage", `${message} See "${NAME} --help".`);
-}
+const usageFailure = (message: string): Failure => new Failure("usage", `${message} See "${NAME} --help".`);
 
+/** A function, so that a server does not pay for it at start-up. */
 function terminalCommands(): Record<string, TerminalCommand> {
   const { task: _task, waitMs: _waitMs, ...delegation } = findTool("delegate_task")?.input.properties ?? {};
-  const here = { workspacePath: text("The checkout, or a folder in it. Default: the current folder.") };
-  const command = (
-    usage: string,
-    summary: string,
-    flags: Fields,
-    run: TerminalCommand["run"],
-    show: TerminalCommand["show"],
-  ) => ({ usage, summary, flags, run, show });
-  const onRun = (name: string, summary: string, flags: Fields, show = showDecision): TerminalCommand =>
-    command("RUN", summary, flags, ({ words, args, call }) => use(name, { ...args, runId: words[0] }, call), show);
-  const backends = ({ words: [backend], call }: Invoked): Promise<Result> =>
-    use("list_backends", backend ? { backend } : {}, call);
-  const runs = ({ args, call }: Invoked): Promise<Result> => use("workspace_status", inHere(args), call);
-  const cleared = (result: Data): string[] =>
-    (result.cleared as string[]).map((holder) => `Cleared the lock of ${cell(holder)}.`);
-  const part = { part: about(PART, `One of ${PART.enum?.join(", ")}. Default: patch.`) };
+  const here = { workspacePath: textArg("The checkout, or a folder in it. Default: the current folder.") };
+  const part = { part: described(PART, `One of ${PART.enum?.join(", ")}. Default: patch.`) };
+  const force = { force: flag("Even if it holds other work.") };
+  const onRun =
+    (name: string): Action =>
+    ({ words, args, call }) =>
+      callByName(name, { ...args, runId: words[0] }, call);
+  const backends: Action = ({ words: [backend], call }) =>
+    callByName("list_backends", backend ? { backend } : {}, call);
+  const runs: Action = ({ args, call }) => callByName("workspace_status", inHere(args), call);
   return {
-    run: command(
+    run: [
       "[BACKENDS] TASK",
-      "Delegate a task; - reads it from stdin. Backends a,b,c are compared in isolation.",
+      "Delegate a task (- for stdin). a,b,c compares them.",
       { ...delegation, ...here },
       delegate,
       showRuns,
-    ),
-    backends: command("[BACKEND]", "Show which CLIs are ready.", {}, backends, showBackends),
-    runs: command("", "List the checkout's active and latest runs.", here, runs, (result) =>
-      showRows(result.runs as ShownRun[]),
-    ),
-    watch: command(
-      "[RUN...]",
-      "Follow runs to their end; by default, the checkout's live ones.",
+    ],
+    backends: ["[BACKEND]", "Show which CLIs are ready.", {}, backends, showBackends],
+    runs: [
+      "",
+      "List the checkout's active and latest runs.",
       here,
-      watch,
-      showRuns,
-    ),
-    diff: command("RUN [PATH]", "Print a run's patch, or another part of it.", part, printPart, showPart),
-    cancel: onRun("cancel_run", "Stop a run, keeping its edits so far.", {}, showRuns),
-    apply: onRun("apply_run", "Bring in an isolated or undone run's changes.", ELSEWHERE),
-    undo: onRun("undo_run", "Take a run's changes back out.", ELSEWHERE),
-    discard: onRun("discard_run", "Remove an isolated run's worktree.", {
-      force: flag("Even if it holds other work."),
-    }),
-    unlock: command("", "Clear a lock whose owner cannot be observed.", here, unlock, (result) => [
-      ...cleared(result),
-      "The checkout is not locked.",
-    ]),
+      runs,
+      (result) => showRows(result.runs as ShownRun[]),
+    ],
+    watch: ["[RUN...]", "Follow runs to their end; by default, the checkout's live ones.", here, watch, showRuns],
+    diff: ["RUN [PATH]", "Print a run's patch, or another part of it.", part, printPart, showPart],
+    cancel: ["RUN", "Stop a run, keeping its edits so far.", {}, onRun("cancel_run"), showRuns],
+    apply: ["RUN", "Bring in an isolated or undone run's changes.", ELSEWHERE, onRun("apply_run"), showDecision],
+    undo: ["RUN", "Take a run's changes back out.", ELSEWHERE, onRun("undo_run"), showDecision],
+    discard: ["RUN", "Remove an isolated run's worktree.", force, onRun("discard_run"), showDecision],
+    unlock: ["", "Clear a lock whose owner cannot be observed.", here, unlock, showUnlocked],
   };
 }
 
 async function delegate({ words, args, call }: Invoked): Promise<Result> {
   const backends = [...((args.backend as string[]) ?? []), ...words.slice(0, -1)].flatMap((list) => list.split(","));
-  if (backends.length === 0 && !args.continueRunId) misuse("run takes a backend and then one task, in quotes.");
-  if (backends.length > 16) misuse("run compares at most 16 backends.");
+  if (backends.length === 0 && !args.continueRunId)
+    throw usageFailure("run takes a backend and then one task, in quotes.");
+  if (backends.length > 16) throw usageFailure("run compares at most 16 backends.");
   const readInput = (): Promise<string> => abortable(require("node:stream/consumers").text(process.stdin), call.signal);
   const request: Data = { ...inHere(args), task: words.at(-1) === "-" ? await readInput() : words.at(-1) };
   if (backends.length === 1) request.backend = backends[0];
-  if (backends.length < 2) return use("delegate_task", { ...request, waitMs: LONGEST_WAIT_MS }, call);
-  if (args.continueRunId) misuse("A follow-up goes to one backend.");
-  const requests = backends.map((backend) => ({ ...request, backend, isolate: true }) as Request);
+  if (backends.length < 2) return callByName("delegate_task", { ...request, waitMs: LONGEST_WAIT_MS }, call);
+  if (args.continueRunId) throw usageFailure("A follow-up goes to one backend.");
+  const requests = backends.map((backend) => ({ ...request, backend, isolate: true }) as Delegation);
   for (const each of requests) {
     checkArguments(findTool("delegate_task") as Tool, each);
     await prepareOrder(each, undefined, call.signal); // So that a mistake in one starts none.
@@ -4466,9 +4530,9 @@ async function follow(runIds: string[], call: Call): Promise<Result> {
 }
 
 async function watch({ words, args, call }: Invoked): Promise<Result> {
-  if (words.length > 16) misuse("watch follows at most 16 runs.");
+  if (words.length > 16) throw usageFailure("watch follows at most 16 runs.");
   if (words.length > 0) return follow(words, call);
-  const { root } = await openRepo(inHere(args).workspacePath as string, call.signal);
+  const { root } = await openRepo(inHere(args).workspacePath as string, call);
   const live = (await listRuns(root, call.signal)).filter(({ status }) => status === "queued" || status === "running");
   return follow(
     live.slice(0, 16).map(({ runId }) => runId as string),
@@ -4486,11 +4550,11 @@ async function printPart({ words: [runId, path], args, json, call }: Invoked): P
   return { ok: true, runId, part: request.part, text: raw ? "" : bytes.toString(), nextOffset: null };
 }
 
-/** Clears the tickets of owners that cannot be observed. A live owner is never displaced, and a dead one is recovered. */
+/** Clears the tickets of owners that cannot be observed. A live one is never displaced; a dead one is recovered. */
 async function unlock({ args, call: { signal } }: Invoked): Promise<Result> {
   const [{ listTickets, livenessOf }, repo] = await together(
     locking(),
-    openRepo(inHere(args).workspacePath as string, signal),
+    openRepo(inHere(args).workspacePath as string, { signal }),
   );
   const cleared: string[] = [];
   for (const ticket of [lockOf(repo), worktreeListLock(repo)].flatMap(listTickets)) {
@@ -4508,20 +4572,20 @@ async function unlock({ args, call: { signal } }: Invoked): Promise<Result> {
 function showHelp(commands: Record<string, TerminalCommand>, name: string): string[] {
   const line = (left: string, right = ""): string => `  ${left.padEnd(27)}${right}`;
   if (!Object.hasOwn(commands, name)) {
-    const rows = Object.entries(commands).map(([each, { usage, summary }]) => line(`${each} ${usage}`, summary));
+    const rows = Object.entries(commands).map(([each, [usage, summary]]) => line(`${each} ${usage}`, summary));
     const closing =
       "Each takes --json and --help. The exit status is 0 for success, 1 for failure and 2 for bad usage.";
     return [`Usage: ${NAME} COMMAND`, "With no command, it serves MCP on stdio.", "", ...rows, "", closing];
   }
-  const { usage, summary, flags } = commands[name];
-  const rows = Object.entries({ ...flags, json: about(BOOLEAN, "Print the result as JSON.") }).map(([each, shape]) =>
-    line(`--${flagOf(each)}${shape.type === "boolean" ? "" : " VALUE"}`, shape.description),
+  const [usage, summary, flags] = commands[name];
+  const rows = Object.entries({ ...flags, json: described(BOOLEAN, "Print the result as JSON.") }).map(
+    ([each, shape]) => line(`--${flagOf(each)}${shape.type === "boolean" ? "" : " VALUE"}`, shape.description),
   );
   return [`Usage: ${NAME} ${name} ${usage}`.trim(), summary, "", ...rows];
 }
 
 /** Turns flags into a tool's arguments. The tool then checks them, as it would a host's. */
-function parseCommandLine({ usage, flags }: TerminalCommand, argv: string[]): { words: string[]; args: Data } {
+function parseCommandLine([usage, , flags]: TerminalCommand, argv: string[]): { words: string[]; args: Data } {
   const options: Data = { json: { type: "boolean" } };
   for (const [name, { type }] of Object.entries(flags)) {
     options[flagOf(name)] = { type: type === "boolean" ? type : "string", multiple: name === "backend" };
@@ -4535,7 +4599,7 @@ function parseCommandLine({ usage, flags }: TerminalCommand, argv: string[]): { 
   const most = usage.includes("...") ? Infinity : slots.length;
   if (words.length < slots.filter((slot) => !slot.startsWith("[")).length || words.length > most) {
     const quoting = usage.includes("TASK") ? " Put the task in quotes." : "";
-    misuse(`Expected ${usage || "no arguments"}, but got ${plural(words.length, "argument")}.${quoting}`);
+    throw usageFailure(`Expected ${usage || "no arguments"}, but got ${plural(words.length, "argument")}.${quoting}`);
   }
   const args: Data = {};
   for (const name of Object.keys(flags).filter((each) => flagOf(each) in values)) {
@@ -4551,23 +4615,22 @@ async function runTerminal([name, ...argv]: string[]): Promise<[string[], number
   const commands = terminalCommands();
   const options = [name, ...(argv.includes("--") ? argv.slice(0, argv.indexOf("--")) : argv)];
   const json = options.includes("--json");
+  process.stderr.on("error", () => {}); // Whoever read the activity may have gone; the run goes on.
   if (options.includes("--help") || options.includes("-h")) return [showHelp(commands, name), 0];
   if (name === "--version") return [[VERSION], 0];
-  const perform = async (): Promise<Result> => {
-    if (!Object.hasOwn(commands, name)) misuse(`There is no command "${name}".`);
+  let result: Result;
+  try {
+    if (!Object.hasOwn(commands, name)) throw usageFailure(`There is no command "${name}".`);
+    const [, , , run, show] = commands[name];
     const call = { signal: shutdown.signal, progress: json ? () => {} : showProgress() };
-    return commands[name].run({ ...parseCommandLine(commands[name], argv), json, call });
-  };
-  const asUsage = (error: Error): never =>
-    codeOf(error)?.startsWith("ERR_PARSE_ARGS")
-      ? misuse(error.message)
-      : refuse(asFailure(error).code, asFailure(error).message);
-  const result = await perform().catch(asUsage).catch(describeFailure);
-  const status = result.ok ? 0 : result.code === "usage" || result.code === "invalid_argument" ? 2 : 1;
-  if (json) return [[toJson(result, 2)], status];
-  if (result.ok || result.status || result.runs) return [commands[name].show(result), status];
-  process.stderr.write(`${NAME}: ${printable(String(result.error))}\n`);
-  return [[], status];
+    result = await run({ ...parseCommandLine(commands[name], argv), json, call });
+    if (!json && (result.ok || result.status || result.runs)) return [show(result), result.ok ? 0 : 1];
+  } catch (error) {
+    result = describeFailure(codeOf(error)?.startsWith("ERR_PARSE_ARGS") ? usageFailure(messageOf(error)) : error);
+  }
+  if (!json) process.stderr.write(`${NAME}: ${printable(String(result.error))}\n`);
+  const isMisuse = result.code === "usage" || result.code === "invalid_argument";
+  return [json ? [toJson(result, 2)] : [], result.ok ? 0 : isMisuse ? 2 : 1];
 }
 
 // ==== Main ====
@@ -4579,7 +4642,7 @@ async function main(argv: string[]): Promise<number> {
   const stop = (): void => shutdown.abort(ABANDONED);
   for (const signal of ["SIGINT", "SIGTERM", "SIGHUP"]) process.on(signal, stop);
   process.stdout.on("error", stop);
-  if (!serving) process.stderr.on("error", () => {});
+
   shutdown.signal.addEventListener("abort", () => {
     for (const job of jobs.values()) job.stop.abort(serving ? INTERRUPTED : CANCELLED);
   });

@@ -6,7 +6,7 @@
  * - A ticket names its owner: a process with a private folder. That folder holds a witness, which the kernel drops when
  *   the owner dies, and a stub for each ticket that the owner still means.
  * - A dead owner's ticket is removed once the caller's `recover` has cleaned up after it.
- * - An owner that cannot be observed (another user, machine or PID namespace) counts as alive.
+ * - An owner that cannot be observed (another user, machine or PID namespace) is "unknown", and is waited for.
  * - Releasing twice is harmless, and a release that fails strands nobody: the missing stub voids the ticket.
  */
 import * as fs from "node:fs";
@@ -34,6 +34,7 @@ const WINDOWS_EXCLUSIVE = 0x10000000; // libuv's UV_FS_O_EXLOCK
 const TICKET = /^\.(\d{12})\.[0-9a-z]+(\.new)?$/;
 const LONGEST_POLL_MS = 25;
 
+// These two repeat the server's, so that this file stands alone.
 const codeOf = (error         )                     => (error                         ).code;
 
 function attempt   (action         )                {

@@ -11,7 +11,9 @@ export function defer(t, cleanUp) {
   if (!cleanUps.has(t)) {
     cleanUps.set(t, []);
     t.after(async () => {
-      for (const step of cleanUps.get(t).reverse()) await step();
+      const errors = [];
+      for (const step of cleanUps.get(t).reverse()) await (async () => step())().catch((error) => errors.push(error));
+      if (errors.length > 0) throw errors[0];
     });
   }
   cleanUps.get(t).push(cleanUp);
