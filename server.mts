@@ -1680,8 +1680,8 @@ type Survey = {
   ignored: Path[];
   /** A fingerprint of each submodule and nested repository. */
   nested: Map<Path, string>;
-  /** Tracked files under a muted filter. */
-  unfiltered: Path[];
+  /** Clean files that Git would not give back as they are: those under a muted filter, and any private ones. */
+  special: Path[];
 };
 const SNAPSHOT = having({
   head: TEXT,
@@ -1697,8 +1697,8 @@ async function survey(repo: Git): Promise<Survey> {
   // Left to itself, Git would look inside each submodule under that submodule's own configuration.
   const status = git(repo, ["status", ...flags, "--ignore-submodules=dirty"]);
   const index = lstat(repo.root, ".gitmodules") ? readIndex(repo) : new Map<Path, string>();
-  const [output, tracked, unfiltered] = await together(status, index, listUnfiltered(repo));
-  const found: Survey = { head: "", headRef: "", listed: new Map(), ignored: [], nested: new Map(), unfiltered };
+  const [output, tracked, special] = await together(status, index, listUnfiltered(repo));
+  const found: Survey = { head: "", headRef: "", listed: new Map(), ignored: [], nested: new Map(), special };
   for (const row of records(output)) readStatusRow(found, row);
   await dropFalseAlarms(repo, found);
   const submodules = [...tracked].flatMap(([path, entry]) => (entry.startsWith(GITLINK) ? path : []));
@@ -1744,8 +1744,8 @@ async function listUnfiltered(repo: Git): Promise<Path[]> {
 }
 
 /** Without its filter, a file looks modified whenever Git rereads it. One whose size and time still match is not. */
-async function dropFalseAlarms(repo: Git, { listed, unfiltered }: Survey): Promise<void> {
-  const suspects = new Set(unfiltered.filter((path) => listed.get(path)?.code === " M"));
+async function dropFalseAlarms(repo: Git, { listed, special }: Survey): Promise<void> {
+  const suspects = new Set(special.filter((path) => listed.get(path)?.code === " M"));
   const listing = suspects.size > 0 ? await git(repo, ["ls-files", "-z", "--debug"]) : "";
   const rows = listing.matchAll(/([^\0]*)\0.*\n +mtime: (\d+):(\d+)\n.*\n.*\n +size: (\d+).*\n/gy);
   for (const [, path, seconds, nanoseconds, size] of rows) {
@@ -1753,6 +1753,18 @@ async function dropFalseAlarms(repo: Git, { listed, unfiltered }: Survey): Promi
     const modified = Number(seconds) * 1000 + Number(nanoseconds) / 1e6;
     if (stats?.size === Number(size) && Math.abs(modified - stats.mtimeMs) < 0.01) listed.delete(path);
   }
+}
+
+/** Tracked files that fewer users may read than a new one. In a large checkout this would cost more than the run. */
+async function listPrivate(repo: Git): Promise<Path[]> {
+  const index = lstat(repo.gitDir, "index");
+  const readers = (index?.mode ?? 0) & 0o044;
+  if (!index || index.size > MIB || readers === 0) return [];
+  const found: Path[] = [];
+  await forEachGently(records(await git(repo, ["ls-files", "-z"])), (path) => {
+    if (readers & ~(attempt(() => lstat(repo.root, path))?.mode ?? readers)) found.push(path);
+  });
+  return found;
 }
 
 async function surveyNested(outer: Git, path: Path): Promise<{ fingerprint: string; dirty: boolean }> {
@@ -1777,7 +1789,7 @@ async function surveyNested(outer: Git, path: Path): Promise<{ fingerprint: stri
 const stagedIn = ({ listed }: Survey): [Path, Stages][] =>
   [...listed].flatMap(([path, { code, index }]) => (/^[^ ?]| A/.test(code) ? [[path, index]] : []));
 /** The files whose bytes Git could not give back. */
-const uncommittedIn = ({ listed, unfiltered }: Survey): Path[] => unique([...listed.keys(), ...unfiltered]);
+const irreplaceableIn = ({ listed, special }: Survey): Path[] => unique([...listed.keys(), ...special]);
 
 async function describeSurvey(repo: Git, { head, headRef, listed, nested }: Survey): Promise<TypeOf<typeof SNAPSHOT>> {
   const rows = [...listed];
@@ -1829,7 +1841,7 @@ async function saveBaseline(repo: Git, found: Survey, folder: string): Promise<B
   makeFolder(home);
   const outdated = listFolder(home).filter((name) => name !== "index.json");
   await forEachGently(found.ignored, (path) => baseline.ignored.set(path, identityOf(lstat(repo.root, path))));
-  if (uncommittedIn(found).length > 0) await saveFiles(repo, uncommittedIn(found), baseline);
+  if (irreplaceableIn(found).length > 0) await saveFiles(repo, irreplaceableIn(found), baseline);
   const asList = (_key: string, value: unknown): unknown => (value instanceof Map ? [...value] : value);
   writeWhole(join(home, "index.json"), JSON.stringify(baseline, asList));
   for (const name of outdated) removeAll(join(home, name));
@@ -2831,7 +2843,7 @@ async function addWorktree(checkout: Repo, name: string, head: string): Promise<
 /** Checks out HEAD, then lays the checkout's uncommitted files and index over it. */
 async function fillWorktree(repo: Git, checkout: Repo, found: Survey): Promise<void> {
   await git(repo, ["read-tree", "--reset", "-u", "HEAD"], { settings: ["checkout.workers=0"] });
-  const wanted = uncommittedIn(found).filter((path) => !found.nested.has(path));
+  const wanted = irreplaceableIn(found).filter((path) => !found.nested.has(path));
   const [source, target] = [viewOf(checkout.root, wanted), viewOf(repo.root)];
   await forEachGently(wanted, (path) => target(path) && removeAll(onDisk(repo.root, path)));
   await forEachGently(wanted, (path) => {
@@ -3290,8 +3302,10 @@ async function prepareSite(job: Job): Promise<Site> {
   const checkout = await repin({ ...order.checkout, signal: stop.signal });
   if (worktree && exists(worktreePath(worktree))) return reopenWorktree(record, worktree, checkout);
   const repo = worktree ? await makeWorktree(job, worktree, checkout) : checkout;
-  const [found, refs] = await together(survey(repo), listRefs(repo));
-  if (found.listed.size > 0 && !order.request.allowDirty && !worktree && run.mode !== READ_ONLY) {
+  const inPlace = !worktree && run.mode !== READ_ONLY;
+  const [found, refs, closed] = await together(survey(repo), listRefs(repo), inPlace ? listPrivate(repo) : []);
+  found.special.push(...closed);
+  if (inPlace && found.listed.size > 0 && !order.request.allowDirty) {
     const remedy = "Pass allowDirty: true to work on top of them, or isolate: true to work in a copy.";
     refuse("dirty_workspace", `The checkout has uncommitted changes (${aFewPaths(found.listed.keys())}). ${remedy}`);
   }
@@ -4570,11 +4584,12 @@ async function unlock({ args, call: { signal } }: Invoked): Promise<Result> {
 }
 
 function showHelp(commands: Record<string, TerminalCommand>, name: string): string[] {
-  const line = (left: string, right = ""): string => `  ${left.padEnd(27)}${right}`;
+  const wrap = (words: string): string => words.replace(/(.{1,50})(?: |$)/g, `$1\n${" ".repeat(29)}`).trimEnd();
+  const line = (left: string, right = ""): string =>
+    `  ${left.padEnd(27)}${wrap(right.replace(" Default false.", ""))}`;
   if (!Object.hasOwn(commands, name)) {
     const rows = Object.entries(commands).map(([each, [usage, summary]]) => line(`${each} ${usage}`, summary));
-    const closing =
-      "Each takes --json and --help. The exit status is 0 for success, 1 for failure and 2 for bad usage.";
+    const closing = "Each takes --json and --help. Exit status: 0 success, 1 failure, 2 bad usage.";
     return [`Usage: ${NAME} COMMAND`, "With no command, it serves MCP on stdio.", "", ...rows, "", closing];
   }
   const [usage, summary, flags] = commands[name];
@@ -4615,6 +4630,7 @@ async function runTerminal([name, ...argv]: string[]): Promise<[string[], number
   const commands = terminalCommands();
   const options = [name, ...(argv.includes("--") ? argv.slice(0, argv.indexOf("--")) : argv)];
   const json = options.includes("--json");
+  if (process.stderr.isTTY) process.once("SIGINT", () => process.stderr.write("\n")); // After the terminal's ^C.
   process.stderr.on("error", () => {}); // Whoever read the activity may have gone; the run goes on.
   if (options.includes("--help") || options.includes("-h")) return [showHelp(commands, name), 0];
   if (name === "--version") return [[VERSION], 0];

@@ -1697,8 +1697,8 @@ async function survey(repo     )                  {
   // Left to itself, Git would look inside each submodule under that submodule's own configuration.
   const status = git(repo, ["status", ...flags, "--ignore-submodules=dirty"]);
   const index = lstat(repo.root, ".gitmodules") ? readIndex(repo) : new Map              ();
-  const [output, tracked, unfiltered] = await together(status, index, listUnfiltered(repo));
-  const found         = { head: "", headRef: "", listed: new Map(), ignored: [], nested: new Map(), unfiltered };
+  const [output, tracked, special] = await together(status, index, listUnfiltered(repo));
+  const found         = { head: "", headRef: "", listed: new Map(), ignored: [], nested: new Map(), special };
   for (const row of records(output)) readStatusRow(found, row);
   await dropFalseAlarms(repo, found);
   const submodules = [...tracked].flatMap(([path, entry]) => (entry.startsWith(GITLINK) ? path : []));
@@ -1744,8 +1744,8 @@ async function listUnfiltered(repo     )                  {
 }
 
 /** Without its filter, a file looks modified whenever Git rereads it. One whose size and time still match is not. */
-async function dropFalseAlarms(repo     , { listed, unfiltered }        )                {
-  const suspects = new Set(unfiltered.filter((path) => listed.get(path)?.code === " M"));
+async function dropFalseAlarms(repo     , { listed, special }        )                {
+  const suspects = new Set(special.filter((path) => listed.get(path)?.code === " M"));
   const listing = suspects.size > 0 ? await git(repo, ["ls-files", "-z", "--debug"]) : "";
   const rows = listing.matchAll(/([^\0]*)\0.*\n +mtime: (\d+):(\d+)\n.*\n.*\n +size: (\d+).*\n/gy);
   for (const [, path, seconds, nanoseconds, size] of rows) {
@@ -1753,6 +1753,18 @@ async function dropFalseAlarms(repo     , { listed, unfiltered }        )       
     const modified = Number(seconds) * 1000 + Number(nanoseconds) / 1e6;
     if (stats?.size === Number(size) && Math.abs(modified - stats.mtimeMs) < 0.01) listed.delete(path);
   }
+}
+
+/** Tracked files that fewer users may read than a new one. In a large checkout this would cost more than the run. */
+async function listPrivate(repo     )                  {
+  const index = lstat(repo.gitDir, "index");
+  const readers = (index?.mode ?? 0) & 0o044;
+  if (!index || index.size > MIB || readers === 0) return [];
+  const found         = [];
+  await forEachGently(records(await git(repo, ["ls-files", "-z"])), (path) => {
+    if (readers & ~(attempt(() => lstat(repo.root, path))?.mode ?? readers)) found.push(path);
+  });
+  return found;
 }
 
 async function surveyNested(outer     , path      )                                                   {
@@ -1777,7 +1789,7 @@ async function surveyNested(outer     , path      )                             
 const stagedIn = ({ listed }        )                   =>
   [...listed].flatMap(([path, { code, index }]) => (/^[^ ?]| A/.test(code) ? [[path, index]] : []));
 /** The files whose bytes Git could not give back. */
-const uncommittedIn = ({ listed, unfiltered }        )         => unique([...listed.keys(), ...unfiltered]);
+const irreplaceableIn = ({ listed, special }        )         => unique([...listed.keys(), ...special]);
 
 async function describeSurvey(repo     , { head, headRef, listed, nested }        )                                   {
   const rows = [...listed];
@@ -1829,7 +1841,7 @@ async function saveBaseline(repo     , found        , folder        )           
   makeFolder(home);
   const outdated = listFolder(home).filter((name) => name !== "index.json");
   await forEachGently(found.ignored, (path) => baseline.ignored.set(path, identityOf(lstat(repo.root, path))));
-  if (uncommittedIn(found).length > 0) await saveFiles(repo, uncommittedIn(found), baseline);
+  if (irreplaceableIn(found).length > 0) await saveFiles(repo, irreplaceableIn(found), baseline);
   const asList = (_key        , value         )          => (value instanceof Map ? [...value] : value);
   writeWhole(join(home, "index.json"), JSON.stringify(baseline, asList));
   for (const name of outdated) removeAll(join(home, name));
@@ -2831,7 +2843,7 @@ async function addWorktree(checkout      , name        , head        )          
 /** Checks out HEAD, then lays the checkout's uncommitted files and index over it. */
 async function fillWorktree(repo     , checkout      , found        )                {
   await git(repo, ["read-tree", "--reset", "-u", "HEAD"], { settings: ["checkout.workers=0"] });
-  const wanted = uncommittedIn(found).filter((path) => !found.nested.has(path));
+  const wanted = irreplaceableIn(found).filter((path) => !found.nested.has(path));
   const [source, target] = [viewOf(checkout.root, wanted), viewOf(repo.root)];
   await forEachGently(wanted, (path) => target(path) && removeAll(onDisk(repo.root, path)));
   await forEachGently(wanted, (path) => {
@@ -3290,8 +3302,10 @@ async function prepareSite(job     )                {
   const checkout = await repin({ ...order.checkout, signal: stop.signal });
   if (worktree && exists(worktreePath(worktree))) return reopenWorktree(record, worktree, checkout);
   const repo = worktree ? await makeWorktree(job, worktree, checkout) : checkout;
-  const [found, refs] = await together(survey(repo), listRefs(repo));
-  if (found.listed.size > 0 && !order.request.allowDirty && !worktree && run.mode !== READ_ONLY) {
+  const inPlace = !worktree && run.mode !== READ_ONLY;
+  const [found, refs, closed] = await together(survey(repo), listRefs(repo), inPlace ? listPrivate(repo) : []);
+  found.special.push(...closed);
+  if (inPlace && found.listed.size > 0 && !order.request.allowDirty) {
     const remedy = "Pass allowDirty: true to work on top of them, or isolate: true to work in a copy.";
     refuse("dirty_workspace", `The checkout has uncommitted changes (${aFewPaths(found.listed.keys())}). ${remedy}`);
   }
@@ -4570,11 +4584,12 @@ async function unlock({ args, call: { signal } }         )                  {
 }
 
 function showHelp(commands                                 , name        )           {
-  const line = (left        , right = "")         => `  ${left.padEnd(27)}${right}`;
+  const wrap = (words        )         => words.replace(/(.{1,50})(?: |$)/g, `$1\n${" ".repeat(29)}`).trimEnd();
+  const line = (left        , right = "")         =>
+    `  ${left.padEnd(27)}${wrap(right.replace(" Default false.", ""))}`;
   if (!Object.hasOwn(commands, name)) {
     const rows = Object.entries(commands).map(([each, [usage, summary]]) => line(`${each} ${usage}`, summary));
-    const closing =
-      "Each takes --json and --help. The exit status is 0 for success, 1 for failure and 2 for bad usage.";
+    const closing = "Each takes --json and --help. Exit status: 0 success, 1 failure, 2 bad usage.";
     return [`Usage: ${NAME} COMMAND`, "With no command, it serves MCP on stdio.", "", ...rows, "", closing];
   }
   const [usage, summary, flags] = commands[name];
@@ -4615,6 +4630,7 @@ async function runTerminal([name, ...argv]          )                           
   const commands = terminalCommands();
   const options = [name, ...(argv.includes("--") ? argv.slice(0, argv.indexOf("--")) : argv)];
   const json = options.includes("--json");
+  if (process.stderr.isTTY) process.once("SIGINT", () => process.stderr.write("\n")); // After the terminal's ^C.
   process.stderr.on("error", () => {}); // Whoever read the activity may have gone; the run goes on.
   if (options.includes("--help") || options.includes("-h")) return [showHelp(commands, name), 0];
   if (name === "--version") return [[VERSION], 0];
