@@ -1680,8 +1680,10 @@ type Survey = {
   ignored: Path[];
   /** A fingerprint of each submodule and nested repository. */
   nested: Map<Path, string>;
-  /** Clean files that Git would not give back as they are: those under a muted filter, and any private ones. */
+  /** Files that may differ from Git's copy though they are not listed, such as those under a muted filter. */
   special: Path[];
+  /** The permissions of tracked files that fewer users may read than a new one, if they were looked for. */
+  closed?: [Path, number][];
 };
 const SNAPSHOT = having({
   head: TEXT,
@@ -1703,7 +1705,7 @@ async function survey(repo: Git): Promise<Survey> {
   await dropFalseAlarms(repo, found);
   const submodules = [...tracked].flatMap(([path, entry]) => (entry.startsWith(GITLINK) ? path : []));
   for (const path of unique([...found.nested.keys(), ...submodules])) {
-    if (!lstat(repo.root, path)?.isDirectory() || !lstat(repo.root, `${path}/.git`)) continue;
+    if (!lstat(repo.root, path)?.isDirectory() || namesIn(repo.root, path).length === 0) continue;
     const { fingerprint, dirty } = await surveyNested(repo, path);
     const entry = [tracked.get(path) ?? ""];
     found.nested.set(path, fingerprint);
@@ -1755,16 +1757,19 @@ async function dropFalseAlarms(repo: Git, { listed, special }: Survey): Promise<
   }
 }
 
-/** Tracked files that fewer users may read than a new one. In a large checkout this would cost more than the run. */
-async function listPrivate(repo: Git): Promise<Path[]> {
+/** What `git status` does not tell, and undo needs. In a large checkout this look would cost more than the run. */
+async function inspectTracked(repo: Git): Promise<{ flagged: Path[]; closed: [Path, number][] }> {
   const index = lstat(repo.gitDir, "index");
   const readers = (index?.mode ?? 0) & 0o044;
-  if (!index || index.size > MIB || readers === 0) return [];
-  const found: Path[] = [];
-  await forEachGently(records(await git(repo, ["ls-files", "-z"])), (path) => {
-    if (readers & ~(attempt(() => lstat(repo.root, path))?.mode ?? readers)) found.push(path);
+  const [flagged, closed] = [[] as Path[], [] as [Path, number][]];
+  const rows = index && index.size <= MIB ? records(await git(repo, ["ls-files", "-z", "-v"])) : [];
+  await forEachGently(rows, (row) => {
+    const path = row.slice(2);
+    const stats = attempt(() => lstat(repo.root, path));
+    if (stats && /^[Sa-z]/.test(row)) flagged.push(path); // skip-worktree or assume-unchanged
+    if (stats && readers & ~stats.mode) closed.push([path, stats.mode & 0o777]);
   });
-  return found;
+  return { flagged, closed };
 }
 
 async function surveyNested(outer: Git, path: Path): Promise<{ fingerprint: string; dirty: boolean }> {
@@ -1781,7 +1786,9 @@ async function surveyNested(outer: Git, path: Path): Promise<{ fingerprint: stri
     return { fingerprint: digest(JSON.stringify([head, files, [...nested]])), dirty: listed.size > 0 };
   } catch {
     outer.signal.throwIfAborted();
-    return { fingerprint: "unreadable", dirty: false };
+    // Such as a submodule's folder that has files but no repository, which Git does not look into.
+    const files = namesIn(outer.root, path).map((name) => [name, signatureOf(lstat(outer.root, `${path}/${name}`))]);
+    return { fingerprint: digest(JSON.stringify(files)), dirty: false };
   }
 }
 
@@ -1886,10 +1893,10 @@ const SIDE = having(
   /** As Git would commit it, line endings and filters applied. A before side has it only if the file was clean. */
   { entry: TEXT },
 );
-/** `index` is there if the path's stages differ too. */
+/** `index` is there if the path's stages differ too. `checked` is the id of what a check then made of the file. */
 const CHANGE = having(
   { path: TEXT, before: orNull(SIDE), after: orNull(SIDE) },
-  { index: having({ before: TEXTS, after: TEXTS }) },
+  { index: having({ before: TEXTS, after: TEXTS }), checked: TEXT },
 );
 type Side = TypeOf<typeof SIDE> | null;
 type Change = TypeOf<typeof CHANGE>;
@@ -1959,7 +1966,7 @@ async function compare(store: Store, baseline: Baseline, now: Survey): Promise<{
   });
   const touched = changes.filter(changesFile);
   const bases = new Map(candidates.map(({ path, base }) => [path, base]));
-  if (touched.length > 0) await withScratch(store, (scratch) => consultGit(store, touched, bases, scratch));
+  if (touched.length > 0) await withScratch(store, (scratch) => consultGit(comparison, touched, bases, scratch));
   return { changes: changes.filter((change) => change.index || changesFile(change)), hidden };
 }
 
@@ -1993,8 +2000,9 @@ function hiddenAt({ baseline, now, look }: Comparison): (candidate: Candidate) =
   const wasMoved = (path: Path): boolean =>
     moved.size > 0 && [...ancestorsOf(path), path].some((each) => moved.has(identityOf(look(each))));
   return ({ path, base, index }) => {
-    if (base.length + index.before.length > 0 || baseline.nested.has(path)) return false;
-    return wasIgnored(path) || (!baseline.saved.has(path) && (wasNested(path) || wasMoved(path)));
+    const wasKnown = base.length + index.before.length > 0 || baseline.nested.has(path);
+    if (baseline.saved.has(path)) return !wasKnown && wasIgnored(path);
+    return wasMoved(path) || (!wasKnown && (wasIgnored(path) || wasNested(path)));
   };
 }
 
@@ -2019,22 +2027,28 @@ function readSides({ store, baseline, now, look }: Comparison, { path, base, ind
 }
 
 /** Fills in what only Git knows: the bytes of files that were clean, and what it would commit for each file now. */
-async function consultGit(store: Store, touched: Change[], bases: Map<Path, Stages>, scratch: string): Promise<void> {
+async function consultGit(
+  comparison: Comparison,
+  touched: Change[],
+  bases: Map<Path, Stages>,
+  scratch: string,
+): Promise<void> {
+  const [{ store }, closed] = [comparison, new Map(comparison.baseline.closed)];
   const present = pathsOf(touched.filter(({ after }) => after && isSaved(after)));
   const withBase = present.map((path): [Path, Stages] => [path, bases.get(path) ?? []]);
   const [entries] = await together(normalize(store, withBase, scratch), checkOutClean(store, touched, scratch));
   for (const change of touched) {
     const { before, after } = change;
     if (after) after.entry = entries.get(change.path);
-    if (!before?.entry || !after?.entry) continue;
-    if (before.entry === after.entry)
-      change.before = after; // It was listed for another reason, such as its index.
-    else if (before.kind === "file" && after.kind === "file") before.permissions = earlierPermissions(before, after);
+    if (before?.entry && before.kind === "file")
+      before.permissions = closed.get(change.path) ?? likelyPermissions(before, after);
+    if (before?.entry && before.entry === after?.entry) change.before = after; // Only its index entry, say, changed.
   }
 }
 
 /** Git does not record who may read a file, so a clean one is taken to have been no more open than it is now. */
-function earlierPermissions(before: NonNullable<Side>, after: NonNullable<Side>): number {
+function likelyPermissions(before: NonNullable<Side>, after: Side): number {
+  if (after?.kind !== "file") return before.permissions;
   const narrowed = before.permissions & after.permissions & 0o666;
   const sameMode = before.entry?.slice(0, 6) === after.entry?.slice(0, 6);
   return sameMode ? narrowed | (after.permissions & 0o111) : withExecutable(narrowed, isExecutable(before));
@@ -2248,12 +2262,9 @@ async function findCommits(
 // Everything is planned and staged before a file changes. Whatever is replaced is saved first, nothing is written
 // through a link or over a file that the run did not know, and an interrupted call can be repeated.
 
-const reverse = ({ path, before, after, index }: Change): Change => ({
-  path,
-  before: after,
-  after: before,
-  index: index && { before: index.after, after: index.before },
-});
+function reverse({ before, after, index, ...rest }: Change): Change {
+  return { ...rest, before: after, after: before, index: index && { before: index.after, after: index.before } };
+}
 
 /** Works out the steps that take the checkout, as it is now, from each change's before side to its after side. */
 async function planRestore(store: Store, changes: Change[]): Promise<Change[]> {
@@ -2270,7 +2281,9 @@ async function planRestore(store: Store, changes: Change[]): Promise<Change[]> {
   const clashes: Path[] = [];
   for (const [change, now] of found) {
     const untouched = sameContent(now, change.before) || sameContent(now, change.after);
-    const content = untouched ? change.after : await merge(store, change, now);
+    const merged = untouched ? change.after : await merge(store, change, now);
+    // What a check made of the worker's file, by formatting it say, is nobody's later edit.
+    const content = merged === undefined && now && now.id === change.checked ? change.after : merged;
     const step = { path: change.path, before: now, after: withPermissions(content ?? null, change, now) };
     if (content === undefined) clashes.push(change.path);
     else if (changesFile(step)) steps.push(step);
@@ -2432,6 +2445,8 @@ async function prepareMove(store: Store, move: Move, undoing: boolean, resuming:
   const [found, refs] = await together(survey(repo), listRefs(repo));
   const now = positionOf(repo, found, tipsOf(Object.keys(move.from.tips), refs));
   if (!samePosition(now, move.from) && !(resuming && isHalfway(now, move))) return "they have changed since";
+  const worktrees = move.to.headRef === now.headRef ? "" : await git(repo, ["worktree", "list", "--porcelain"]);
+  if (fromBytes(worktrees).includes(`\nbranch ${move.to.headRef}\n`)) return "that branch is now in another worktree";
   if (!undoing) return undefined;
   const left = commitsLeftBy(move);
   const count = (...more: string[]): Promise<string> =>
@@ -2551,7 +2566,8 @@ const RECORD = having(
     activity: having({ text: TEXT, at: TIME }),
     model: PLAIN_VALUE,
     effort: PLAIN_VALUE,
-    continues: ID,
+    /** The earlier run in the same worktree whose changes this one's include. */
+    includes: ID,
     /** An isolated worktree is named after the first run in it. */
     worktree: ID,
     madeWorktree: BOOLEAN,
@@ -2566,10 +2582,13 @@ const RECORD = having(
 type Run = TypeOf<typeof RUN>;
 type RunRecord = TypeOf<typeof RECORD>;
 
-const isLive = ({ run }: RunRecord): boolean => run.status === "queued" || run.status === "running";
+const isUnderWay = ({ status }: Data): boolean => status === "queued" || status === "running";
+const isLive = ({ run }: RunRecord): boolean => isUnderWay(run);
 const isOk = (record: RunRecord): boolean => isLive(record) || record.run.code === undefined;
 const runPath = (runId: string, ...names: string[]): string => statePath("runs", runId, ...names);
 const worktreePath = (name: string): string => statePath("worktrees", name);
+
+const rescuePath = (runId: string): string => runPath(runId, "rescued");
 const storeOf = ({ run }: RunRecord, repo: Git): Store => ({ repo, folder: runPath(run.runId) });
 const withoutLimits = ({ signal: _signal, stop: _stop, ...repo }: Git): Repo => repo;
 const tailsOf = (record: RunRecord): string[] => (record.answerIsStdout ? ["answer"] : []);
@@ -2697,7 +2716,7 @@ async function expireRuns(): Promise<void> {
     const record = Number.parseInt(runId, 36) < cutoff && attempt(() => readRecord(runId));
     if (!record || isLive(record) || (record.endedAt ?? Infinity) > cutoff) return;
     const holdsWork = record.worktree && (record.state === "unapplied" || exists(worktreePath(record.worktree)));
-    if (!holdsWork) expired.push(runPath(runId));
+    if (!holdsWork && !exists(rescuePath(runId))) expired.push(runPath(runId));
   });
   const counters = listFolder(statePath("sessions")).filter((name) => /^[0-9a-f]{32}$/.test(name));
   expired.push(
@@ -2721,6 +2740,8 @@ const EVIDENCE = having(
     reflogAtStart: TEXT,
   },
   {
+    /** Files that a check made in a worktree. If a worker edits one, it is new to the checkout. */
+    generated: TEXTS,
     /** What the last apply really wrote, which is what an undo takes back. */
     applied: listOf(CHANGE),
     /** Set during an apply or undo, so that a repeat knows to finish it. */
@@ -2747,9 +2768,9 @@ async function beginEvidence(
   const staged = worktree || run.mode === READ_ONLY ? [] : stagedIn(found).flatMap(([, stages]) => stages);
   const keeping = keepObjects(storeOf(record, repo), [], staged);
   const [snapshot, reflogAtStart] = await together(describeSurvey(repo, found), readReflog(repo, 1), keeping);
-  const { changes = [], hidden = [] } = earlier ?? {};
+  const { changes = [], hidden = [], generated } = earlier ?? {};
   const start = positionOf(repo, found);
-  saveEvidence(run.runId, { changes, hidden, start, end: start, refsAtStart: refs, reflogAtStart });
+  saveEvidence(run.runId, { changes, hidden, generated, start, end: start, refsAtStart: refs, reflogAtStart });
   run.gitBefore = snapshot;
 }
 
@@ -2764,6 +2785,8 @@ async function measure(record: RunRecord, site: Site): Promise<{ found: Survey; 
     findCommits(repo, { ...earlier.start, refs: earlier.refsAtStart }, { ...found, refs }, earlier.reflogAtStart),
     describeSurvey(repo, found),
   );
+  const generated = new Set(earlier.generated);
+  for (const change of latest.changes) if (generated.has(change.path)) change.before = null;
   const branches = commits ? [earlier.start.headRef, found.headRef] : [];
   const start = { ...earlier.start, tips: tipsOf(branches, earlier.refsAtStart) };
   const end = positionOf(repo, found, tipsOf(branches, refs));
@@ -2775,8 +2798,7 @@ async function measure(record: RunRecord, site: Site): Promise<{ found: Survey; 
   run.git = snapshot;
   const changed = latest.changes.some(changesFile);
   discloseGaps(record, leftOut(changes), hidden, vanished(repo, baseline, found));
-  if (changed && run.mode === READ_ONLY)
-    warn(record, "Files changed during this read-only run, perhaps by someone else.");
+  discloseSurprises(record, changed);
   if (record.worktree) await renewBaseline(record, repo, found, [...baseline.ignored.keys(), ...hidden]);
   record.unmeasured = false;
   return { found, changed };
@@ -2803,6 +2825,29 @@ function discloseGaps(record: RunRecord, unsaved: Change[], hidden: Path[], gone
   for (const [names, text] of gaps) if (names.length > 0) warn(record, `${text}: ${aFewPaths(names)}.`);
 }
 
+function discloseSurprises(record: RunRecord, changed: boolean): void {
+  const { mode, commits } = record.run;
+  const stash = record.worktree && commits?.refsChanged.find(({ ref, before }) => ref === "refs/stash" && before);
+  if (stash)
+    warn(record, `The stash, which a worktree shares with the checkout, changed. Its top was ${stash.before}.`);
+  if (changed && mode === READ_ONLY) warn(record, "Files changed during this read-only run, perhaps by someone else.");
+}
+
+/** Hands a file back as a plain one, in a folder that keeps the run from expiring. Says whether that worked. */
+function rescue(
+  { run }: RunRecord,
+  path: Path,
+  about: { kind: string; permissions: number },
+  read: () => Buffer,
+): boolean {
+  if (about.kind !== "file" || !isSafePath(path)) return false;
+  return succeeds(() => {
+    makeFolder(onDisk(rescuePath(run.runId), parentOf(path)));
+    removeAll(onDisk(rescuePath(run.runId), path));
+    createFile(onDisk(rescuePath(run.runId), path), about, read());
+  });
+}
+
 /** Git could not say what changed. The user's uncommitted work is then handed back as plain files. */
 async function giveUpMeasuring(record: RunRecord, error: unknown): Promise<undefined> {
   const { code, message } = asFailure(error);
@@ -2811,13 +2856,12 @@ async function giveUpMeasuring(record: RunRecord, error: unknown): Promise<undef
   warn(record, `What changed is unknown: ${message}`);
   fail(record, new Failure(code, `What the worker changed is unknown, so inspect the checkout. ${message}`));
   const baseline = attempt(() => loadBaseline(runPath(runId)));
-  const rescued = runPath(runId, "rescued");
-  await forEachGently(baseline?.saved ?? [], ([path, saved]) => {
-    if (!baseline || saved?.kind !== "file" || !isSafePath(path)) return;
-    attempt(() => makeFolder(onDisk(rescued, parentOf(path))));
-    attempt(() => createFile(onDisk(rescued, path), saved, savedBytes(baseline, saved)));
-  });
-  if (exists(rescued)) warn(record, `The uncommitted files from before the run are saved in ${rescued}.`);
+  if (!baseline) return;
+  await forEachGently(
+    baseline.saved,
+    ([path, file]) => file && rescue(record, path, file, () => savedBytes(baseline, file)),
+  );
+  if (exists(rescuePath(runId))) warn(record, `The uncommitted files from before the run are in ${rescuePath(runId)}.`);
 }
 
 // ==== Worktrees ====
@@ -2865,13 +2909,24 @@ async function removeWorktree(checkout: Repo, name: string): Promise<void> {
 }
 
 /** A follow-up in a worktree takes over the earlier run's baseline and, unless they were applied, its changes. */
-function inheritEvidence({ run, state }: RunRecord, runId: string): Evidence {
+function inheritEvidence(record: RunRecord, { run, state }: RunRecord): Evidence {
   for (const name of ["baseline", "objects"].filter((each) => exists(runPath(run.runId, each)))) {
-    fs.cpSync(runPath(run.runId, name), runPath(runId, name), { recursive: true });
+    fs.cpSync(runPath(run.runId, name), runPath(record.run.runId, name), { recursive: true });
   }
   const evidence = loadEvidence(run.runId);
-  return { ...evidence, changes: evidence.changes.filter((change) => state !== "applied" || !isRestorable(change)) };
+  if (state === "applied") return { ...evidence, changes: leftOut(evidence.changes), generated: [] };
+  record.includes = run.runId;
+  return evidence;
 }
+
+/** The earlier runs whose changes a run's include, the latest first. */
+function includedIn({ includes }: RunRecord): RunRecord[] {
+  const earlier = includes && attempt(() => readRecord(includes));
+  return earlier ? [earlier, ...includedIn(earlier)] : [];
+}
+
+const openWorktree = (checkout: Git, name: string): Promise<Git> =>
+  repin({ ...checkout, root: fs.realpathSync.native(worktreePath(name)), gitDir: worktreeEntry(checkout, name) });
 
 /** Why a run's worktree must stay, if it must: it holds something that the run's patch does not. */
 async function findOtherWork(record: RunRecord, name: string, checkout: Git): Promise<string | undefined> {
@@ -2879,7 +2934,7 @@ async function findOtherWork(record: RunRecord, name: string, checkout: Git): Pr
   if (!record.run.changes) return "what the worker changed is unknown";
   const [own, evidence] = [record.run.runId, latest].map(loadEvidence);
   if (JSON.stringify(own.changes) !== JSON.stringify(evidence.changes)) return `run ${latest} went on working in it`;
-  const repo = await repin({ ...checkout, root: worktreePath(name), gitDir: worktreeEntry(checkout, name) });
+  const repo = await openWorktree(checkout, name);
   const [baseline, found] = [loadBaseline(runPath(latest)), await survey(repo)];
   const later = await compare(storeOf(record, repo), baseline, found);
   const known = within([...baseline.ignored.keys(), ...baseline.saved.keys()]);
@@ -3063,13 +3118,14 @@ async function prepareOrder(given: Delegation, previous: RunRecord | undefined, 
   const { args, env } = invocationOf(backend, turn);
   checkRequest(request, backend, turn, previous);
   const lookUp = abortable(backendCommand(backend.command, args, cwd, env), signal);
-  const [checkout] = await together(openRepo(cwd, { signal }), lookUp);
+  const folder = previous && !fs.existsSync(cwd) ? previous.checkout.root : cwd; // The worker may have moved it.
+  const [checkout] = await together(openRepo(folder, { signal }), lookUp);
   const { setup, check } = findWorkspace(config, checkout.root);
   if (request.check && !check) {
     const lines = JSON.stringify({ workspaces: { [checkout.root]: { check: "npm test" } } });
     refuse("config", `This checkout has no check. The user can add one to ${config.file}: ${lines}`);
   }
-  turn.cwd = fs.realpathSync.native(cwd);
+  turn.cwd = realPath(cwd) ?? cwd;
   const commands = { setup, check: request.check ? check : undefined };
   return { request, backend, turn, checkout: withoutLimits(checkout), previous, ...commands };
 }
@@ -3266,14 +3322,17 @@ function addUsage({ record: { run }, order }: Job, turn: Turn, reported: Usage):
 async function runRounds(job: Job): Promise<void> {
   const { record, order, stop } = job;
   const site = await prepareSite(job);
-  let turn = firstTurn(job, site.repo);
+  let { turn } = order;
   for (let round = 1; ; round++) {
-    const found = await takeTurn(job, site, turn);
+    const found = await takeTurn(job, site, placeTurn(job, turn, site.repo));
     if (!found || record.run.code || !order.check) return;
     const check = await runCheck(job, order.check, site.repo.root, round);
     const resumable = record.run.sessionId || !uses(order.backend.resumeArgs, "session");
     const repairing = !check.passed && resumable && round <= (order.request.repairs ?? 0);
     if (repairing || record.worktree) site.baseline = await absorbCheck(job, site, found);
+    if (!record.worktree) await noteCheckedFiles(site.repo, record.run.runId);
+    if (!check.passed && !resumable && order.request.repairs)
+      warn(record, "No repair was tried, for want of a session.");
     if (check.passed) return;
     stop.signal.throwIfAborted();
     if (!repairing) refuse("check_failed", `The check failed after ${plural(round, "round")}. See check.outputTail.`);
@@ -3285,11 +3344,11 @@ const repairTask = ({ command, exitCode, outputTail }: TypeOf<typeof CHECK>): st
   `The check failed after your changes. Fix the cause.\n\nCommand: ${command}\nExit status: ${exitCode}\n` +
   `The end of its output:\n${outputTail.replaceAll("\0", "")}`;
 
-/** Also makes the folders that it names. */
-function firstTurn({ record, order: { turn, checkout, backend } }: Job, { root }: Repo): Turn {
+/** Gives a turn its folders, and makes them: an earlier turn may have removed the one that it starts in. */
+function placeTurn({ record, order: { checkout, backend } }: Job, turn: Turn, { root }: Repo): Turn {
   const cwd = join(root, paths.relative(checkout.root, turn.cwd));
   const files = runPath(record.run.runId, "backend");
-  if (record.worktree) makeFolder(cwd);
+  if (cwd !== root) makeFolder(cwd);
   if (backend.files) makeFolder(files);
   for (const [name, text] of Object.entries(backend.files ?? {})) writeWhole(join(files, name), text);
   return { ...turn, cwd, files };
@@ -3303,8 +3362,9 @@ async function prepareSite(job: Job): Promise<Site> {
   if (worktree && exists(worktreePath(worktree))) return reopenWorktree(record, worktree, checkout);
   const repo = worktree ? await makeWorktree(job, worktree, checkout) : checkout;
   const inPlace = !worktree && run.mode !== READ_ONLY;
-  const [found, refs, closed] = await together(survey(repo), listRefs(repo), inPlace ? listPrivate(repo) : []);
-  found.special.push(...closed);
+  const [found, refs, tracked] = await together(survey(repo), listRefs(repo), inPlace ? inspectTracked(repo) : null);
+  found.special = [...found.special, ...(tracked?.flagged ?? [])];
+  found.closed = tracked?.closed;
   if (inPlace && found.listed.size > 0 && !order.request.allowDirty) {
     const remedy = "Pass allowDirty: true to work on top of them, or isolate: true to work in a copy.";
     refuse("dirty_workspace", `The checkout has uncommitted changes (${aFewPaths(found.listed.keys())}). ${remedy}`);
@@ -3318,9 +3378,9 @@ async function reopenWorktree(record: RunRecord, name: string, checkout: Git): P
   const { runId } = record.run;
   const latest = latestRunIn(name);
   if (!latest) refuse("unreadable_run", `${latestPath(name)} is missing, so that worktree is left as it is.`);
-  const repo = await repin({ ...checkout, root: worktreePath(name), gitDir: worktreeEntry(checkout, name) });
+  const repo = await openWorktree(checkout, name);
   const [found, refs] = await together(survey(repo), listRefs(repo));
-  await beginEvidence(record, repo, found, refs, inheritEvidence(readRecord(latest), runId));
+  await beginEvidence(record, repo, found, refs, inheritEvidence(record, readRecord(latest)));
   return { repo, baseline: loadBaseline(runPath(runId)) };
 }
 
@@ -3337,6 +3397,8 @@ async function makeWorktree(job: Job, name: string, checkout: Git): Promise<Git>
   });
   const repo = await openRepo(worktreePath(name), checkout);
   await fillWorktree(repo, checkout, found);
+  if (order.previous?.state === "unapplied")
+    warn(record, "The earlier worktree is gone, so this one lacks its changes.");
   const nested = aFewPaths(found.nested.keys());
   if (nested) warn(record, `Submodules and nested repositories are not copied into the worktree: ${nested}.`);
   if (!order.setup) return repo;
@@ -3411,10 +3473,28 @@ async function runCheck(job: Job, command: string, cwd: string, rounds: number):
 /** A new baseline that includes what the check wrote. `before` is the survey from just before the check. */
 async function absorbCheck({ record }: Job, site: Site, before: Survey): Promise<Baseline> {
   const repo = await repin(site.repo);
-  const found = await survey(repo);
+  const [found, evidence] = [await survey(repo), loadEvidence(record.run.runId)];
+  const made = [...found.listed].flatMap(([path, { code }]) => (code === "??" && !before.listed.has(path) ? path : []));
+  const generated = [...(evidence.generated ?? []), ...made];
+  if (record.worktree && made.length > 0) saveEvidence(record.run.runId, { ...evidence, generated });
   const older = within(before.ignored);
-  const kept = [...site.baseline.ignored.keys(), ...loadEvidence(record.run.runId).hidden];
-  return renewBaseline(record, repo, found, [...kept, ...found.ignored.filter((path) => !older(path))]);
+  const ignored = [
+    ...site.baseline.ignored.keys(),
+    ...evidence.hidden,
+    ...found.ignored.filter((path) => !older(path)),
+  ];
+  return renewBaseline(record, repo, { ...found, closed: site.baseline.closed }, ignored);
+}
+
+/** Lets undo tell what a check made of the worker's files from someone's later edit. */
+async function noteCheckedFiles(repo: Repo, runId: string): Promise<void> {
+  const evidence = loadEvidence(runId);
+  const look = viewOf(repo.root);
+  await forEachGently(evidence.changes, (change) => {
+    const file = change.after && readPath(repo.root, change.path, look(change.path));
+    change.checked = file?.kind === "file" ? objectId(repo, "blob", file.bytes) : undefined;
+  });
+  saveEvidence(runId, evidence);
 }
 
 // ==== Lifecycle ====
@@ -3489,7 +3569,7 @@ function createRecord(
     resumable: backend.resumeArgs !== undefined,
     model: turn.model,
     effort: turn.effort,
-    continues: previous?.run.runId,
+
     worktree: request.isolate ? (previous?.worktree ?? run.runId) : undefined,
   };
   const note = join(owner.folder, `run-${run.runId}`);
@@ -3648,6 +3728,10 @@ function suggestNext(record: RunRecord): string | undefined {
   const decide = state === "applied" ? "undo_run if it is wrong" : "apply_run to bring it in";
   const calls = [
     editing && (run.changes?.fileCount || (!worktree && run.commits)) && `read_run to review the patch, then ${decide}`,
+    !editing &&
+      record.includes &&
+      run.changes?.fileCount &&
+      `apply_run on the editing run before it, ${record.includes}`,
     worktree && state === "unapplied" && "discard_run to drop the worktree",
     record.resumable &&
       run.sessionId &&
@@ -3725,7 +3809,8 @@ function readPart(
 
 function locateInPatch({ run }: RunRecord, path: string): { start: number; end: number } {
   const index = run.changes?.fileCount ? readStored(runPath(run.runId, "patch.json"), PATCH_INDEX, 500 * MIB) : [];
-  const found = index.find((file) => file.path === path) ?? index.find((file) => file.from === path);
+  const found =
+    index.find((file) => file.path === path) ?? index.find((file) => [file.from, mask(file.path)].includes(path));
   return found ?? invalid(`Run ${run.runId} did not change "${path}". Part "files" lists what it did.`);
 }
 
@@ -3785,7 +3870,8 @@ function transferRun(verb: "apply" | "undo", { runId, workspacePath }: Decision,
     if (!run.changes) refuse("unsupported", `Run ${runId} has no recorded changes to ${verb}: ${run.error}`);
     const checkout = await openRepo(workspacePath ?? appliedTo ?? record.checkout.root, { signal });
     if (undoing ? state !== "applied" : state === "applied") {
-      return { files: [], warnings: [`The run is ${undoing ? "not" : "already"} applied, so nothing was changed.`] };
+      const how = undoing ? "not applied" : `already applied to ${appliedTo ?? record.checkout.root}`;
+      return { files: [], warnings: [`The run is ${how}, so nothing was changed.`] };
     }
     if (basename(checkout.root) === worktree) invalid("workspacePath is the run's own worktree. Give the checkout.");
     if (checkout.hash !== record.checkout.hash) refuse("unsupported", "That checkout has another object format.");
@@ -3798,7 +3884,12 @@ function transferRun(verb: "apply" | "undo", { runId, workspacePath }: Decision,
 
 async function transfer(record: RunRecord, checkout: Git, undoing: boolean): Promise<Outcome> {
   const evidence = loadEvidence(record.run.runId);
-  const forward: Move = { from: evidence.start, to: evidence.end, changes: evidence.changes };
+  // If an earlier run that this one includes is already applied, only the difference is.
+  const applied = includedIn(record).find(({ state }) => state === "applied");
+  const changes = applied
+    ? compose(loadEvidence(applied.run.runId).changes.map(reverse), evidence.changes)
+    : evidence.changes;
+  const forward: Move = { from: evidence.start, to: evidence.end, changes };
   const move = undoing ? reverseMove(forward) : forward;
   const gitMoved = !record.worktree && !samePosition(move.from, move.to);
   const store = storeOf(record, gitMoved ? await repin(checkout) : checkout);
@@ -3809,13 +3900,32 @@ async function transfer(record: RunRecord, checkout: Git, undoing: boolean): Pro
     invalid(`The run's changes are not in that checkout, but in ${home}. Leave workspacePath out.`);
   }
   checkout.signal.throwIfAborted();
+  const rescued = undoing && (await rescueOnlyCopies(record, store, changes, steps));
   await carryOut(record, store, evidence, { undoing, steps, move: gitMoved && !obstacle ? move : undefined });
   const left = aFewPaths(pathsOf(leftOut(evidence.changes)));
   const warnings = [
     obstacle && `Only files changed. The branch, HEAD and the index stay as they are, because ${obstacle}.`,
     left && `Cannot restore large files, submodules or nested repositories, so these were left: ${left}.`,
+    rescued &&
+      `Undo cannot put these back where they were, so they are in ${rescuePath(record.run.runId)}: ${rescued}.`,
   ];
   return { files: pathsOf(steps).map(showPath).sort(), warnings: warnings.flatMap((text) => text || []) };
+}
+
+/** What an undo would otherwise lose: files that were moved in from out of Git's sight, and those it cannot restore. */
+async function rescueOnlyCopies(record: RunRecord, store: Store, changes: Change[], steps: Change[]): Promise<string> {
+  const { runId } = record.run;
+  const isOlderThanRun = (path: Path): boolean => (lstat(store.repo.root, path)?.birthtimeMs || NaN) < record.createdAt;
+  const old = record.worktree ? [] : steps.filter(({ path, after }) => !after && isOlderThanRun(path));
+  const index = old.length > 0 ? readStored(runPath(runId, "patch.json"), PATCH_INDEX, 500 * MIB) : [];
+  const renamed = new Set(index.flatMap(({ path, from }) => (from ? path : [])));
+  const restored = new Set(steps.map(({ after }) => after?.id));
+  const movedIn = old.filter(({ path, before }) => !renamed.has(showPath(path)) && !restored.has(before?.id));
+  const rescued: Path[] = [];
+  await forEachGently([...movedIn, ...leftOut(changes)], ({ path, before }) => {
+    if (before && rescue(record, path, before, () => getBytes(store, before.id))) rescued.push(path);
+  });
+  return aFewPaths(rescued);
 }
 
 /** All or nothing. A cancel is ignored here, since stopping half-way would be worse than finishing. */
@@ -3856,23 +3966,17 @@ async function releaseWorktree(
   try {
     const reason = !force && exists(worktreePath(name)) && (await findOtherWork(record, name, checkout));
     if (reason) throw new Error(reason);
-    const latest = latestRunIn(name);
+    const latest = attempt(() => readRecord(latestRunIn(name) ?? "")) ?? record;
     const remove = (): Promise<void> => removeWorktree(checkout, name);
     const label = "the removal of a worktree";
     await (exists(checkout.commonDir) ? withLockSoon(worktreeListLock(checkout), label, NEVER, remove) : remove());
-    discardOthers(latest, record.run.runId);
+    // The other runs in it no longer wait for a decision. Their patches stay until they expire.
+    const others = [latest, ...includedIn(latest)].filter(({ run }) => run.runId !== record.run.runId);
+    for (const other of others) if (other.state === "unapplied") saveRecord({ ...other, state: "discarded" });
     return undefined;
   } catch (error) {
     return `The worktree ${worktreePath(name)} is kept, as ${messageOf(error)}. discard_run with force removes it.`;
   }
-}
-
-/** The other runs in a removed worktree no longer wait for a decision. Their patches stay until they expire. */
-function discardOthers(runId: string | undefined, decided: string): void {
-  const record = runId && attempt(() => readRecord(runId));
-  if (!record) return;
-  if (record.state === "unapplied" && runId !== decided) saveRecord({ ...record, state: "discarded" });
-  if (record.continues && record.continues < runId) discardOthers(record.continues, decided);
 }
 
 function discardRun({ runId, force }: Decision, signal: AbortSignal): Promise<Result> {
@@ -3947,7 +4051,7 @@ const TOOLS = [
         const repo = await openRepo(workspacePath, { signal });
         const describing = survey(repo).then((found) => describeSurvey(repo, found));
         const [snapshot, runs] = await together(describing, listRuns(repo.root, signal));
-        return { ok: true, worktreeRoot: repo.root, git: snapshot, runs };
+        return { ok: true, worktreeRoot: repo.root, git: snapshot, liveCount: runs.filter(isUnderWay).length, runs };
       });
     },
   }),
@@ -4130,7 +4234,7 @@ const METHODS: Record<string, (params: Data, context: Context) => Data | Promise
     if (!isData(args)) protocolFault(-32602, "arguments must be an object.");
     const asTask = context.tasks && row.effect === "delegates" && args.waitMs === undefined;
     const result = await callTool(row, asTask ? { ...args, waitMs: 1000 } : args, context);
-    if (!asTask || (result.status !== "queued" && result.status !== "running")) return toolResult(result);
+    if (!asTask || !isUnderWay(result)) return toolResult(result);
     return { ...describeTask(await findTask(result.runId, context)), resultType: "task" };
   },
   "tasks/get": async ({ taskId }, context) => describeTask(await findTask(taskId, context)),
@@ -4318,6 +4422,12 @@ const cell = (value: unknown): string => printable(String(value ?? "")).replace(
 const showWarnings = (warnings: unknown): string[] =>
   (warnings as string[]).map((each) => paint("yellow", printable(each)));
 
+const flagOf = (name: string): string =>
+  name === "workspacePath" ? "workspace" : name.replace(/[A-Z]/g, (letter) => `-${letter.toLowerCase()}`);
+/** A remedy names a tool's arguments, which here are flags. */
+const showError = (error: unknown): string =>
+  printable(String(error)).replace(/\b(allowDirty|isolate|check): true/g, (_all, name) => `--${flagOf(name)}`);
+
 function paint(colour: Colour, value: string, stream: NodeJS.WriteStream = process.stdout): string {
   const wanted = colour && value && stream.isTTY && !process.env.NO_COLOR && process.env.TERM !== "dumb";
   return wanted ? `\x1b[${COLOURS[colour]}m${value}\x1b[0m` : value;
@@ -4392,7 +4502,7 @@ function showRun(run: ShownRun): string[] {
     [...showTable(files), ...more("changes.files", "files")],
     showTable((commits?.created ?? []).map(({ id, subject }) => ({ commit: id.slice(0, 10), subject }))),
     check && !check.passed ? [printable(check.outputTail.trim()), ...more("check.outputTail", "check")] : [],
-    [...showWarnings(run.warnings), ...(error ? [paint("red", printable(error))] : [])],
+    [...showWarnings(run.warnings), ...(error ? [paint("red", showError(error))] : [])],
     [...verbs, ...(changes?.state === "unapplied" ? ["discard"] : [])].map((verb) =>
       paint("dim", `${NAME} ${verb} ${runId}`),
     ),
@@ -4471,8 +4581,6 @@ type TerminalCommand = [usage: string, summary: string, flags: Fields, run: Acti
 const callByName = (name: string, args: Data, call: Call): Promise<Result> =>
   callTool(findTool(name) as Tool, args, call);
 const inHere = (args: Data): Data => (args.continueRunId ? args : { workspacePath: process.cwd(), ...args });
-const flagOf = (name: string): string =>
-  name === "workspacePath" ? "workspace" : name.replace(/[A-Z]/g, (letter) => `-${letter.toLowerCase()}`);
 
 const usageFailure = (message: string): Failure => new Failure("usage", `${message} See "${NAME} --help".`);
 
@@ -4506,7 +4614,7 @@ function terminalCommands(): Record<string, TerminalCommand> {
       (result) => showRows(result.runs as ShownRun[]),
     ],
     watch: ["[RUN...]", "Follow runs to their end; by default, the checkout's live ones.", here, watch, showRuns],
-    diff: ["RUN [PATH]", "Print a run's patch, or another part of it.", part, printPart, showPart],
+    diff: ["RUN [PATH]", "Print a run's patch (PATH is from the checkout's top).", part, printPart, showPart],
     cancel: ["RUN", "Stop a run, keeping its edits so far.", {}, onRun("cancel_run"), showRuns],
     apply: ["RUN", "Bring in an isolated or undone run's changes.", ELSEWHERE, onRun("apply_run"), showDecision],
     undo: ["RUN", "Take a run's changes back out.", ELSEWHERE, onRun("undo_run"), showDecision],
@@ -4547,7 +4655,7 @@ async function watch({ words, args, call }: Invoked): Promise<Result> {
   if (words.length > 16) throw usageFailure("watch follows at most 16 runs.");
   if (words.length > 0) return follow(words, call);
   const { root } = await openRepo(inHere(args).workspacePath as string, call);
-  const live = (await listRuns(root, call.signal)).filter(({ status }) => status === "queued" || status === "running");
+  const live = (await listRuns(root, call.signal)).filter(isUnderWay);
   return follow(
     live.slice(0, 16).map(({ runId }) => runId as string),
     call,
@@ -4632,7 +4740,7 @@ async function runTerminal([name, ...argv]: string[]): Promise<[string[], number
   const json = options.includes("--json");
   if (process.stderr.isTTY) process.once("SIGINT", () => process.stderr.write("\n")); // After the terminal's ^C.
   process.stderr.on("error", () => {}); // Whoever read the activity may have gone; the run goes on.
-  if (options.includes("--help") || options.includes("-h")) return [showHelp(commands, name), 0];
+  if (options.includes("--help") || options.includes("-h") || name === "help") return [showHelp(commands, name), 0];
   if (name === "--version") return [[VERSION], 0];
   let result: Result;
   try {
@@ -4644,7 +4752,7 @@ async function runTerminal([name, ...argv]: string[]): Promise<[string[], number
   } catch (error) {
     result = describeFailure(codeOf(error)?.startsWith("ERR_PARSE_ARGS") ? usageFailure(messageOf(error)) : error);
   }
-  if (!json) process.stderr.write(`${NAME}: ${printable(String(result.error))}\n`);
+  if (!json) process.stderr.write(`${NAME}: ${showError(result.error)}\n`);
   const isMisuse = result.code === "usage" || result.code === "invalid_argument";
   return [json ? [toJson(result, 2)] : [], result.ok ? 0 : isMisuse ? 2 : 1];
 }

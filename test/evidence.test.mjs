@@ -411,7 +411,7 @@ for (const [kind, steps] of Object.entries({
   });
 }
 
-test("ignored and assume-unchanged files are outside the evidence, and undo leaves them alone", async (t) => {
+test("ignored files are outside the evidence and undo, but assume-unchanged ones are not", async (t) => {
   const repo = makeRepo(t, { ".gitignore": "*.log\n", "hidden.txt": "a\n" });
   repo.git("update-index", "--assume-unchanged", "hidden.txt");
 
@@ -421,9 +421,9 @@ test("ignored and assume-unchanged files are outside the evidence, and undo leav
     { write: "seen.txt" },
   ]);
 
-  assert.deepEqual(listed(run), ["added seen.txt"]);
+  assert.deepEqual(listed(run), ["added seen.txt", "modified hidden.txt"]);
   assertOk(await undo());
-  assert.deepEqual([repo.read("a.log"), repo.read("hidden.txt")], ["from the worker\n", "from the worker\n"]);
+  assert.deepEqual([repo.read("a.log"), repo.read("hidden.txt")], ["from the worker\n", "a\n"]);
 });
 
 test("an ignored file that the worker moved or removed is named in a warning", async (t) => {

@@ -87,3 +87,55 @@ test("a session that a live run is using cannot be resumed by its id", async (t)
 
   assert.equal(refusal.code, "busy");
 });
+
+test("undo leaves HEAD alone when its old branch has since been checked out elsewhere", async (t) => {
+  const repo = makeRepo(t);
+  const { undo } = await finishedRun(t, repo, [{ git: ["checkout", "-qb", "work"] }, { write: "new.txt" }]);
+  repo.git("worktree", "add", "-q", repo.beside("other"), "main");
+
+  const { warnings } = assertOk(await undo());
+
+  assert.match(warnings.join(), /another worktree/);
+  assert.equal(repo.git("branch", "--show-current"), "work\n");
+});
+
+test("a follow-up applied after its earlier run brings in the difference, reverts included", async (t) => {
+  const repo = makeRepo(t);
+  const first = [{ write: "kept.txt" }, { write: "debug.txt" }, { append: "base.txt" }];
+  const { bridge, followUp, apply } = await finishedRun(t, repo, first, { isolate: true });
+  const { runId } = await followUp([
+    { remove: "debug.txt" },
+    { git: ["checkout", "base.txt"] },
+    { append: "kept.txt" },
+  ]);
+
+  assertOk(await apply());
+  assertOk(await bridge.call("apply_run", { runId }));
+
+  assert.equal(repo.git("status", "--short"), "?? kept.txt\n");
+  assert.equal(repo.read("kept.txt"), "from the worker\n".repeat(2));
+});
+
+test("a follow-up says so when the user removed its worktree, and the earlier run stays unapplied", async (t) => {
+  const repo = makeRepo(t);
+  const { bridge, run, followUp } = await finishedRun(t, repo, [{ write: "one.txt" }], { isolate: true });
+  repo.git("worktree", "remove", "--force", run.isolatedPath);
+
+  const { runId, warnings } = await followUp([{ write: "two.txt" }]);
+  assertOk(await bridge.call("apply_run", { runId }));
+
+  assert.match(warnings.join(), /earlier worktree is gone/);
+  assert.equal((await bridge.wait(run.runId)).changes.state, "unapplied");
+});
+
+test("a follow-up works after undo removed the empty folder that it starts in", async (t) => {
+  const repo = makeRepo(t);
+  const workspacePath = join(repo.path, "pkg");
+  fs.mkdirSync(workspacePath);
+  const { followUp, undo } = await finishedRun(t, repo, [{ write: "one.txt" }], { workspacePath });
+  assertOk(await undo());
+
+  assertOk(await followUp([{ write: "two.txt" }]));
+
+  assert.ok(repo.has("pkg/two.txt"));
+});

@@ -1,0 +1,116 @@
+// Work that `git status` does not show, and that must not be lost all the same.
+import assert from "node:assert/strict";
+import * as fs from "node:fs";
+import { join } from "node:path";
+import { test } from "node:test";
+import { assertOk, finishedRun, largeFile, listed, nodeCommand, POSIX, stateOf } from "./support/checkout.mjs";
+import { makeRepo } from "./support/repo.mjs";
+
+test("a private clean file that the worker deleted or replaced comes back private", POSIX, async (t) => {
+  const repo = makeRepo(t, { "deleted.key": "a\n", "replaced.key": "b\n" });
+  for (const name of ["deleted.key", "replaced.key"]) fs.chmodSync(join(repo.path, name), 0o600);
+  const before = stateOf(repo);
+  const steps = [{ remove: "deleted.key" }, { remove: "replaced.key" }, { write: "replaced.key" }];
+  const { undo } = await finishedRun(t, repo, steps, { allowDirty: false });
+
+  assertOk(await undo());
+
+  assert.deepEqual(stateOf(repo), before);
+});
+
+const rescued = ({ bridge, run }, name) =>
+  fs.readFileSync(join(bridge.home.state, "runs", run.runId, "rescued", name), "utf8");
+const withCheck = (repo, code) => ({
+  config: { workspaces: { [repo.path]: { check: nodeCommand(repo, "check", code) } } },
+});
+
+test("an edit hidden by skip-worktree is not the worker's, and survives undo", async (t) => {
+  const repo = makeRepo(t);
+  repo.git("update-index", "--skip-worktree", "base.txt");
+  repo.write("base.txt", "mine\n");
+  const steps = [{ git: ["update-index", "--no-skip-worktree", "base.txt"] }, { write: "new.txt" }];
+  const { run, undo } = await finishedRun(t, repo, steps);
+
+  assertOk(await undo());
+
+  assert.deepEqual(listed(run), ["added new.txt"]);
+  assert.equal(repo.read("base.txt"), "mine\n");
+});
+
+test("undo rescues a file that the worker took out of an ignored folder", async (t) => {
+  const repo = makeRepo(t, { ".gitignore": "data/\n" });
+  repo.write("data/only.csv", "my only copy\n");
+  const finished = await finishedRun(t, repo, [{ rename: "data/only.csv", to: "only.csv" }, { write: "new.txt" }]);
+
+  const { warnings } = assertOk(await finished.undo());
+
+  assert.match(warnings.join(), /rescued: only\.csv\.$/);
+  assert.equal(rescued(finished, "only.csv"), "my only copy\n");
+});
+
+test("an ignored file that the worker moved over a tracked one stays out of the patch", async (t) => {
+  const repo = makeRepo(t, { ".gitignore": ".env\n", ".env.example": "KEY=\n" });
+  repo.write(".env", "KEY=mine\n");
+  const { run, undo } = await finishedRun(t, repo, [{ rename: ".env", to: ".env.example" }, { write: "new.txt" }]);
+
+  assertOk(await undo());
+
+  assert.doesNotMatch(run.changes.patch, /mine/);
+  assert.equal(repo.read(".env.example"), "KEY=mine\n");
+});
+
+test("undo rescues an uncommitted file that the worker made too large to save", async (t) => {
+  const repo = makeRepo(t);
+  repo.write("notes", "mine\n");
+  const finished = await finishedRun(t, repo, [largeFile("notes")]);
+
+  assertOk(await finished.undo());
+
+  assert.equal(rescued(finished, "notes"), "mine\n");
+});
+
+test("what an isolated worker writes in a submodule's empty folder keeps the worktree", async (t) => {
+  const repo = makeRepo(t, { ".gitmodules": "" });
+  repo.git("update-index", "--add", "--cacheinfo", `160000,${"1".repeat(40)},lib`);
+  repo.git("commit", "-qm", "a submodule");
+  fs.mkdirSync(join(repo.path, "lib"));
+  const { run, apply } = await finishedRun(t, repo, [{ write: "lib/new.c" }], { isolate: true });
+
+  assertOk(await apply());
+
+  assert.deepEqual(listed(run), ["added lib"]);
+  assert.ok(fs.existsSync(join(run.isolatedPath, "lib", "new.c")));
+});
+
+test("an isolated worker that pops the user's stash is disclosed, with the way back", async (t) => {
+  const repo = makeRepo(t);
+  repo.write("base.txt", "mine\n");
+  repo.git("stash", "-q");
+  const stash = repo.git("rev-parse", "stash").trim();
+
+  const { run } = await finishedRun(t, repo, [{ git: ["stash", "pop", "-q"] }], { isolate: true });
+
+  assert.ok(run.warnings.join().includes(stash));
+});
+
+test("a new file that the check then formatted can be undone", async (t) => {
+  const repo = makeRepo(t);
+  const bridge = withCheck(repo, 'fs.writeFileSync("new.txt", "formatted\\n");');
+  const { undo } = await finishedRun(t, repo, [{ write: "new.txt" }], { bridge, check: true });
+
+  assertOk(await undo());
+
+  assert.equal(repo.has("new.txt"), false);
+});
+
+test("a file that an isolated check made, and a repair edited, arrives as a new file", async (t) => {
+  const repo = makeRepo(t);
+  const bridge = withCheck(repo, 'if (!fs.existsSync("snap")) { fs.writeFileSync("snap", "a\\n"); process.exit(1); }');
+  const options = { bridge, isolate: true, check: true, repairs: 1 };
+  const { run, apply } = await finishedRun(t, repo, [{ onRepair: [{ append: "snap" }] }], options);
+
+  assertOk(await apply());
+
+  assert.deepEqual(listed(run), ["added snap"]);
+  assert.equal(repo.read("snap"), "a\nfrom the worker\n");
+});
