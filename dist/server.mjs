@@ -1550,7 +1550,7 @@ const GIT_ENV = { GIT_ALLOW_PROTOCOL: "none", GIT_OPTIONAL_LOCKS: "0", GIT_LITER
 /** Git LFS is a filter that runs further commands, which it too takes from Git's configuration. */
 const COMMAND_SECTIONS = "filter|hook|lfs\\.extension|lfs\\.customtransfer";
 const LIST_COMMANDS = ["config", "-z", "--show-scope", "--get-regexp", `^(${COMMAND_SECTIONS})\\..*\\.`];
-const RUNS_FILTERS = ["status", "diff-files", "update-index", "checkout-index", "read-tree", "add"];
+const RUNS_FILTERS = ["status", "diff-files", "update-index", "checkout-index", "reset", "add"];
 const GITLINK = "160000";
 const INTENT_TO_ADD = "intent";
 
@@ -1669,7 +1669,7 @@ async function readIndex(repo     , options             )                       
 }
 
 // ==== Surveys ====
-// A survey is Git's view of a checkout, from one `git status`. Taking it writes nothing.
+// A survey is Git's view of a checkout, from one `git status`. Taking it writes nothing to the user's files.
 
 /** `head` is the path's entry in HEAD, where Git gave it. */
 
@@ -1694,10 +1694,13 @@ const SNAPSHOT = having({
   changedCount: NUMBER,
 });
 
-async function survey(repo     )                  {
+/** `refresh` lets Git update the index, which spares later surveys from rereading files. Only a worktree's is ours. */
+async function survey(repo     , refresh = false)                  {
   const flags = "--porcelain=v2 -z --branch --no-ahead-behind --no-renames -uall --ignored=matching".split(" ");
   // Left to itself, Git would look inside each submodule under that submodule's own configuration.
-  const status = git(repo, ["status", ...flags, "--ignore-submodules=dirty"]);
+  const status = git(repo, ["status", ...flags, "--ignore-submodules=dirty"], {
+    env: { GIT_OPTIONAL_LOCKS: refresh ? "1" : "0" },
+  });
   const index = lstat(repo.root, ".gitmodules") ? readIndex(repo) : new Map              ();
   const [output, tracked, special] = await together(status, index, listUnfiltered(repo));
   const found         = { head: "", headRef: "", listed: new Map(), ignored: [], nested: new Map(), special };
@@ -2779,7 +2782,7 @@ async function measure(record           , site      )                           
   const [{ run }, { baseline }, repo] = [record, site, await repin(site.repo)];
   const store = storeOf(record, repo);
   const earlier = loadEvidence(run.runId);
-  const [found, refs] = await together(survey(repo), listRefs(repo));
+  const [found, refs] = await together(survey(repo, record.worktree !== undefined), listRefs(repo));
   const [latest, commits, snapshot] = await together(
     compare(store, baseline, found),
     findCommits(repo, { ...earlier.start, refs: earlier.refsAtStart }, { ...found, refs }, earlier.reflogAtStart),
@@ -2873,20 +2876,31 @@ const latestRunIn = (name        )                     =>
   fs.existsSync(latestPath(name)) ? readWhole(latestPath(name)).toString() : undefined;
 const worktreeEntry = ({ commonDir }      , name        )         => join(commonDir, "worktrees", name);
 
-/** Not cut short, as that could leave half an entry in the Git directory. */
-async function addWorktree(checkout      , name        , head        )                {
+/** Returns the commit that it starts from. It is not cut short, as that could leave half an entry in Git's directory. */
+async function addWorktree(checkout      , name        )                  {
   const repo = { ...checkout, signal: NEVER };
+  const head = stdoutOf("rev-parse", await tryGit(repo, ["rev-parse", "-q", "--verify", "HEAD"]), 1);
   // A worktree cannot start from an unborn HEAD, so it gets an empty commit that no ref points at.
   const nobody = `${NAME} <> 0 +0000`;
-  const empty = ()         => `tree ${objectId(repo, "tree")}\nauthor ${nobody}\ncommitter ${nobody}\n\nEmpty\n`;
-  const commit = head || (await git(repo, ["hash-object", "-w", "-t", "commit", "--stdin"], { input: empty() })).trim();
+  const input = `tree ${objectId(repo, "tree")}\nauthor ${nobody}\ncommitter ${nobody}\n\nEmpty\n`;
+  const commit = (head || (await git(repo, ["hash-object", "-w", "-t", "commit", "--stdin"], { input }))).trim();
   const path = join(stateFolder("worktrees"), name);
   await git(repo, ["worktree", "add", "--quiet", "--force", "--detach", "--no-checkout", path, commit]);
+  return commit;
 }
 
-/** Checks out HEAD, then lays the checkout's uncommitted files and index over it. */
-async function fillWorktree(repo     , checkout      , found        )                {
-  await git(repo, ["read-tree", "--reset", "-u", "HEAD"], { settings: ["checkout.workers=0"] });
+/** Makes a new worktree a copy of the checkout, and derives its survey, but for `nested`, from the checkout's. */
+async function fillWorktree(repo     , checkout     , commit        )                  {
+  const checkOut = (id        )                  =>
+    git(repo, ["reset", "-q", "--hard", id], { settings: ["checkout.workers=0"] });
+  const [found] = await together(survey(checkout), checkOut(commit));
+  if (found.head && found.head !== commit) await checkOut(found.head); // Someone committed meanwhile.
+  await copyUncommitted(repo, checkout, found);
+  const listed = [...found.listed].filter(([path, { code }]) => !found.nested.has(path) || /^[^ ?]/.test(code));
+  return { ...found, head: found.head || commit, headRef: "", listed: new Map(listed), ignored: [] };
+}
+
+async function copyUncommitted(repo     , checkout      , found        )                {
   const wanted = irreplaceableIn(found).filter((path) => !found.nested.has(path));
   const [source, target] = [viewOf(checkout.root, wanted), viewOf(repo.root)];
   await forEachGently(wanted, (path) => target(path) && removeAll(onDisk(repo.root, path)));
@@ -3360,18 +3374,21 @@ async function prepareSite(job     )                {
   // Whatever held the lock until now may have changed Git's configuration.
   const checkout = await repin({ ...order.checkout, signal: stop.signal });
   if (worktree && exists(worktreePath(worktree))) return reopenWorktree(record, worktree, checkout);
-  const repo = worktree ? await makeWorktree(job, worktree, checkout) : checkout;
-  const inPlace = !worktree && run.mode !== READ_ONLY;
-  const [found, refs, tracked] = await together(survey(repo), listRefs(repo), inPlace ? inspectTracked(repo) : null);
-  found.special = [...found.special, ...(tracked?.flagged ?? [])];
-  found.closed = tracked?.closed;
-  if (inPlace && found.listed.size > 0 && !order.request.allowDirty) {
-    const remedy = "Pass allowDirty: true to work on top of them, or isolate: true to work in a copy.";
-    refuse("dirty_workspace", `The checkout has uncommitted changes (${aFewPaths(found.listed.keys())}). ${remedy}`);
-  }
+  const made = worktree ? await makeWorktree(job, worktree, checkout) : undefined;
+  const repo = made?.repo ?? checkout;
+  const [found, refs] = await together(made?.found ?? surveyInPlace(order, checkout), listRefs(repo));
   const saving = saveBaseline(repo, found, runPath(run.runId));
   const [baseline] = await together(saving, beginEvidence(record, repo, found, refs));
   return { repo, baseline };
+}
+
+async function surveyInPlace({ turn, request }       , checkout     )                  {
+  if (turn.mode === READ_ONLY) return survey(checkout);
+  const [found, { flagged, closed }] = await together(survey(checkout), inspectTracked(checkout));
+  if (found.listed.size === 0 || request.allowDirty)
+    return { ...found, special: [...found.special, ...flagged], closed };
+  const remedy = "Pass allowDirty: true to work on top of them, or isolate: true to work in a copy.";
+  refuse("dirty_workspace", `The checkout has uncommitted changes (${aFewPaths(found.listed.keys())}). ${remedy}`);
 }
 
 async function reopenWorktree(record           , name        , checkout     )                {
@@ -3384,28 +3401,32 @@ async function reopenWorktree(record           , name        , checkout     )   
   return { repo, baseline: loadBaseline(runPath(runId)) };
 }
 
-async function makeWorktree(job     , name        , checkout     )               {
+async function makeWorktree(job     , name        , checkout     )                                        {
   const { record, order } = job;
   const { signal } = checkout;
   setActivity(job, "Making the isolated worktree");
-  const found = await survey(checkout);
   record.madeWorktree = true;
   saveJob(job);
-  await withLock(worktreeListLock(checkout), { label: "a new worktree", signal }, async () => {
+  const commit = await withLock(worktreeListLock(checkout), { label: "a new worktree", signal }, async () => {
     await removeWorktree(checkout, name); // What is left of one whose folder was removed by hand.
-    await addWorktree(checkout, name, found.head);
+    return addWorktree(checkout, name);
   });
   const repo = await openRepo(worktreePath(name), checkout);
-  await fillWorktree(repo, checkout, found);
-  if (order.previous?.state === "unapplied")
-    warn(record, "The earlier worktree is gone, so this one lacks its changes.");
+  const found = await fillWorktree(repo, checkout, commit);
   const nested = aFewPaths(found.nested.keys());
+  found.nested.clear();
   if (nested) warn(record, `Submodules and nested repositories are not copied into the worktree: ${nested}.`);
-  if (!order.setup) return repo;
-  const ending = await runShell(job, "setup", order.setup, repo.root);
-  signal.throwIfAborted();
-  if (ending.exitCode === 0) return repin(repo);
-  refuse("setup_failed", `The setup ${describeExit(ending)}, so no worker started: ${ending.tail.slice(-600)}`);
+  if (order.previous?.state === "unapplied") warn(record, "The earlier worktree is gone, and its changes with it.");
+  return order.setup ? runSetup(job, order.setup, repo) : { repo, found };
+}
+
+async function runSetup(job     , line        , fresh     )                                        {
+  const ending = await runShell(job, "setup", line, fresh.root);
+  fresh.signal.throwIfAborted();
+  const how = `${describeExit(ending)}, so no worker started`;
+  if (ending.exitCode !== 0) refuse("setup_failed", `The setup ${how}: ${ending.tail.slice(-600)}`);
+  const repo = await repin(fresh);
+  return { repo, found: await survey(repo, true) };
 }
 
 /** One worker and its evidence. Returns the survey that followed it, unless Git could not give one. */
