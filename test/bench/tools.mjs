@@ -110,14 +110,14 @@ async function terminalDiscard(scope, bridge, repo, floors, rounds) {
 }
 
 /** Returns the medians of the in-place tools, for the figures on growth. */
-export async function tools(scope, repo, { title, rounds, goals = {} }, { only }) {
+export async function tools(scope, repo, { title, rounds, worktreeRounds = rounds >> 1, goals = {} }, { only }) {
   const home = makeHome(scope, CONFIG);
   const [bridge, floors] = [startBridge(scope, { home }), floorsOf(repo, home)];
-  const few = Math.max(3, rounds >> 2);
+
   heading(title);
   const ms = only && only !== "in-place" ? undefined : await inPlace(bridge, repo, floors, rounds, goals);
   if (!only || only === "terminal") await commands(scope, home, repo, floors, rounds);
-  if (!only || only === "isolated") await isolated(bridge, repo, floors, few, goals);
-  if (!only) await terminalDiscard(scope, bridge, repo, floors, few);
+  if (!only || only === "isolated") await isolated(bridge, repo, floors, worktreeRounds, goals);
+  if (!only) await terminalDiscard(scope, bridge, repo, floors, 3);
   return ms;
 }
