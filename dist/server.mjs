@@ -2779,7 +2779,9 @@ async function beginEvidence(
 
 /** Adds what changed since the baseline to the run's evidence. `changed` says whether any file did. */
 async function measure(record           , site      )                                               {
-  const [{ run }, { baseline }, repo] = [record, site, await repin(site.repo)];
+  const { run } = record;
+  const { baseline } = site;
+  const repo = await repin(site.repo);
   const store = storeOf(record, repo);
   const earlier = loadEvidence(run.runId);
   const [found, refs] = await together(survey(repo, record.worktree !== undefined), listRefs(repo));
@@ -2831,8 +2833,7 @@ function discloseGaps(record           , unsaved          , hidden        , gone
 function discloseSurprises(record           , changed         )       {
   const { mode, commits } = record.run;
   const stash = record.worktree && commits?.refsChanged.find(({ ref, before }) => ref === "refs/stash" && before);
-  if (stash)
-    warn(record, `The stash, which a worktree shares with the checkout, changed. Its top was ${stash.before}.`);
+  if (stash) warn(record, `The stash, which the checkout shares, changed. Its top was ${stash.before}.`);
   if (changed && mode === READ_ONLY) warn(record, "Files changed during this read-only run, perhaps by someone else.");
 }
 
@@ -2876,7 +2877,7 @@ const latestRunIn = (name        )                     =>
   fs.existsSync(latestPath(name)) ? readWhole(latestPath(name)).toString() : undefined;
 const worktreeEntry = ({ commonDir }      , name        )         => join(commonDir, "worktrees", name);
 
-/** Returns the commit that it starts from. It is not cut short, as that could leave half an entry in Git's directory. */
+/** Returns the commit that it starts from. It is never cut short, which could leave half an entry in Git. */
 async function addWorktree(checkout      , name        )                  {
   const repo = { ...checkout, signal: NEVER };
   const head = stdoutOf("rev-parse", await tryGit(repo, ["rev-parse", "-q", "--verify", "HEAD"]), 1);
@@ -2939,6 +2940,7 @@ function includedIn({ includes }           )              {
   return earlier ? [earlier, ...includedIn(earlier)] : [];
 }
 
+/** Its folders are given, not asked of Git, so that no setting can point it at the checkout. */
 const openWorktree = (checkout     , name        )               =>
   repin({ ...checkout, root: fs.realpathSync.native(worktreePath(name)), gitDir: worktreeEntry(checkout, name) });
 
@@ -3345,8 +3347,7 @@ async function runRounds(job     )                {
     const repairing = !check.passed && resumable && round <= (order.request.repairs ?? 0);
     if (repairing || record.worktree) site.baseline = await absorbCheck(job, site, found);
     if (!record.worktree) await noteCheckedFiles(site.repo, record.run.runId);
-    if (!check.passed && !resumable && order.request.repairs)
-      warn(record, "No repair was tried, for want of a session.");
+    if (!check.passed && !resumable && order.request.repairs) warn(record, "With no session, no repair was tried.");
     if (check.passed) return;
     stop.signal.throwIfAborted();
     if (!repairing) refuse("check_failed", `The check failed after ${plural(round, "round")}. See check.outputTail.`);
@@ -3411,7 +3412,7 @@ async function makeWorktree(job     , name        , checkout     )              
     await removeWorktree(checkout, name); // What is left of one whose folder was removed by hand.
     return addWorktree(checkout, name);
   });
-  const repo = await openRepo(worktreePath(name), checkout);
+  const repo = await openWorktree(checkout, name);
   const found = await fillWorktree(repo, checkout, commit);
   const nested = aFewPaths(found.nested.keys());
   found.nested.clear();
@@ -3858,7 +3859,6 @@ const LOCK_WAIT_MS = 20_000;
 
 
 
-
 /** A decision does not queue behind a whole run: it gives up as `busy`, naming the holder. */
 function withLockSoon   (lock      , label        , caller             , work                  )             {
   const busy = new Failure("busy", "The lock is held. Call again later.");
@@ -3921,7 +3921,7 @@ async function transfer(record           , checkout     , undoing         )     
     invalid(`The run's changes are not in that checkout, but in ${home}. Leave workspacePath out.`);
   }
   checkout.signal.throwIfAborted();
-  const rescued = undoing && (await rescueOnlyCopies(record, store, changes, steps));
+  const rescued = undoing && !record.worktree && (await rescueOnlyCopies(record, store, changes, steps));
   await carryOut(record, store, evidence, { undoing, steps, move: gitMoved && !obstacle ? move : undefined });
   const left = aFewPaths(pathsOf(leftOut(evidence.changes)));
   const warnings = [
@@ -3937,7 +3937,7 @@ async function transfer(record           , checkout     , undoing         )     
 async function rescueOnlyCopies(record           , store       , changes          , steps          )                  {
   const { runId } = record.run;
   const isOlderThanRun = (path      )          => (lstat(store.repo.root, path)?.birthtimeMs || NaN) < record.createdAt;
-  const old = record.worktree ? [] : steps.filter(({ path, after }) => !after && isOlderThanRun(path));
+  const old = steps.filter(({ path, after }) => !after && isOlderThanRun(path));
   const index = old.length > 0 ? readStored(runPath(runId, "patch.json"), PATCH_INDEX, 500 * MIB) : [];
   const renamed = new Set(index.flatMap(({ path, from }) => (from ? path : [])));
   const restored = new Set(steps.map(({ after }) => after?.id));
@@ -4003,8 +4003,7 @@ async function releaseWorktree(
 function discardRun({ runId, force }          , signal             )                  {
   return withDecision(runId, signal, async (record) => {
     const { worktree, checkout, state } = record;
-    if (!worktree)
-      refuse("unsupported", `Run ${runId} was not isolated, so it has no worktree. undo_run takes it out.`);
+    if (!worktree) refuse("unsupported", `Run ${runId} was not isolated, so it has no worktree. See undo_run.`);
     const kept = await releaseWorktree(record, worktree, { ...checkout, signal }, force);
     if (kept) refuse("conflict", kept, { runId, state, files: [] });
     if (state === "unapplied") record.state = "discarded";
