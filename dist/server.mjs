@@ -1695,8 +1695,8 @@ const SNAPSHOT = having({
 });
 
 /** `refresh` lets Git update the index, which spares later surveys from rereading files. Only a worktree's is ours. */
-async function survey(repo     , refresh = false)                  {
-  const flags = "--porcelain=v2 -z --branch --no-ahead-behind --no-renames -uall --ignored=matching".split(" ");
+async function survey(repo     , { refresh = false, ignored = "matching" } = {})                  {
+  const flags = `--porcelain=v2 -z --branch --no-ahead-behind --no-renames -uall --ignored=${ignored}`.split(" ");
   // Left to itself, Git would look inside each submodule under that submodule's own configuration.
   const status = git(repo, ["status", ...flags, "--ignore-submodules=dirty"], {
     env: { GIT_OPTIONAL_LOCKS: refresh ? "1" : "0" },
@@ -2638,7 +2638,7 @@ const LONGEST_LOG = 16 * MIB;
 const HALF_A_LOG = LONGEST_LOG / 2 - 100;
 /** Once the log is full, its end goes round in `ring`, whose oldest byte is at `cursor`, and is stored now and then. */
 
-let collectGarbage                                       ;
+let collectGarbage                                        ;
 
 function appendToLog(log     , bytes        )       {
   if (log.size + bytes.length > LONGEST_LOG) log.ring ??= readRange(log.path, -HALF_A_LOG).bytes;
@@ -2650,14 +2650,15 @@ function appendToLog(log     , bytes        )       {
   }
   log.size += bytes.length;
   if (Date.now() - (log.settledAt ?? 0) > 2000) settleLog(log);
-  if (log.size % (4 * MIB) < bytes.length) freeChunks();
+  if (log.size % (2 * MIB) < bytes.length) freeChunks(log.size % (32 * MIB) < bytes.length);
 }
 
 /** In a flood of output, V8 would let tens of megabytes of spent chunks pile up, and grow its heap as well. */
-function freeChunks()       {
+function freeChunks(thoroughly         )       {
   if (!collectGarbage) require("node:v8").setFlagsFromString("--expose-gc --semi-space-growth-factor=1");
   collectGarbage ??= require("node:vm").runInNewContext("gc");
-  collectGarbage?.({ type: "minor" });
+  if (thoroughly) collectGarbage?.();
+  else collectGarbage?.({ type: "minor" });
 }
 
 function settleLog(log     )       {
@@ -2784,7 +2785,7 @@ async function measure(record           , site      )                           
   const repo = await repin(site.repo);
   const store = storeOf(record, repo);
   const earlier = loadEvidence(run.runId);
-  const [found, refs] = await together(survey(repo, record.worktree !== undefined), listRefs(repo));
+  const [found, refs] = await together(survey(repo, { refresh: record.worktree !== undefined }), listRefs(repo));
   const [latest, commits, snapshot] = await together(
     compare(store, baseline, found),
     findCommits(repo, { ...earlier.start, refs: earlier.refsAtStart }, { ...found, refs }, earlier.reflogAtStart),
@@ -2892,13 +2893,14 @@ async function addWorktree(checkout      , name        )                  {
 
 /** Makes a new worktree a copy of the checkout, and derives its survey, but for `nested`, from the checkout's. */
 async function fillWorktree(repo     , checkout     , commit        )                  {
+  // Writing files waits on the disk, so more workers than cores pay off.
   const checkOut = (id        )                  =>
-    git(repo, ["reset", "-q", "--hard", id], { settings: ["checkout.workers=0"] });
-  const [found] = await together(survey(checkout), checkOut(commit));
+    git(repo, ["reset", "-q", "--hard", id], { settings: ["checkout.workers=8"] });
+  const [found] = await together(survey(checkout, { ignored: "no" }), checkOut(commit));
   if (found.head && found.head !== commit) await checkOut(found.head); // Someone committed meanwhile.
   await copyUncommitted(repo, checkout, found);
   const listed = [...found.listed].filter(([path, { code }]) => !found.nested.has(path) || /^[^ ?]/.test(code));
-  return { ...found, head: found.head || commit, headRef: "", listed: new Map(listed), ignored: [] };
+  return { ...found, head: found.head || commit, headRef: "", listed: new Map(listed) };
 }
 
 async function copyUncommitted(repo     , checkout      , found        )                {
@@ -3427,7 +3429,7 @@ async function runSetup(job     , line        , fresh     )                     
   const how = `${describeExit(ending)}, so no worker started`;
   if (ending.exitCode !== 0) refuse("setup_failed", `The setup ${how}: ${ending.tail.slice(-600)}`);
   const repo = await repin(fresh);
-  return { repo, found: await survey(repo, true) };
+  return { repo, found: await survey(repo, { refresh: true }) };
 }
 
 /** One worker and its evidence. Returns the survey that followed it, unless Git could not give one. */
@@ -4069,7 +4071,7 @@ const TOOLS = [
       const late = new Failure("git_failed", `Git took over ${STATUS_MS / 1000} s. A filter or a disk may be hanging.`);
       return withDeadline(call.signal, STATUS_MS, late, async (signal) => {
         const repo = await openRepo(workspacePath, { signal });
-        const describing = survey(repo).then((found) => describeSurvey(repo, found));
+        const describing = survey(repo, { ignored: "no" }).then((found) => describeSurvey(repo, found));
         const [snapshot, runs] = await together(describing, listRuns(repo.root, signal));
         return { ok: true, worktreeRoot: repo.root, git: snapshot, liveCount: runs.filter(isUnderWay).length, runs };
       });
