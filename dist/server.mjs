@@ -3587,6 +3587,7 @@ function createRecord(
     state: request.isolate ? "unapplied" : "applied",
     title: oneLine(turn.task, 80),
     createdAt,
+    activity: { text: "Starting", at: createdAt },
     owner,
     workspacePath: turn.cwd,
     checkout,
@@ -3641,7 +3642,6 @@ async function queueUp(job     , releases                )                {
     if (record.activity?.text !== oneLine(`Queued behind ${holder}`)) setActivity(job, `Queued behind ${holder}`);
   };
   const claim = { label: `run ${record.run.runId}`, signal: stop.signal, tell };
-  setActivity(job, "Starting");
   if (resume) releases.push(await takeLock(stateLock(`session-${sessionKey(backend, session ?? cwd)}`), claim));
   if (record.worktree) releases.push(await takeLock(runLock(record.worktree), claim));
   else if (mode !== READ_ONLY) releases.push(await takeLock(lockOf(order.checkout), claim));
