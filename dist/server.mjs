@@ -2155,8 +2155,15 @@ async function diffChanges(store       , changes          , scratch        )    
   const [tree] = await together(writing, setIndex(repo, entries("after"), now));
   const quoting = `core.quotePath=${!pathsOf(changes).every(isUtf8)}`;
   const options = { ...now, settings: [...(now.settings ?? []), quoting, "diff.suppressBlankEmpty=false"] };
+  // `git apply` refuses a patch in which a link is renamed and a folder takes its place.
+  const wasLink = within(pathsOf(changes.filter(({ before }) => before?.kind === "link")));
+  const renames = changes.some(({ path }) => wasLink(parentOf(path))) ? "--no-renames" : "-M";
   const diff = (...flags          )                  =>
-    git(repo, ["diff-index", "--cached", "-M", "--no-ext-diff", "--no-textconv", ...flags, tree.trim(), "--"], options);
+    git(
+      repo,
+      ["diff-index", "--cached", renames, "--no-ext-diff", "--no-textconv", ...flags, tree.trim(), "--"],
+      options,
+    );
   const [counts] = await together(diff("--numstat", "-z"), diff("--binary", `--output=${join(scratch, "patch")}`));
   rename(join(scratch, "patch"), join(folder, "patch"));
   return counts;

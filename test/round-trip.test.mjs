@@ -109,9 +109,7 @@ async function roundTrip(t, seed) {
   const patched = (files) => mapFiles(files, (file, path) => asGitSees(file, isRaw(path) ? "false" : autocrlf));
   const omitted = unseen.filter((path) => !reported.includes(path));
   const patch = await bridge.read(run.runId, "patch");
-  // `git apply` refuses even Git's own patch for a link that moves below its old name.
-  const sinksLink = run.changes.files.some(({ from, path }) => before.files[from]?.link && path.startsWith(`${from}/`));
-  if (!sinksLink) assertPatchLeads(t, patch, patched(before.files), patched(without(after.files, omitted)));
+  assertPatchLeads(t, patch, patched(before.files), patched(without(after.files, omitted)));
 
   assertOk(await undo());
   assertBackAt(before, "undo");
@@ -129,3 +127,5 @@ async function roundTrip(t, seed) {
 for (let seed = FIRST_SEED; seed < FIRST_SEED + CASES; seed++) {
   test(`the patch, undo, apply and isolation agree with the files (seed ${seed})`, (t) => roundTrip(t, seed));
 }
+
+test("the patch applies when a link is renamed and a folder takes its place", (t) => roundTrip(t, 820));
