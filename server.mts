@@ -7,7 +7,7 @@
  *   Backends     Configuration, Invocation, Output events
  *   Processes    Programs, Windows scripts, Spawning, Ownership, Teardown, Leaders, Containment: nothing survives
  *   Git          Checkout files, Git calls, Surveys, Baselines, Changes, Patches, Commits: the patch is exact
- *   Restoring    Restoring files, Restoring Git: no work is lost
+ *   Restoring    Positions, Restoring files, Restoring Git: no work is lost
  *   Runs         Records, Logs, Retention, Evidence, Worktrees, Locks, Recovery, Orders, Turns, Rounds, Lifecycle
  *   Interface    Results, Pages, Decisions, Tools, MCP, JSON-RPC, Terminal output, Terminal commands, Main
  *
@@ -31,7 +31,7 @@
  *   - in the Git directory, lock tickets; and for an isolated run, Git's entry for the worktree and at most an empty
  *     commit and an empty blob;
  *   - only in the two Restoring sections: the checkout's files (by way of a staging folder in it), index, objects,
- *     HEAD, branches and reflogs, and the files of an unfinished merge or rebase.
+ *     HEAD, branches and reflogs, and Git's notes of an unfinished merge, pick or rebase.
  * IT OPENS no network connection. A worker does, and a filter such as Git LFS may, as it may write to its own store.
  */
 import type { ChildProcess, SpawnOptions } from "node:child_process";
@@ -1439,7 +1439,7 @@ async function forgetTree(tree: Tree, survivors: number[], note: string): Promis
 const LARGEST_FILE = 100 * MIB;
 /** A path in a checkout, one character a byte, so that every name survives. `showPath` makes it readable. */
 type Path = string;
-/** A file that is too large or unreadable is "unsaved". `signature` changes whenever the file does. */
+/** A file that is too large, unreadable or unsafely named is "unsaved". `signature` changes whenever the file does. */
 type FileInfo = { kind: "file" | "link" | "unsaved"; permissions: number; signature: string };
 type FileContent = FileInfo & { bytes: Buffer };
 type View = (path: Path) => Stats | undefined;
@@ -1464,7 +1464,7 @@ const foldCase = (path: Path): string => fromBytes(path).toLowerCase();
 const namesIn = (root: string, path: Path): Path[] => fs.readdirSync(onDisk(root, path), "latin1");
 const signatureOf = (stats?: Stats): string =>
   stats ? [stats.ino, stats.mode, stats.size, stats.mtimeMs, stats.ctimeMs].join() : "";
-/** A path in a damaged record could point anywhere. */
+/** A path in a damaged record could point anywhere, and on another disk a worker's `.GIT` may be `.git`. */
 const isSafePath = (path: Path): boolean =>
   !path.includes("\0") && !path.split(WINDOWS ? /[\\/:]/ : "/").some((name) => /^(\.?\.?|\.git)$/i.test(name));
 
@@ -1505,11 +1505,15 @@ function viewOf(root: string, among: Path[] = []): View {
 function readPath(root: string, path: Path, stats: Stats | undefined): FileContent | null {
   if (!stats?.isFile() && !stats?.isSymbolicLink()) return null;
   const place = onDisk(root, path);
-  const signature = signatureOf(stats);
-  if (!stats.isFile()) return { kind: "link", permissions: 0, signature, bytes: fs.readlinkSync(place, "buffer") };
-  const bytes = stats.size > LARGEST_FILE ? undefined : attempt(() => readWhole(place, LARGEST_FILE));
-  const permissions = stats.mode & 0o777;
-  return { kind: bytes ? "file" : "unsaved", permissions, signature, bytes: bytes ?? Buffer.alloc(0) };
+  const [kind, permissions] = stats.isFile() ? (["file", stats.mode & 0o777] as const) : (["link", 0] as const);
+  const read = (): Buffer => (kind === "file" ? readWhole(place, LARGEST_FILE) : fs.readlinkSync(place, "buffer"));
+  const bytes = stats.size <= LARGEST_FILE && isSafePath(path) ? attempt(read) : undefined;
+  return {
+    kind: bytes ? kind : "unsaved",
+    permissions,
+    signature: signatureOf(stats),
+    bytes: bytes ?? Buffer.alloc(0),
+  };
 }
 
 /** Fails if anything is already there. */
@@ -1543,7 +1547,7 @@ type GitOptions = { input?: Input; env?: Env; settings?: string[] };
 /** A path's index entries, each "mode id stage": none, one, or the several of an unfinished merge. */
 type Stages = string[];
 
-const GIT_SETTINGS = `core.hooksPath=${WINDOWS ? "NUL" : "/dev/null"} core.fsmonitor=false core.safecrlf=false
+const GIT_SETTINGS = `core.hooksPath=${WINDOWS ? "NUL" : "/dev/null"} core.fsmonitor= core.safecrlf=false
   core.useReplaceRefs=false gc.auto=0 maintenance.auto=false submodule.recurse=false log.showSignature=false`;
 /** With no protocol allowed, a partial clone cannot fetch, and so cannot run a transport command. */
 const GIT_ENV = { GIT_ALLOW_PROTOCOL: "none", GIT_OPTIONAL_LOCKS: "0", GIT_LITERAL_PATHSPECS: "1", LC_ALL: "C" };
@@ -2226,13 +2230,15 @@ const MAKES_A_COMMIT = [
   /^(merge|pull)\b.*: Merge made by/,
 ];
 
-const listRefs = (repo: Git): Promise<string> => git(repo, ["for-each-ref", "--format=%(refname) %(objectname)"]);
+const usesReftable = ({ commonDir }: Repo): boolean => exists(join(commonDir, "reftable"));
+const listRefs = (repo: Git, ...selection: string[]): Promise<string> =>
+  git(repo, ["for-each-ref", "--format=%(refname) %(objectname)", ...selection]);
 const parseRefs = (refs: string): Map<string, string> =>
   new Map(records(fromBytes(refs), "\n").map((line) => line.split(" ") as [string, string]));
 
 /** About the last `entries` of HEAD's reflog, oldest first, each as "old new ...<tab>message". */
 async function readReflog(repo: Git, entries: number): Promise<string> {
-  if (!exists(join(repo.commonDir, "reftable"))) {
+  if (!usesReftable(repo)) {
     return attempt(() => readRange(join(repo.gitDir, "logs", "HEAD"), -512 * entries).bytes.toString("latin1")) ?? "";
   }
   const args = ["log", "-g", `-${entries}`, "--date=raw", "--format=- %H %gd%x09%gs", "HEAD", "--"];
@@ -2266,6 +2272,49 @@ async function findCommits(
   const reachable = [...listing.matchAll(/^(\w+) (.*)/gm)];
   const created = reachable.flatMap(([, id, subject]) => (made.has(id) ? { id, subject: fromBytes(subject) } : []));
   return { refsChanged, created, createdCount: created.length, otherCount: reachable.length - created.length };
+}
+
+// ==== Positions ====
+// A position holds all of Git's state that undo takes back, so two that are equal mean that nobody has moved it.
+
+const POSITION = having({
+  head: TEXT,
+  headRef: TEXT,
+  /** The branches that HEAD was on at the run's two ends; "" where one does not exist. */
+  tips: mapOf(TEXT),
+  /** A digest of how the index differs from HEAD. */
+  staged: TEXT,
+  /** The files and refs by which Git knows of an unfinished merge, pick or rebase. */
+  pending: mapOf(TEXT),
+});
+type Position = TypeOf<typeof POSITION>;
+
+const PENDING = /^(MERGE_(HEAD|MODE|MSG)|(CHERRY_PICK|REVERT|REBASE)_HEAD|rebase-merge|rebase-apply|sequencer)(\/|$)/;
+/** Those of them that a reftable holds in place of a file. */
+const pendingRefsOf = (repo: Repo): string[] =>
+  usesReftable(repo) ? ["CHERRY_PICK_HEAD", "REVERT_HEAD", "REBASE_HEAD"] : [];
+const samePosition = (a: Position, b: Position): boolean => require("node:util").isDeepStrictEqual(a, b);
+
+function tipsOf(branches: string[], refs: string): Env {
+  const tipOf = (branch: string): string => parseRefs(refs).get(branch) ?? "";
+  return Object.fromEntries(branches.filter(Boolean).map((branch) => [branch, tipOf(branch)]));
+}
+
+async function readPending(repo: Git): Promise<Env> {
+  const { gitDir } = repo;
+  const readAll = (path: Path): [Path, string][] => {
+    const stats = lstat(gitDir, path);
+    if (stats?.isDirectory()) return namesIn(gitDir, path).flatMap((name) => readAll(`${path}/${name}`));
+    return [[path, readPath(gitDir, path, stats)?.bytes.toString("latin1") ?? ""]];
+  };
+  const files = listFolder(gitDir).flatMap((name) => (PENDING.test(name) ? readAll(name) : []));
+  const refs = usesReftable(repo) ? await listRefs(repo, "--include-root-refs", ...pendingRefsOf(repo)) : "";
+  return Object.fromEntries([...files, ...parseRefs(refs)]);
+}
+
+async function positionOf(repo: Git, found: Survey, tips: Env = {}): Promise<Position> {
+  const staged = stagedIn(found).length > 0 ? digest(JSON.stringify(stagedIn(found))) : "";
+  return { head: found.head, headRef: found.headRef, tips, staged, pending: await readPending(repo) };
 }
 
 // ==== Restoring files ====
@@ -2406,42 +2455,9 @@ function placeFile(root: string, path: Path, staged: string): void {
 // HEAD, its branches and the index move only from exactly where a run, or the last undo, left them. Each step can be
 // repeated, and what it would leave unreachable is packed into the run's store first.
 
-const POSITION = having({
-  head: TEXT,
-  headRef: TEXT,
-  /** The branches that HEAD was on at the run's two ends; "" where one does not exist. */
-  tips: mapOf(TEXT),
-  /** A digest of how the index differs from HEAD. */
-  staged: TEXT,
-  /** The files by which Git knows of an unfinished merge, pick or rebase. */
-  pending: mapOf(TEXT),
-});
-type Position = TypeOf<typeof POSITION>;
 type Move = { from: Position; to: Position; changes: Change[] };
 
-const PENDING = /^(MERGE_(HEAD|MODE|MSG)|(CHERRY_PICK|REVERT|REBASE)_HEAD|rebase-merge|rebase-apply|sequencer)(\/|$)/;
-const samePosition = (a: Position, b: Position): boolean => require("node:util").isDeepStrictEqual(a, b);
-
 const reverseMove = ({ from, to, changes }: Move): Move => ({ from: to, to: from, changes: changes.map(reverse) });
-
-function tipsOf(branches: string[], refs: string): Env {
-  const tipOf = (branch: string): string => parseRefs(refs).get(branch) ?? "";
-  return Object.fromEntries(branches.filter(Boolean).map((branch) => [branch, tipOf(branch)]));
-}
-
-function positionOf({ gitDir }: Repo, found: Survey, tips: Env = {}): Position {
-  const filesAt = (path: Path): Path[] =>
-    lstat(gitDir, path)?.isDirectory() ? namesIn(gitDir, path).flatMap((name) => filesAt(`${path}/${name}`)) : [path];
-  const files = listFolder(gitDir)
-    .filter((name) => PENDING.test(name))
-    .flatMap(filesAt);
-  const pending = files.map((path) => [
-    path,
-    readPath(gitDir, path, lstat(gitDir, path))?.bytes.toString("latin1") ?? "",
-  ]);
-  const staged = stagedIn(found).length > 0 ? digest(JSON.stringify(stagedIn(found))) : "";
-  return { head: found.head, headRef: found.headRef, tips, staged, pending: Object.fromEntries(pending) };
-}
 
 /** As revisions for Git: the commits that a move leaves behind. */
 function commitsLeftBy({ from, to }: Move): string[] {
@@ -2453,7 +2469,7 @@ function commitsLeftBy({ from, to }: Move): string[] {
 async function prepareMove(store: Store, move: Move, undoing: boolean, resuming: boolean): Promise<string | undefined> {
   const { repo } = store;
   const [found, refs] = await together(survey(repo), listRefs(repo));
-  const now = positionOf(repo, found, tipsOf(Object.keys(move.from.tips), refs));
+  const now = await positionOf(repo, found, tipsOf(Object.keys(move.from.tips), refs));
   if (!samePosition(now, move.from) && !(resuming && isHalfway(now, move))) return "they have changed since";
   const worktrees = move.to.headRef === now.headRef ? "" : await git(repo, ["worktree", "list", "--porcelain"]);
   if (fromBytes(worktrees).includes(`\nbranch ${move.to.headRef}\n`)) return "that branch is now in another worktree";
@@ -2495,10 +2511,8 @@ async function moveGit({ repo, folder }: Store, { from, to, changes }: Move): Pr
   for (const name of listFolder(join(folder, "pack")).filter((file) => file.endsWith(".pack"))) {
     await git(repo, ["unpack-objects", "-q"], { input: fs.createReadStream(join(folder, "pack", name)) });
   }
-  await moveIndex(
-    repo,
-    changes.flatMap(({ path, index }) => (index ? [[path, index.after]] : [])),
-  );
+  const entries = changes.flatMap(({ path, index }): [Path, Stages][] => (index ? [[path, index.after]] : []));
+  await moveIndex(repo, entries);
   const logged = (command: string, ...args: string[]): Promise<string> =>
     git(repo, [command, "-m", `${NAME}: restore ${basename(folder)}`, ...args]);
   const moved = Object.entries(to.tips).filter(([branch, tip]) => tip !== from.tips[branch]);
@@ -2506,11 +2520,19 @@ async function moveGit({ repo, folder }: Store, { from, to, changes }: Move): Pr
   if (!to.headRef) await logged("update-ref", "--no-deref", "--", "HEAD", to.head);
   else if (to.headRef !== from.headRef) await logged("symbolic-ref", "--", "HEAD", to.headRef);
   for (const [branch, tip] of moved) if (!tip) await logged("update-ref", "-d", "--", branch);
-  const isPending = (path: Path): boolean => PENDING.test(path) && isSafePath(path);
-  for (const path of Object.keys(from.pending).filter(isPending)) removeAll(join(repo.gitDir, path.split("/")[0]));
-  for (const path of Object.keys(to.pending).filter(isPending)) {
+  await movePending(repo, from.pending, to.pending);
+}
+
+async function movePending(repo: Git, from: Env, to: Env): Promise<void> {
+  const refs = pendingRefsOf(repo);
+  const isFile = (path: Path): boolean => PENDING.test(path) && isSafePath(path) && !refs.includes(path);
+  for (const path of Object.keys(from).filter(isFile)) removeAll(join(repo.gitDir, path.split("/")[0]));
+  for (const path of Object.keys(to).filter(isFile)) {
     makeFolder(onDisk(repo.gitDir, parentOf(path)));
-    fs.writeFileSync(onDisk(repo.gitDir, path), to.pending[path], "latin1");
+    fs.writeFileSync(onDisk(repo.gitDir, path), to[path], "latin1");
+  }
+  for (const ref of refs.filter((name) => from[name] !== to[name])) {
+    await git(repo, ["update-ref", ...(to[ref] ? ["--", ref, to[ref]] : ["-d", "--", ref])]);
   }
 }
 
@@ -2780,7 +2802,7 @@ async function beginEvidence(
   const keeping = keepObjects(storeOf(record, repo), [], staged);
   const [snapshot, reflogAtStart] = await together(describeSurvey(repo, found), readReflog(repo, 1), keeping);
   const { changes = [], hidden = [], generated } = earlier ?? {};
-  const start = positionOf(repo, found);
+  const start = await positionOf(repo, found);
   saveEvidence(run.runId, { changes, hidden, generated, start, end: start, refsAtStart: refs, reflogAtStart });
   run.gitBefore = snapshot;
 }
@@ -2802,7 +2824,7 @@ async function measure(record: RunRecord, site: Site): Promise<{ found: Survey; 
   for (const change of latest.changes) if (generated.has(change.path)) change.before = null;
   const branches = commits ? [earlier.start.headRef, found.headRef] : [];
   const start = { ...earlier.start, tips: tipsOf(branches, earlier.refsAtStart) };
-  const end = positionOf(repo, found, tipsOf(branches, refs));
+  const end = await positionOf(repo, found, tipsOf(branches, refs));
   const [changes, hidden] = [compose(earlier.changes, latest.changes), unique([...earlier.hidden, ...latest.hidden])];
   const isNews = latest.changes.length + latest.hidden.length > 0 || !samePosition(end, earlier.end);
   if (isNews) saveEvidence(run.runId, { ...earlier, changes, hidden, start, end });
@@ -2830,7 +2852,10 @@ function discloseGaps(record: RunRecord, unsaved: Change[], hidden: Path[], gone
   const ofKind = (kind: string): Path[] =>
     pathsOf(unsaved.filter(({ before, after }) => before?.kind === kind || after?.kind === kind));
   const gaps: [Path[], string][] = [
-    [ofKind("unsaved"), "Over 100 MiB or unreadable, so not saved; the patch, apply and undo leave out"],
+    [
+      ofKind("unsaved"),
+      "Over 100 MiB, unreadable or named as Git forbids, so not saved; the patch, apply and undo leave out",
+    ],
     [ofKind("repository"), "A submodule or nested repository changed; the patch, apply and undo leave out"],
     [hidden, "Ignored before the run and visible to Git now, so not counted as changes"],
     [gone, "Ignored files were moved or removed, and undo cannot restore them"],
@@ -2966,7 +2991,7 @@ async function findOtherWork(record: RunRecord, name: string, checkout: Git): Pr
   const ignored = [...evidence.hidden, ...later.hidden, ...found.ignored.filter((path) => !known(path))];
   const held = Object.entries({
     "edits made after the run": pathsOf(later.changes.filter(changesFile)),
-    "large files or nested repositories": pathsOf(leftOut(evidence.changes).filter(({ after }) => after)),
+    "unsaved files or nested repositories": pathsOf(leftOut(evidence.changes).filter(({ after }) => after)),
     "ignored files": unique(ignored).filter((path) => lstat(repo.root, path)),
   }).flatMap(([what, names]) => (names.length > 0 ? `${what} (${aFewPaths(names)})` : []));
   return held.length > 0 ? `it holds ${held.join(" and ")}` : undefined;
@@ -3935,7 +3960,7 @@ async function transfer(record: RunRecord, checkout: Git, undoing: boolean): Pro
   const left = aFewPaths(pathsOf(leftOut(evidence.changes)));
   const warnings = [
     obstacle && `Only files changed. The branch, HEAD and the index stay as they are, because ${obstacle}.`,
-    left && `Cannot restore large files, submodules or nested repositories, so these were left: ${left}.`,
+    left && `Cannot restore unsaved files, submodules or nested repositories, so these were left: ${left}.`,
     rescued &&
       `Undo cannot put these back where they were, so they are in ${rescuePath(record.run.runId)}: ${rescued}.`,
   ];

@@ -15,6 +15,8 @@ import {
   liveRun,
   modeOf,
   POSIX,
+  REFTABLE,
+  sinceGit,
   stateOf,
 } from "./support/checkout.mjs";
 import { makeFolder, makeRepo } from "./support/repo.mjs";
@@ -439,7 +441,8 @@ test("undoing a commit leaves the files outside a sparse checkout outside it", a
   repo.write("out/b.txt", "side\n");
   repo.commit();
   repo.git("checkout", "-q", "main");
-  repo.git("sparse-checkout", "set", "--cone", "in");
+  repo.git("sparse-checkout", "init", "--cone");
+  repo.git("sparse-checkout", "set", "in");
   const before = stateOf(repo);
   const { undo } = await finishedRun(t, repo, [{ git: ["merge", "-q", "side"] }]);
 
@@ -448,23 +451,30 @@ test("undoing a commit leaves the files outside a sparse checkout outside it", a
   assert.deepEqual(stateOf(repo), before);
 });
 
-for (const command of ["merge", "cherry-pick", "rebase"]) {
-  test(`undo ends a ${command} that the worker left unfinished, or says that it is still under way`, async (t) => {
-    const repo = makeRepo(t);
-    for (const branch of ["side", "work"]) {
-      repo.git("checkout", "-q", "-b", branch, "main");
-      repo.write("base.txt", `${branch}\n`);
-      repo.commit();
-    }
-    const before = repo.git("status");
-    const js = `import { spawnSync } from "node:child_process"; spawnSync("git", ["${command}", "side"]);`;
-    const { undo } = await finishedRun(t, repo, [{ js }]);
+for (const [storage, options, needed] of [
+  ["files", {}, {}],
+  ["a reftable", REFTABLE, sinceGit("2.45")],
+]) {
+  for (const command of ["merge", "cherry-pick", "revert", "rebase"]) {
+    test(`undo ends an unfinished ${command} and apply resumes it, with refs in ${storage}`, needed, async (t) => {
+      const repo = makeRepo(t, undefined, options);
+      for (const branch of ["side", "work"]) {
+        repo.git("checkout", "-q", "-b", branch, "main");
+        repo.write("base.txt", `${branch}\n`);
+        repo.commit();
+      }
+      const before = repo.git("status");
+      const js = `import { spawnSync } from "node:child_process"; spawnSync("git", ["${command}", "side"]);`;
+      const { undo, apply } = await finishedRun(t, repo, [{ js }]);
+      const after = repo.git("status");
+      assert.match(after, RegExp(`git ${command} --abort`));
 
-    const { warnings } = assertOk(await undo());
-
-    assert.equal(repo.read("base.txt"), "work\n");
-    if (!warnings.join("\n").includes(command)) assert.equal(repo.git("status"), before);
-  });
+      assertOk(await undo());
+      assert.equal(repo.git("status"), before);
+      assertOk(await apply());
+      assert.equal(repo.git("status"), after);
+    });
+  }
 }
 
 test("undo changes nothing while Git holds the index, and works afterwards", async (t) => {

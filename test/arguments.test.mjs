@@ -4,6 +4,7 @@ import * as fs from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
 import { startBridge } from "./support/bridge.mjs";
+import { sinceGit } from "./support/checkout.mjs";
 import { assertFailure, contents, makeRecorder, storedRuns } from "./support/checks.mjs";
 import { makeFolder, makeRepo } from "./support/repo.mjs";
 
@@ -136,7 +137,7 @@ test("a mistyped folder, a file, a plain folder and a bare repository are refuse
   assert.deepEqual(contents(plain), {});
 });
 
-test("a repository that Git finds unsafely owned is refused with Git's remedy", async (t) => {
+test("a repository that Git finds unsafely owned is refused with Git's remedy", sinceGit("2.35.2"), async (t) => {
   if (process.getuid?.() !== 0) return t.skip("only root can give a folder away");
   const { repo, refuse } = setUp(t);
   fs.chownSync(repo.path, 12345, 12345);

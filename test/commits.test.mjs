@@ -2,7 +2,7 @@ import assert from "node:assert/strict";
 import * as fs from "node:fs";
 import { delimiter, join } from "node:path";
 import { test } from "node:test";
-import { commitAll, finishedRun, headOf, listed, POSIX } from "./support/checkout.mjs";
+import { commitAll, finishedRun, headOf, listed, POSIX, REFTABLE, sinceGit } from "./support/checkout.mjs";
 import { makeFolder, makeRepo } from "./support/repo.mjs";
 
 const git = (...commands) => commands.map((command) => ({ git: command.split(" ") }));
@@ -203,4 +203,15 @@ test("thousands of refs cost no more Git processes than a few", POSIX, async (t)
 
   assert.ok(few > 2);
   assert.equal(await processesFor(3000), few);
+});
+
+test("with refs in a reftable, only this run's commits count as created", sinceGit("2.45"), async (t) => {
+  const repo = makeRepo(t, undefined, REFTABLE);
+  repo.commit("dropped before the run");
+  const dropped = headOf(repo);
+  repo.git("reset", "-q", "--hard", "HEAD~");
+
+  const { run } = await finishedRun(t, repo, [...git(`reset -q --hard ${dropped}`), ...commitAll("work")]);
+
+  assert.deepEqual([subjects(run), counts(run)], [["work"], [1, 1]]);
 });

@@ -17,6 +17,8 @@ import {
   nestedRepository,
   nodeCommand,
   POSIX,
+  REFTABLE,
+  sinceGit,
   stateOf,
   TOO_LARGE,
 } from "./support/checkout.mjs";
@@ -211,6 +213,7 @@ const prepared =
     for (const command of commands) repo.git(...command.split(" "));
     return repo;
   };
+const sparse = prepared("sparse-checkout init --cone", "sparse-checkout set in");
 const USER_SETTINGS = {
   "color.ui": "always",
   "diff.noprefix": "true",
@@ -231,8 +234,9 @@ const REPOSITORIES = {
   "an unborn HEAD": (t) => makeRepo(t, null),
   "a detached HEAD": prepared("checkout -q --detach"),
   "SHA-256": (t) => makeRepo(t, FILES, { init: ["--object-format=sha256"] }),
+  "a reftable": (t) => makeRepo(t, FILES, REFTABLE),
   "a split index": prepared("config core.splitIndex true", "update-index --split-index"),
-  "a sparse checkout": prepared("sparse-checkout set --cone in"),
+  "a sparse checkout": sparse,
   "a sparse index": prepared("sparse-checkout set --cone --sparse-index in"),
   "a separate Git folder": prepared("init -q --separate-git-dir ../elsewhere.git"),
   "the user's diff and status settings": (t) => makeRepo(t, FILES, { config: USER_SETTINGS }),
@@ -259,8 +263,9 @@ const REPOSITORIES = {
     return repo;
   },
 };
+const NEEDED = { "a sparse index": sinceGit("2.35"), "a reftable": sinceGit("2.45") };
 for (const [kind, make] of Object.entries(REPOSITORIES)) {
-  test(`evidence, undo and isolation work with ${kind}`, async (t) => {
+  test(`evidence, undo and isolation work with ${kind}`, NEEDED[kind] ?? {}, async (t) => {
     const repo = make(t);
     repo.write("base.txt", lines({ 0: "mine" }));
     const before = stateOf(repo);
@@ -282,7 +287,7 @@ for (const [kind, make] of Object.entries(REPOSITORIES)) {
 }
 
 test("widening a sparse checkout adds no file, and narrowing it deletes none", async (t) => {
-  const repo = prepared("sparse-checkout set --cone in")(t);
+  const repo = sparse(t);
 
   const { run } = await finishedRun(t, repo, [{ git: ["sparse-checkout", "set", "out"] }]);
 

@@ -4,7 +4,7 @@ import * as fs from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
 import { makeHome, startBridge } from "./support/bridge.mjs";
-import { assertOk, commitAll, finishedRun, lines, listed, nodeCommand, POSIX } from "./support/checkout.mjs";
+import { assertOk, commitAll, finishedRun, headOf, lines, listed, nodeCommand, POSIX } from "./support/checkout.mjs";
 import { makeRepo } from "./support/repo.mjs";
 
 const ATTRIBUTES = "* filter=trap diff=trap merge=trap\n";
@@ -55,6 +55,9 @@ const TRAPS = {
     repo.git("config", "extensions.worktreeConfig", "true");
     repo.write(".git/config.worktree", trap.config(SETTINGS));
   },
+  "hooks in its config, which Git 2.54 has"(repo, trap) {
+    append(repo, ".git/config", trap.config(["hook.trap.command"]) + HOOKS.map((hook) => `event = ${hook}\n`).join(""));
+  },
   "its hooks"(repo, trap) {
     for (const hook of HOOKS) {
       repo.write(`.git/hooks/${hook}`, `#!/bin/sh\n${trap.command(hook)}\n`);
@@ -102,7 +105,7 @@ test("moving the branch back and forward runs no hook", async (t) => {
   TRAPS["its hooks"](repo, trap);
 
   assertOk(await undo());
-  assert.equal(repo.read(".git/refs/heads/main").trim(), run.gitBefore.head);
+  assert.equal(headOf(repo), run.gitBefore.head);
   assertOk(await apply());
 
   assert.equal(trap.sprung(), "");

@@ -3,7 +3,7 @@ import assert from "node:assert/strict";
 import * as fs from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
-import { assertOk, finishedRun, largeFile, listed, nodeCommand, POSIX, stateOf } from "./support/checkout.mjs";
+import { assertOk, finishedRun, LINUX, largeFile, listed, nodeCommand, POSIX, stateOf } from "./support/checkout.mjs";
 import { makeRepo } from "./support/repo.mjs";
 
 test("a private clean file that the worker deleted or replaced comes back private", POSIX, async (t) => {
@@ -114,3 +114,23 @@ test("a file that an isolated check made, and a repair edited, arrives as a new 
   assert.deepEqual(listed(run), ["added snap"]);
   assert.equal(repo.read("snap"), "a\nfrom the worker\n");
 });
+
+for (const isolate of [false, true]) {
+  test(
+    `a name that Git refuses is disclosed and left, and blocks no ${isolate ? "apply" : "undo"}`,
+    LINUX,
+    async (t) => {
+      const repo = makeRepo(t);
+      const { run, apply, undo } = await finishedRun(t, repo, [{ write: ".GIT/config" }, { write: "new.txt" }], {
+        isolate,
+      });
+
+      const { files, warnings } = assertOk(await (isolate ? apply() : undo()));
+
+      assert.deepEqual(listed(run), ["added .GIT/config", "added new.txt"]);
+      assert.deepEqual(files, ["new.txt"]);
+      assert.equal(repo.has(".GIT"), !isolate);
+      for (const list of [run.warnings, warnings]) assert.match(list.join("\n"), /\.GIT\/config/);
+    },
+  );
+}

@@ -1,11 +1,18 @@
 // Looks at a checkout without the bridge's help, for comparing what it holds before and after a call.
 import assert from "node:assert/strict";
+import { execFileSync } from "node:child_process";
 import * as fs from "node:fs";
 import { join } from "node:path";
 import { pidIn, startBridge } from "./bridge.mjs";
 
 export const POSIX = { skip: process.platform === "win32" && "needs POSIX modes, links or names" };
 export const LINUX = { skip: process.platform !== "linux" && "needs Linux" };
+
+const GIT_VERSION = /[\d.]+/.exec(execFileSync("git", ["--version"]))[0];
+export const sinceGit = (version) => ({
+  skip: GIT_VERSION.localeCompare(version, "en", { numeric: true }) < 0 && `needs Git ${version}`,
+});
+export const REFTABLE = { init: ["--ref-format=reftable"] };
 
 /** Every file and link outside `.git`, by path. Content is Latin-1, so that no byte is lost. */
 export function filesIn(root, folder = "", found = {}) {
