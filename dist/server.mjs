@@ -197,8 +197,11 @@ function withFile   (path          , flags                 , use                
   }
 }
 
-/** A negative `start` counts from the end. `size` is the whole file's. */
-function readRange(path          , start        , length = Infinity)                                  {
+/** `size` is that of the whole. */
+
+
+/** A negative `start` counts from the end. */
+function readRange(path          , start        , length = Infinity)          {
   const { O_RDONLY, O_NOFOLLOW = 0, O_NONBLOCK = 0 } = fs.constants;
   return withFile(path, O_RDONLY | O_NOFOLLOW | O_NONBLOCK, (descriptor) => {
     const stats = fs.fstatSync(descriptor);
@@ -783,10 +786,8 @@ function applyEffect(report        , effect        , text        )       {
   } else if (effect === "denial") {
     if (report.denials.length < 500) report.denials.push(oneLine(text));
   } else {
-    const amounts = text
-      .split(/(?<!e)\+/)
-      .map(Number)
-      .filter((amount) => amount >= 0 && amount < 1e15);
+    const terms = text.split(/(?<!e)\+/).map(Number);
+    const amounts = terms.filter((amount) => amount >= 0 && amount < 1e15);
     report.usage[effect] = amounts.reduce((sum, amount) => sum + amount, report.usage[effect] ?? 0);
   }
 }
@@ -866,8 +867,8 @@ const helpers = new Map                            ();
 /** Unlike a backend, one of the bridge's own helpers is looked for again only if it has gone. */
 async function findHelper(name        , also           = [])                              {
   const known = helpers.get(name);
-  if (!known || !fs.existsSync(known))
-    helpers.set(name, await findProgram(name, [...searchPath(process.env.PATH), ...also]));
+  if (known && fs.existsSync(known)) return known;
+  helpers.set(name, await findProgram(name, [...searchPath(process.env.PATH), ...also]));
   return helpers.get(name);
 }
 
@@ -879,13 +880,8 @@ async function helperCommand(name        , args          , env      = {})       
 
 /** Runs Node outside any checkout, and without the user's preloads. */
 function nodeCommand(script        , args           = [])          {
-  const cwd = dirname(process.execPath);
-  return {
-    file: process.execPath,
-    args: ["-e", script, ...args],
-    cwd,
-    env: childEnvironment(cwd, { NODE_OPTIONS: "" }),
-  };
+  const [file, cwd] = [process.execPath, dirname(process.execPath)];
+  return { file, args: ["-e", script, ...args], cwd, env: childEnvironment(cwd, { NODE_OPTIONS: "" }) };
 }
 
 const system32 = (...names          )         => join(process.env.SystemRoot ?? "C:\\Windows", "System32", ...names);
@@ -1134,11 +1130,9 @@ function readProc(name        )         {
 const markerOf = (pid                 )         =>
   Number(/^Max resident set +(\d+)/m.exec(readProc(`${pid}/limits`))?.[1]) / 1024;
 
+const marksAWorker = (marker        )          => marker - (marker % MARKER_RANGE) === MARKER_BASE.worker;
 /** The limit gives a worker away even when its CLI filtered the environment. */
-const isInsideWorker = ()          =>
-  [Number(process.env[MARK]), markerOf("self")].some(
-    (marker) => marker - (marker % MARKER_RANGE) === MARKER_BASE.worker,
-  );
+const isInsideWorker = ()          => [Number(process.env[MARK]), markerOf("self")].some(marksAWorker);
 
 function readLinuxProcess(pid        , tree       )            {
   const stat = readProc(`${pid}/stat`);
@@ -1437,9 +1431,12 @@ async function forgetTree(tree      , survivors          , note        )        
 // Paths are looked up as Git does: byte for byte, and never through a symbolic link.
 
 const LARGEST_FILE = 100 * MIB;
+/** For stored files that have an entry for each path. V8 allows no longer text. */
+const LONGEST_LISTING = 500 * MIB;
 /** A path in a checkout, one character a byte, so that every name survives. `showPath` makes it readable. */
 
 /** A file that is too large, unreadable or unsafely named is "unsaved". `signature` changes whenever the file does. */
+
 
 
 
@@ -1517,7 +1514,7 @@ function readPath(root        , path      , stats                   )           
 }
 
 /** Fails if anything is already there. */
-function createFile(place          , about                                       , bytes        )       {
+function createFile(place          , about          , bytes        )       {
   if (about.kind === "link") fs.symlinkSync(bytes, place);
   else fs.writeFileSync(place, bytes, { flag: "wx", mode: 0o600 });
   if (about.kind !== "link") fs.chmodSync(place, about.permissions & 0o777);
@@ -1660,11 +1657,9 @@ async function setIndex(repo     , entries                  , options           
   const real = entries.filter(([, stages]) => stages[0] !== INTENT_TO_ADD);
   const lines = real.flatMap(([path, stages]) => stages.map((stage) => `${stage}\t${path}`));
   await git(repo, ["update-index", "-z", "--index-info"], { ...options, input: terminated([...removals, ...lines]) });
-  const intended = entries.flatMap(([path, [first]]) =>
-    first === INTENT_TO_ADD && lstat(repo.root, path) ? path : [],
-  );
+  const intended = entries.filter(([path, [first]]) => first === INTENT_TO_ADD && lstat(repo.root, path));
   const add = ["add", "--intent-to-add", "--force", "--pathspec-from-file=-", "--pathspec-file-nul"];
-  if (intended.length > 0) await git(repo, add, { ...options, input: terminated(intended) });
+  if (intended.length > 0) await git(repo, add, { ...options, input: terminated(intended.map(([path]) => path)) });
 }
 
 async function readIndex(repo     , options             )                             {
@@ -1785,11 +1780,8 @@ async function surveyNested(outer     , path      )                             
     const repo = await openRepo(root, outer);
     if (repo.root !== root) throw new Error("not a repository of its own");
     const { head, listed, nested } = await survey(repo);
-    const files = [...listed].map(([name, { code }]) => [
-      name,
-      code,
-      nested.has(name) || signatureOf(lstat(root, name)),
-    ]);
+    const stateOf = (name      )          => nested.has(name) || signatureOf(lstat(root, name));
+    const files = [...listed].map(([name, { code }]) => [name, code, stateOf(name)]);
     return { fingerprint: digest(JSON.stringify([head, files, [...nested]])), dirty: listed.size > 0 };
   } catch {
     outer.signal.throwIfAborted();
@@ -1825,9 +1817,8 @@ async function describeSurvey(repo     , { head, headRef, listed, nested }      
 async function diffStat(repo     , command          , all        )                    {
   const shown = takeWithin(all.slice(0, 100).filter(isUtf8).map(fromBytes), 20_000, String)            ;
   const flags = ["--stat=120", "--stat-graph-width=20", "--no-textconv", "--ignore-submodules=dirty", "--", ...shown];
-  const output =
-    shown.length > 0 ? await git(repo, [...command, ...flags], { settings: ["core.quotePath=false"] }) : "";
-  const lines = records(fromBytes(output), "\n");
+  const options = { settings: ["core.quotePath=false"] };
+  const lines = shown.length > 0 ? records(fromBytes(await git(repo, [...command, ...flags], options)), "\n") : [];
   // Git's closing totals would cover only the paths that are shown.
   if (shown.length < all.length) lines.splice(-1, 1, ` ... and ${plural(all.length - shown.length, "more file")}`);
   return lines;
@@ -1881,11 +1872,8 @@ async function saveFiles(repo     , wanted        , { saved, data }          )  
 
 function loadBaseline(folder        )           {
   const shape = having({ head: TEXT, data: TEXT })                   ;
-  const { listed, nested, saved, ignored, data, ...rest } = readStored(
-    join(folder, "baseline", "index.json"),
-    shape,
-    500 * MIB,
-  );
+  const stored = readStored(join(folder, "baseline", "index.json"), shape, LONGEST_LISTING);
+  const { listed, nested, saved, ignored, data, ...rest } = stored;
   const maps = { listed: new Map(listed), nested: new Map(nested), saved: new Map(saved), ignored: new Map(ignored) };
   return { ...rest, ...maps, data: join(folder, "baseline", basename(data)) };
 }
@@ -1920,7 +1908,6 @@ const sameContent = (a      , b      )          => a?.kind === b?.kind && a?.id 
 const changesFile = ({ before, after }        )          =>
   !sameContent(before, after) || before?.permissions !== after?.permissions;
 const pathsOf = (items                  )         => items.map(({ path }) => path);
-
 const leftOut = (changes          )           => changes.filter((each) => changesFile(each) && !isRestorable(each));
 const isExecutable = (side      )          => ((side?.permissions ?? 0) & 0o100) !== 0;
 const withExecutable = (bits        , on         )         => (bits & 0o666) | (on ? (bits & 0o444) >> 2 : 0);
@@ -2047,9 +2034,9 @@ async function consultGit(
   for (const change of touched) {
     const { before, after } = change;
     if (after) after.entry = entries.get(change.path);
-    if (before?.entry && before.kind === "file")
-      before.permissions = closed.get(change.path) ?? likelyPermissions(before, after);
-    if (before?.entry && before.entry === after?.entry) change.before = after; // Only its index entry, say, changed.
+    if (!before?.entry) continue;
+    if (before.kind === "file") before.permissions = closed.get(change.path) ?? likelyPermissions(before, after);
+    if (before.entry === after?.entry) change.before = after; // Only its index entry, say, changed.
   }
 }
 
@@ -2079,11 +2066,8 @@ async function checkOutClean(store       , touched          , scratch        )  
   // Git reads attributes from the index first, which hides any that the worker changed.
   const attributes = touched.filter(({ path, before }) => /(^|\/)\.gitattributes$/.test(path) && isSaved(before));
   const entryOf = (side      )         => side?.entry ?? `100644 ${side?.id ?? putBytes(store, Buffer.alloc(0))} 0`;
-  await setIndex(
-    store.repo,
-    [...attributes, ...clean].map(({ path, before }) => [path, [entryOf(before)]]),
-    options,
-  );
+  const entries = [...attributes, ...clean].map(({ path, before })                 => [path, [entryOf(before)]]);
+  await setIndex(store.repo, entries, options);
   const files = join(scratch, "files");
   const args = ["checkout-index", `--prefix=${files.replaceAll(paths.sep, "/")}/`, "-f", "-z", "--stdin"];
   await git(store.repo, args, { ...options, input: terminated(pathsOf(clean)) });
@@ -2118,30 +2102,32 @@ const SUMMARY = having({ fileCount: NUMBER, added: NUMBER, deleted: NUMBER, file
 const PATCH_INDEX = listOf(having({ path: TEXT, start: NUMBER, end: NUMBER }, { from: TEXT }));
 
 
-async function writePatch(store       , all          )                                  {
+
+const loadPatchIndex = (folder        )                             =>
+  readStored(join(folder, "patch.json"), PATCH_INDEX, LONGEST_LISTING);
+
+async function writePatch(store       , all          )                   {
   const changes = all.filter(changesFile);
   const file = (name        )         => join(store.folder, name);
-  if (changes.length === 0 && !exists(file("patch")))
-    return { fileCount: 0, added: 0, deleted: 0, files: [], patch: "" };
+  if (changes.length === 0 && !exists(file("patch"))) return summarize([], "");
   const counts = await withScratch(store, (scratch) => diffChanges(store, changes.filter(isRestorable), scratch));
   const raw = listFileChanges(changes, counts);
   const files = raw.map((each) => ({ ...each, path: showPath(each.path), from: each.from && showPath(each.from) }));
   const offsets = await maskPatch(file("patch"), file("patch.masked"));
-  const index = files.map(({ path, from }, at) => ({
-    path,
-    from,
-    start: offsets[at] ?? 0,
-    end: offsets[at + 1] ?? offsets[at] ?? 0,
-  }));
-  const lines = raw.map(({ status, added, deleted, path, from }) => {
-    const names = (from ? [path, from] : [path]).map(showInLine);
-    return `${[status, added ?? "-", deleted ?? "-", ...names].join("\t")}\n`;
-  });
-  writeWhole(file("patch.json"), JSON.stringify(index));
-  writeWhole(file("files"), mask(lines.join("")));
+  const placeOf = (at        )       => ({ start: offsets[at] ?? 0, end: offsets[at + 1] ?? offsets[at] ?? 0 });
+  writeWhole(file("patch.json"), JSON.stringify(files.map(({ path, from }, at) => ({ path, from, ...placeOf(at) }))));
+  writeWhole(file("files"), mask(raw.map(showFileChange).join("")));
+  return summarize(files, readRange(file("patch.masked"), 0, 2 * RESULT_BYTES).bytes.toString());
+}
+
+function summarize(files              , patch        )          {
   const total = (key                     )         => files.reduce((sum, each) => sum + (each[key] ?? 0), 0);
-  const patch = readRange(file("patch.masked"), 0, 2 * RESULT_BYTES).bytes.toString();
   return { fileCount: files.length, added: total("added"), deleted: total("deleted"), files, patch };
+}
+
+function showFileChange({ status, added, deleted, path, from }            )         {
+  const names = (from ? [path, from] : [path]).map(showInLine);
+  return `${[status, added ?? "-", deleted ?? "-", ...names].join("\t")}\n`;
 }
 
 /** Writes the exact patch, and returns Git's count of its lines. */
@@ -2162,12 +2148,8 @@ async function diffChanges(store       , changes          , scratch        )    
   // `git apply` refuses a patch in which a link is renamed and a folder takes its place.
   const wasLink = within(pathsOf(changes.filter(({ before }) => before?.kind === "link")));
   const renames = changes.some(({ path }) => wasLink(parentOf(path))) ? "--no-renames" : "-M";
-  const diff = (...flags          )                  =>
-    git(
-      repo,
-      ["diff-index", "--cached", renames, "--no-ext-diff", "--no-textconv", ...flags, tree.trim(), "--"],
-      options,
-    );
+  const command = ["diff-index", "--cached", renames, "--no-ext-diff", "--no-textconv"];
+  const diff = (...flags          )                  => git(repo, [...command, ...flags, tree.trim(), "--"], options);
   const [counts] = await together(diff("--numstat", "-z"), diff("--binary", `--output=${join(scratch, "patch")}`));
   rename(join(scratch, "patch"), join(folder, "patch"));
   return counts;
@@ -2221,6 +2203,7 @@ const COMMITS = having({
   createdCount: NUMBER,
   otherCount: NUMBER,
 });
+
 /** `refs` has a line for each ref. */
 
 
@@ -2254,12 +2237,7 @@ async function listMade(repo     , mark        )                       {
   return new Set(entries.flatMap(([, id, message]) => (MAKES_A_COMMIT.some((kind) => kind.test(message)) ? id : [])));
 }
 
-async function findCommits(
-  repo     ,
-  before         ,
-  after         ,
-  mark        ,
-)                                         {
+async function findCommits(repo     , before         , after         , mark        )                          {
   if (before.refs === after.refs && before.head === after.head && before.headRef === after.headRef) return null;
   const [then, now] = [before, after].map(({ refs, head }) => parseRefs(refs).set("HEAD", head));
   const refsChanged = unique([...then.keys(), ...now.keys()])
@@ -2496,15 +2474,9 @@ async function keepObjects({ repo, folder }       , revisions          , stages 
   const blobs = stages.flatMap((entry) => /^1[02]0\d+ (\w+)/.exec(entry)?.[1] ?? []);
   if (revisions.length + blobs.length === 0) return;
   makeFolder(join(folder, "pack"));
-  const options = {
-    ...privately(repo, folder, join(folder, "index")),
-    input: terminated([...revisions, ...blobs], "\n"),
-  };
-  await git(
-    repo,
-    ["pack-objects", "-q", "--revs", "--window=0", "--compression=1", join(folder, "pack", "pack")],
-    options,
-  );
+  const flags = ["-q", "--revs", "--window=0", "--compression=1", join(folder, "pack", "pack")];
+  const input = terminated([...revisions, ...blobs], "\n");
+  await git(repo, ["pack-objects", ...flags], { ...privately(repo, folder, join(folder, "index")), input });
 }
 
 async function moveGit({ repo, folder }       , { from, to, changes }      )                {
@@ -2541,9 +2513,8 @@ async function moveIndex(repo     , entries                  )                {
   const sparse = new Set(records(await git(repo, ["ls-files", "-z", "-t"])).filter((row) => row.startsWith("S ")));
   await setIndex(repo, entries);
   // Otherwise a path outside a sparse checkout would look deleted.
-  const input = terminated(
-    entries.flatMap(([path, stages]) => (sparse.has(`S ${path}`) && stages.length === 1 ? path : [])),
-  );
+  const outside = entries.filter(([path, stages]) => sparse.has(`S ${path}`) && stages.length === 1);
+  const input = terminated(outside.map(([path]) => path));
   if (input.length > 0) await git(repo, ["update-index", "--skip-worktree", "-z", "--stdin"], { input });
   // The new entries have no file times yet. If this fails, Git merely rereads those files.
   await tryGit(repo, ["update-index", "-q", "--unmerged", "--ignore-submodules", "--refresh"]);
@@ -2619,18 +2590,14 @@ const isLive = ({ run }           )          => isUnderWay(run);
 const isOk = (record           )          => isLive(record) || record.run.code === undefined;
 const runPath = (runId        , ...names          )         => statePath("runs", runId, ...names);
 const worktreePath = (name        )         => statePath("worktrees", name);
-
 const rescuePath = (runId        )         => runPath(runId, "rescued");
 const storeOf = ({ run }           , repo     )        => ({ repo, folder: runPath(run.runId) });
 const withoutLimits = ({ signal: _signal, stop: _stop, ...repo }     )       => repo;
 const tailsOf = (record           )           => (record.answerIsStdout ? ["answer"] : []);
 
 const hex = (number        , digits        )         => Math.floor(number).toString(16).padStart(digits, "0");
-const tagOf = (root        )         =>
-  `-${hex(
-    Buffer.from(root).reduce((sum, byte) => (sum * 31 + byte) % 65521),
-    4,
-  )}`;
+const checksum = (text        )         => Buffer.from(text).reduce((sum, byte) => (sum * 31 + byte) % 65521);
+const tagOf = (root        )         => `-${hex(checksum(root), 4)}`;
 const newRunId = (root        )         => Date.now().toString(36) + tagOf(root) + hex(Math.random() * 16 ** 6, 6);
 
 const listLiveRuns = ()           => listOwnerFolders().flatMap((folder) => notesOf(folder, "run"));
@@ -2640,9 +2607,8 @@ function readRecord(runId        )            {
   const hint = "Give the whole id, as workspace_status lists it. Finished runs are removed after 14 days.";
   if (!folder) refuse("unknown_run", `There is no run "${oneLine(runId)}". ${hint}`);
   const record = folder.isDirectory() ? readStored(runPath(runId, "record.json"), RECORD) : undefined;
-  if (record?.run.runId !== runId)
-    refuse("unreadable_run", `${runPath(runId)} is damaged: it is not that run's folder.`);
-  return record;
+  if (record?.run.runId === runId) return record;
+  refuse("unreadable_run", `${runPath(runId)} is damaged: it is not that run's folder.`);
 }
 
 function saveRecord(record           )       {
@@ -2752,10 +2718,8 @@ async function expireRuns()                {
     if (!holdsWork && !exists(rescuePath(runId))) expired.push(runPath(runId));
   });
   const counters = listFolder(statePath("sessions")).filter((name) => /^[0-9a-f]{32}$/.test(name));
-  expired.push(
-    ...counters.map((name) => statePath("sessions", name)).filter((path) => isOlder(path, 2 * RETENTION_MS)),
-  );
-  if (expired.length > 0) await throwAway(expired);
+  const unused = counters.map((name) => statePath("sessions", name)).filter((path) => isOlder(path, 2 * RETENTION_MS));
+  if (expired.length + unused.length > 0) await throwAway([...expired, ...unused]);
 }
 
 // ==== Evidence ====
@@ -2785,7 +2749,8 @@ const EVIDENCE = having(
 /** Where a worker runs, and what its changes are measured against. */
 
 
-const loadEvidence = (runId        )           => readStored(runPath(runId, "evidence.json"), EVIDENCE, 500 * MIB);
+const loadEvidence = (runId        )           =>
+  readStored(runPath(runId, "evidence.json"), EVIDENCE, LONGEST_LISTING);
 const saveEvidence = (runId        , evidence          )       =>
   writeWhole(runPath(runId, "evidence.json"), JSON.stringify(evidence));
 
@@ -2871,12 +2836,7 @@ function discloseSurprises(record           , changed         )       {
 }
 
 /** Hands a file back as a plain one, in a folder that keeps the run from expiring. Says whether that worked. */
-function rescue(
-  { run }           ,
-  path      ,
-  about                                       ,
-  read              ,
-)          {
+function rescue({ run }           , path      , about          , read              )          {
   if (about.kind !== "file" || !isSafePath(path)) return false;
   return succeeds(() => {
     makeFolder(onDisk(rescuePath(run.runId), parentOf(path)));
@@ -2894,10 +2854,9 @@ async function giveUpMeasuring(record           , error         )               
   fail(record, new Failure(code, `What the worker changed is unknown, so inspect the checkout. ${message}`));
   const baseline = attempt(() => loadBaseline(runPath(runId)));
   if (!baseline) return;
-  await forEachGently(
-    baseline.saved,
-    ([path, file]) => file && rescue(record, path, file, () => savedBytes(baseline, file)),
-  );
+  await forEachGently(baseline.saved, ([path, file]) => {
+    if (file) rescue(record, path, file, () => savedBytes(baseline, file));
+  });
   if (exists(rescuePath(runId))) warn(record, `The uncommitted files from before the run are in ${rescuePath(runId)}.`);
 }
 
@@ -3019,10 +2978,7 @@ const describeHolder = ({ label, owner }        )         =>
 // Every run is concluded once: by its server, else by that server's watchdog, else by whoever finds both dead.
 // A lock passes on from a dead owner only after that.
 
-const INTERRUPTED = new Failure(
-  "interrupted",
-  "The server stopped before the run finished. Its edits so far are kept.",
-);
+const INTERRUPTED = new Failure("interrupted", "The server stopped before the run ended. Its edits so far are kept.");
 const STOPS = ["timed_out", "cancelled", "interrupted"]         ;
 const WITNESS_IN_WATCHDOG = 3;
 
@@ -3166,7 +3122,8 @@ async function prepareOrder(given            , previous                       , 
   const backend = findBackend(config, name);
   const turn = { backend: name, task, mode, model, effort, session, resume: Boolean(previous || session), cwd };
   const { args, env } = invocationOf(backend, turn);
-  checkRequest(request, backend, turn, previous);
+  checkRequest(request, backend, turn);
+  if (turn.resume) checkResume(backend, turn, previous);
   const lookUp = abortable(backendCommand(backend.command, args, cwd, env), signal);
   const folder = previous && !fs.existsSync(cwd) ? previous.checkout.root : cwd; // The worker may have moved it.
   const [checkout] = await together(openRepo(folder, { signal }), lookUp);
@@ -3193,25 +3150,25 @@ function followUp(request            , previous           )             {
   return { mode: run.mode, model, effort, ...given, allowDirty: true, resumeSessionId: run.sessionId };
 }
 
-function checkRequest(request            , backend         , turn      , previous            )       {
-  const { task, check, repairs, isolate } = request;
-  const { backend: name, mode, resume } = turn;
+function checkRequest({ task, check, repairs, isolate }            , backend         , turn      )       {
+  const mayWrite = turn.mode !== READ_ONLY || isolate;
   if (Buffer.byteLength(task) > MIB) invalid("task is over 1 MiB. Put the material in a file and name that.");
   if (repairs && !check) invalid("repairs needs check: true.");
-  if (check && mode === READ_ONLY && !isolate)
-    invalid("A check may write, so an in-place read-only run cannot have one.");
-  if (repairs && !backend.resumeArgs) refuse("unsupported", `${name} cannot resume a session, which repairs need.`);
-  if (resume && !previous && !uses(backend.resumeArgs, "session")) {
+  if (check && !mayWrite) invalid("A check may write, so an in-place read-only run cannot have one.");
+  if (repairs && !backend.resumeArgs) {
+    refuse("unsupported", `${turn.backend} cannot resume a session, which repairs need.`);
+  }
+}
+
+function checkResume(backend         , { backend: name, mode, session }      , previous            )       {
+  const usesSession = (runId        )          => attempt(() => readRecord(runId).run.sessionId) === session;
+  if (!previous && !uses(backend.resumeArgs, "session")) {
     refuse("unsupported", `${name} cannot be told which session to resume. Leave resumeSessionId out.`);
   }
-  if (
-    resume &&
-    !previous &&
-    listLiveRuns().some((id) => attempt(() => readRecord(id).run.sessionId) === turn.session)
-  ) {
+  if (!previous && listLiveRuns().some(usesSession)) {
     refuse("busy", "A live run is using that session. Wait for it with wait_runs first.");
   }
-  if (resume && backend.fixedMode && mode !== (previous?.run.mode ?? "edit")) {
+  if (backend.fixedMode && mode !== (previous?.run.mode ?? "edit")) {
     refuse("unsupported", `A ${name} session keeps the mode it began with. Leave mode out, or start a new run.`);
   }
 }
@@ -3310,8 +3267,8 @@ function keepReport(record           , { denials, overflowed, understood, answer
   if (answer === undefined) return;
   const masked = mask(answer);
   run.answer = masked.slice(0, 2 * RESULT_BYTES);
-  if (!succeeds(() => writeWhole(runPath(run.runId, "answer"), masked)))
-    warn(record, "The whole answer was not stored.");
+  const stored = succeeds(() => writeWhole(runPath(run.runId, "answer"), masked));
+  if (!stored) warn(record, "The whole answer was not stored.");
 }
 
 /** Mirrors the worker's events in the live record, and stops a run that cannot succeed. */
@@ -3420,8 +3377,8 @@ async function prepareSite(job     )                {
 async function surveyInPlace({ turn, request }       , checkout     )                  {
   if (turn.mode === READ_ONLY) return survey(checkout);
   const [found, { flagged, closed }] = await together(survey(checkout), inspectTracked(checkout));
-  if (found.listed.size === 0 || request.allowDirty)
-    return { ...found, special: [...found.special, ...flagged], closed };
+  const acceptable = found.listed.size === 0 || request.allowDirty;
+  if (acceptable) return { ...found, special: [...found.special, ...flagged], closed };
   const remedy = "Pass allowDirty: true to work on top of them, or isolate: true to work in a copy.";
   refuse("dirty_workspace", `The checkout has uncommitted changes (${aFewPaths(found.listed.keys())}). ${remedy}`);
 }
@@ -3534,11 +3491,8 @@ async function absorbCheck({ record }     , site      , before        )         
   const generated = [...(evidence.generated ?? []), ...made];
   if (record.worktree && made.length > 0) saveEvidence(record.run.runId, { ...evidence, generated });
   const older = within(before.ignored);
-  const ignored = [
-    ...site.baseline.ignored.keys(),
-    ...evidence.hidden,
-    ...found.ignored.filter((path) => !older(path)),
-  ];
+  const newlyIgnored = found.ignored.filter((path) => !older(path));
+  const ignored = [...site.baseline.ignored.keys(), ...evidence.hidden, ...newlyIgnored];
   return renewBaseline(record, repo, { ...found, closed: site.baseline.closed }, ignored);
 }
 
@@ -3592,7 +3546,6 @@ async function startRun(request            , caller             )               
   const record = createRecord(order, newRun(order, containment), owner, createdAt);
   const job      = { record, order, stop, logs: {}, lingering: [] };
   const deadline = setTimeout(() => stop.abort(late), createdAt + timeoutMs - Date.now());
-
   jobs.set(record.run.runId, job);
   job.done = execute(job).finally(() => clearTimeout(deadline));
   return job;
@@ -3607,12 +3560,8 @@ function newRun({ checkout, turn: { backend, mode, session } }       , containme
 }
 
 /** A record that cannot be written stops the launch. */
-function createRecord(
-  { request, backend, turn, checkout, previous }       ,
-  run     ,
-  owner       ,
-  createdAt        ,
-)            {
+function createRecord(order       , run     , owner       , createdAt        )            {
+  const { request, backend, turn, checkout, previous } = order;
   const record            = {
     format: RECORD_FORMAT,
     run,
@@ -3626,7 +3575,6 @@ function createRecord(
     resumable: backend.resumeArgs !== undefined,
     model: turn.model,
     effort: turn.effort,
-
     worktree: request.isolate ? (previous?.worktree ?? run.runId) : undefined,
   };
   const note = join(owner.folder, `run-${run.runId}`);
@@ -3782,17 +3730,13 @@ function suggestNext(record           )                     {
   const wait = `Call wait_runs with runIds ["${run.runId}"] for the result`;
   if (isLive(record)) return `${wait}${editing && !worktree ? caution : ""}.`;
   const decide = state === "applied" ? "undo_run if it is wrong" : "apply_run to bring it in";
+  const changedFiles = Boolean(run.changes?.fileCount);
+  const canFollowUp = record.resumable && run.sessionId && run.gitBefore;
   const calls = [
-    editing && (run.changes?.fileCount || (!worktree && run.commits)) && `read_run to review the patch, then ${decide}`,
-    !editing &&
-      record.includes &&
-      run.changes?.fileCount &&
-      `apply_run on the editing run before it, ${record.includes}`,
+    editing && (changedFiles || (!worktree && run.commits)) && `read_run to review the patch, then ${decide}`,
+    !editing && changedFiles && record.includes && `apply_run on the editing run before it, ${record.includes}`,
     worktree && state === "unapplied" && "discard_run to drop the worktree",
-    record.resumable &&
-      run.sessionId &&
-      run.gitBefore &&
-      `delegate_task with continueRunId "${run.runId}" to follow up`,
+    canFollowUp && `delegate_task with continueRunId "${run.runId}" to follow up`,
   ].filter(Boolean);
   return calls.length > 0 ? `Call ${calls.join("; or ")}.` : undefined;
 }
@@ -3838,13 +3782,8 @@ async function listRuns(root        , signal             )                  {
 const PART = oneOf("patch", "files", "answer", "stdout", "stderr", "check");
 
 
-/** Up to `length` bytes of a part, and the size of the whole. `exact` asks for the patch with nothing masked. */
-function readPart(
-  record           ,
-  request             ,
-  length        ,
-  exact = false,
-)                                  {
+/** Up to `length` bytes of a part. `exact` asks for the patch with nothing masked. */
+function readPart(record           , request             , length        , exact = false)          {
   const { runId, part, path, offset = 0 } = request;
   const { changes, answer, error } = record.run;
   const isEvidence = part === "patch" || part === "files";
@@ -3864,7 +3803,7 @@ function readPart(
 }
 
 function locateInPatch({ run }           , path        )                                 {
-  const index = run.changes?.fileCount ? readStored(runPath(run.runId, "patch.json"), PATCH_INDEX, 500 * MIB) : [];
+  const index = run.changes?.fileCount ? loadPatchIndex(runPath(run.runId)) : [];
   const found =
     index.find((file) => file.path === path) ?? index.find((file) => [file.from, mask(file.path)].includes(path));
   return found ?? invalid(`Run ${run.runId} did not change "${path}". Part "files" lists what it did.`);
@@ -3872,15 +3811,14 @@ function locateInPatch({ run }           , path        )                        
 
 function readPage(record           , request             )         {
   const { runId, part, offset = 0 } = request;
-  const room = RESULT_BYTES - 400;
+  const [room, live] = [RESULT_BYTES - 400, isLive(record)];
   const { bytes, size } = readPart(record, request, room + 1);
   if (offset > size) invalid(`offset ${offset} is past the end of this part, which has ${size} bytes.`);
   for (let length = Math.min(room, bytes.length); ; ) {
     for (let back = 0; back < 3 && (bytes[length] & 0xc0) === 0x80; back++) length--;
     const text = bytes.toString("utf8", 0, length);
     const nextOffset = offset + length < size ? offset + length : null;
-    if (sizeOf(text) <= room)
-      return { ok: true, runId, part, text, nextOffset, size, live: isLive(record), truncated: [] };
+    if (sizeOf(text) <= room) return { ok: true, runId, part, text, nextOffset, size, live, truncated: [] };
     length = Math.floor((length * room) / sizeOf(text));
   }
 }
@@ -3969,10 +3907,9 @@ async function transfer(record           , checkout     , undoing         )     
 
 /** What an undo would otherwise lose: files that were moved in from out of Git's sight, and those it cannot restore. */
 async function rescueOnlyCopies(record           , store       , changes          , steps          )                  {
-  const { runId } = record.run;
   const isOlderThanRun = (path      )          => (lstat(store.repo.root, path)?.birthtimeMs || NaN) < record.createdAt;
   const old = steps.filter(({ path, after }) => !after && isOlderThanRun(path));
-  const index = old.length > 0 ? readStored(runPath(runId, "patch.json"), PATCH_INDEX, 500 * MIB) : [];
+  const index = old.length > 0 ? loadPatchIndex(store.folder) : [];
   const renamed = new Set(index.flatMap(({ path, from }) => (from ? path : [])));
   const restored = new Set(steps.map(({ after }) => after?.id));
   const movedIn = old.filter(({ path, before }) => !renamed.has(showPath(path)) && !restored.has(before?.id));
@@ -4010,12 +3947,7 @@ async function carryOut(record           , { repo, folder }       , evidence    
 }
 
 /** Removes a run's worktree if that loses nothing. Otherwise it says why not. */
-async function releaseWorktree(
-  record           ,
-  name        ,
-  target     ,
-  force = false,
-)                              {
+async function releaseWorktree(record           , name        , target     , force = false)                  {
   // The worktree belongs to the run's own checkout, unless that has moved.
   const checkout = exists(record.checkout.commonDir) ? { ...record.checkout, signal: target.signal } : target;
   try {
@@ -4028,7 +3960,7 @@ async function releaseWorktree(
     // The other runs in it no longer wait for a decision. Their patches stay until they expire.
     const others = [latest, ...includedIn(latest)].filter(({ run }) => run.runId !== record.run.runId);
     for (const other of others) if (other.state === "unapplied") saveRecord({ ...other, state: "discarded" });
-    return undefined;
+    return "";
   } catch (error) {
     return `The worktree ${worktreePath(name)} is kept, as ${messageOf(error)}. discard_run with force removes it.`;
   }
@@ -4053,6 +3985,7 @@ const DEFAULT_WAIT_MS = 45_000;
 const LONGEST_WAIT_MS = 14_400_000;
 /** A later cancel may only be the host's own timeout, which must not cost the work. */
 const DELIBERATE_CANCEL_MS = 50_000;
+const MOST_COMPARED = 16;
 const PROBE_MS = 20_000;
 const STATUS_MS = 40_000;
 
@@ -4074,6 +4007,7 @@ const range = (minimum        , maximum        , fallback        , description  
     `${description} From ${minimum} to ${maximum}, default ${fallback}.`,
   );
 
+const RUN_IDS = { ...listOf(WORDS), minItems: 1, maxItems: MOST_COMPARED };
 const WHICH_RUN = { runId: textArg("The whole id, from delegate_task or workspace_status.") };
 const ELSEWHERE = { workspacePath: textArg("Absolute path of the checkout, only if it has moved or is another one.") };
 const WAIT = range(0, LONGEST_WAIT_MS, DEFAULT_WAIT_MS, "How long this call waits, in ms. The run goes on.");
@@ -4087,10 +4021,8 @@ const TOOLS = [
     async run({ backend }, { signal }) {
       const config = loadConfig();
       const names = backend === undefined ? Object.keys(config.backends) : [backend];
-      return {
-        ok: true,
-        backends: await together(...names.map((name) => probe(name, findBackend(config, name), signal))),
-      };
+      const probes = names.map((name) => probe(name, findBackend(config, name), signal));
+      return { ok: true, backends: await together(...probes) };
     },
   }),
   tool({
@@ -4153,7 +4085,7 @@ const TOOLS = [
       "Wait for runs. One id gives the whole run; several are compared by files, lines, check, time and cost.",
     effect: "reads",
     input: only(
-      { runIds: described({ ...listOf(WORDS), minItems: 1, maxItems: 16 }, "From 1 to 16 run ids.") },
+      { runIds: described(RUN_IDS, `From 1 to ${MOST_COMPARED} run ids.`) },
       { until: described(oneOf("all", "any"), 'Return when "all" (default) or "any" have ended.'), waitMs: WAIT },
     ),
     run: async ({ runIds, until, waitMs = DEFAULT_WAIT_MS }, call) =>
@@ -4238,8 +4170,7 @@ async function callTool(row      , args         , call      )                  {
   try {
     checkArguments(row, args);
     shutdown.signal.throwIfAborted();
-    const result = await row.run(args         , call);
-    return fit(result);
+    return fit(await row.run(args         , call));
   } catch (error) {
     return describeFailure(error);
   }
@@ -4368,11 +4299,8 @@ function reportProgress(progressToken         , signal             )            
   const timer = setInterval(() => {
     if (message === last.message && Date.now() - last.at < 5000) return;
     last = { message, at: Date.now(), progress: last.progress + 1 };
-    send({
-      jsonrpc: "2.0",
-      method: "notifications/progress",
-      params: { progressToken, progress: last.progress, message },
-    });
+    const params = { progressToken, progress: last.progress, message };
+    send({ jsonrpc: "2.0", method: "notifications/progress", params });
   }, 330);
   signal.addEventListener("abort", () => clearInterval(timer));
   return (latest) => {
@@ -4500,25 +4428,19 @@ function showDuration(ms        )         {
 
 /** Aligned columns under a heading, without those that are empty. On a terminal the last one is cut to fit. */
 function showTable(body        )           {
-  const names = Object.keys(body[0] ?? {}).filter((name) => body.some((row) => cell(row[name]) !== ""));
+  if (body.length === 0) return [];
+  const names = Object.keys(body[0]).filter((name) => body.some((row) => cell(row[name]) !== ""));
   const rows = [names.map((name) => name.toUpperCase()), ...body.map((row) => names.map((name) => cell(row[name])))];
   const widths = names.map((_name, column) => Math.max(...rows.map((row) => row[column].length)) + 2);
-  const room = Math.max(
-    20,
-    widths.slice(0, -1).reduce((left, width) => left - width, process.stdout.columns || Infinity),
-  );
-  const show = (value        , column        , isHeading         )         => {
-    const shown = column === names.length - 1 && value.length > room ? `${value.slice(0, room - 3)}...` : value;
-    return paint(isHeading ? "bold" : colourOf(value), shown) + " ".repeat(widths[column] - value.length);
-  };
-  return body.length > 0
-    ? rows.map((row, at) =>
-        row
-          .map((value, column) => show(value, column, at === 0))
-          .join("")
-          .trimEnd(),
-      )
-    : [];
+  const taken = widths.slice(0, -1).reduce((sum, width) => sum + width, 0);
+  const room = Math.max(20, (process.stdout.columns || Infinity) - taken);
+  return rows.map((row, at) => {
+    const cells = row.map((value, column) => {
+      const shown = column === names.length - 1 && value.length > room ? `${value.slice(0, room - 3)}...` : value;
+      return paint(at === 0 ? "bold" : colourOf(value), shown) + " ".repeat(widths[column] - value.length);
+    });
+    return cells.join("").trimEnd();
+  });
 }
 
 function showRows(runs            )           {
@@ -4537,29 +4459,34 @@ function showRows(runs            )           {
   return runs.length > 0 ? showTable(rows) : ["No runs."];
 }
 
+function showFiles(files              )           {
+  const rows = files.map(({ status, added, deleted, path, from }) => ({
+    change: status,
+    lines: added === null ? "" : `+${added} -${deleted}`,
+    file: from ? `${from} -> ${path}` : path,
+  }));
+  return showTable(rows);
+}
+
+function showNextCommands({ runId, mode, changes }          )           {
+  const decide = changes?.state === "applied" ? "undo" : "apply";
+  const verbs = changes?.fileCount && mode !== READ_ONLY ? ["diff", decide] : [];
+  if (changes?.state === "unapplied") verbs.push("discard");
+  return verbs.map((verb) => paint("dim", `${NAME} ${verb} ${runId}`));
+}
+
 function showRun(run          )           {
   const { runId, answer, changes, check, commits, error, truncated } = run;
   const more = (field        , part        )           =>
     truncated.includes(field) ? [paint("dim", `(cut; see ${NAME} diff ${runId} --part ${part})`)] : [];
-  const files = (changes?.files ?? []).map(({ status, added, deleted, path, from }) => {
-    return {
-      change: status,
-      lines: added === null ? "" : `+${added} -${deleted}`,
-      file: from ? `${from} -> ${path}` : path,
-    };
-  });
-  const verbs =
-    changes?.fileCount && run.mode !== READ_ONLY ? ["diff", changes.state === "applied" ? "undo" : "apply"] : [];
   const blocks = [
     showRows([run]),
     answer.trim() ? [printable(answer.trim()), ...more("answer", "answer")] : [],
-    [...showTable(files), ...more("changes.files", "files")],
+    [...showFiles(changes?.files ?? []), ...more("changes.files", "files")],
     showTable((commits?.created ?? []).map(({ id, subject }) => ({ commit: id.slice(0, 10), subject }))),
     check && !check.passed ? [printable(check.outputTail.trim()), ...more("check.outputTail", "check")] : [],
     [...showWarnings(run.warnings), ...(error ? [paint("red", showError(error))] : [])],
-    [...verbs, ...(changes?.state === "unapplied" ? ["discard"] : [])].map((verb) =>
-      paint("dim", `${NAME} ${verb} ${runId}`),
-    ),
+    showNextCommands(run),
   ];
   return blocks.flatMap((block) => (block.length > 0 ? ["", ...block] : [])).slice(1);
 }
@@ -4572,12 +4499,7 @@ function showRuns(result      )           {
 }
 
 function showDecision(result      )           {
-  const { runId, state, files, fileCount } = result
-
-
-
-
-   ;
+  const { runId, state, files, fileCount } = result                                                 ;
   const heading = `Run ${runId} is ${state}${fileCount > 0 ? `: ${plural(fileCount, "file")} changed` : ""}.`;
   const rest = fileCount > files.length ? [`and ${fileCount - files.length} more`] : [];
   return [heading, ...[...files, ...rest].map((file) => `  ${cell(file)}`), ...showWarnings(result.warnings)];
@@ -4591,18 +4513,15 @@ function showBackends(result      )           {
     modes: Object.keys(modes).join(", ") + (experimental ? " (experimental)" : ""),
     version: version ?? error.split(". ")[0],
   }));
-  const details =
-    backends.length === 1
-      ? [backends[0].error, ...Object.entries(backends[0].modes).map((mode) => mode.join(": "))]
-      : [];
+  if (backends.length !== 1) return showTable(rows);
+  const [{ error, modes }] = backends;
+  const details = [error, ...Object.entries(modes).map((mode) => mode.join(": "))];
   return [...showTable(rows), ...details.filter(Boolean).map(printable)];
 }
 
 function showUnlocked({ cleared }      )           {
-  return [
-    ...(cleared            ).map((holder) => `Cleared the lock of ${cell(holder)}.`),
-    "The checkout is not locked.",
-  ];
+  const lines = (cleared            ).map((holder) => `Cleared the lock of ${cell(holder)}.`);
+  return [...lines, "The checkout is not locked."];
 }
 
 function showPart({ text: content, part }      )           {
@@ -4635,8 +4554,11 @@ function showProgress()                   {
 const callByName = (name        , args      , call      )                  =>
   callTool(findTool(name)        , args, call);
 const inHere = (args      )       => (args.continueRunId ? args : { workspacePath: process.cwd(), ...args });
-
 const usageFailure = (message        )          => new Failure("usage", `${message} See "${NAME} --help".`);
+
+function onRun(name        )         {
+  return ({ words: [runId], args, call }) => callByName(name, { ...args, runId }, call);
+}
 
 /** A function, so that a server does not pay for it at start-up. */
 function terminalCommands()                                  {
@@ -4644,29 +4566,15 @@ function terminalCommands()                                  {
   const here = { workspacePath: textArg("The checkout, or a folder in it. Default: the current folder.") };
   const part = { part: described(PART, `One of ${PART.enum?.join(", ")}. Default: patch.`) };
   const force = { force: flag("Even if it holds other work.") };
-  const onRun =
-    (name        )         =>
-    ({ words, args, call }) =>
-      callByName(name, { ...args, runId: words[0] }, call);
+  const running = { ...delegation, ...here };
   const backends         = ({ words: [backend], call }) =>
     callByName("list_backends", backend ? { backend } : {}, call);
   const runs         = ({ args, call }) => callByName("workspace_status", inHere(args), call);
+  const showListed = (result      )           => showRows(result.runs              );
   return {
-    run: [
-      "[BACKENDS] TASK",
-      "Delegate a task (- for stdin). a,b,c compares them.",
-      { ...delegation, ...here },
-      delegate,
-      showRuns,
-    ],
+    run: ["[BACKENDS] TASK", "Delegate a task (- for stdin). a,b,c compares them.", running, delegate, showRuns],
     backends: ["[BACKEND]", "Show which CLIs are ready.", {}, backends, showBackends],
-    runs: [
-      "",
-      "List the checkout's active and latest runs.",
-      here,
-      runs,
-      (result) => showRows(result.runs              ),
-    ],
+    runs: ["", "List the checkout's active and latest runs.", here, runs, showListed],
     watch: ["[RUN...]", "Follow runs to their end; by default, the checkout's live ones.", here, watch, showRuns],
     diff: ["RUN [PATH]", "Print a run's patch (PATH is from the checkout's top).", part, printPart, showPart],
     cancel: ["RUN", "Stop a run, keeping its edits so far.", {}, onRun("cancel_run"), showRuns],
@@ -4679,25 +4587,27 @@ function terminalCommands()                                  {
 
 async function delegate({ words, args, call }         )                  {
   const backends = [...((args.backend            ) ?? []), ...words.slice(0, -1)].flatMap((list) => list.split(","));
-  if (backends.length === 0 && !args.continueRunId)
-    throw usageFailure("run takes a backend and then one task, in quotes.");
-  if (backends.length > 16) throw usageFailure("run compares at most 16 backends.");
+  const hasBackend = backends.length > 0 || args.continueRunId;
+  if (!hasBackend) throw usageFailure("run takes a backend and then one task, in quotes.");
+  if (backends.length > MOST_COMPARED) throw usageFailure(`run compares at most ${MOST_COMPARED} backends.`);
   const readInput = ()                  => abortable(require("node:stream/consumers").text(process.stdin), call.signal);
   const request       = { ...inHere(args), task: words.at(-1) === "-" ? await readInput() : words.at(-1) };
   if (backends.length === 1) request.backend = backends[0];
   if (backends.length < 2) return callByName("delegate_task", { ...request, waitMs: LONGEST_WAIT_MS }, call);
   if (args.continueRunId) throw usageFailure("A follow-up goes to one backend.");
   const requests = backends.map((backend) => ({ ...request, backend, isolate: true })              );
+  return delegateToEach(requests, call);
+}
+
+async function delegateToEach(requests              , call      )                  {
   for (const each of requests) {
     checkArguments(findTool("delegate_task")        , each);
     await prepareOrder(each, undefined, call.signal); // So that a mistake in one starts none.
   }
   const started = await together(...requests.map((each) => startRun(each, call.signal)));
+  const runIds = started.map(({ record }) => record.run.runId);
   // Ctrl-C cancels the runs, which then end by themselves and are still worth showing.
-  return follow(
-    started.map(({ record }) => record.run.runId),
-    { ...call, signal: NEVER },
-  );
+  return follow(runIds, { ...call, signal: NEVER });
 }
 
 async function follow(runIds          , call      )                  {
@@ -4706,14 +4616,11 @@ async function follow(runIds          , call      )                  {
 }
 
 async function watch({ words, args, call }         )                  {
-  if (words.length > 16) throw usageFailure("watch follows at most 16 runs.");
+  if (words.length > MOST_COMPARED) throw usageFailure(`watch follows at most ${MOST_COMPARED} runs.`);
   if (words.length > 0) return follow(words, call);
   const { root } = await openRepo(inHere(args).workspacePath          , call);
-  const live = (await listRuns(root, call.signal)).filter(isUnderWay);
-  return follow(
-    live.slice(0, 16).map(({ runId }) => runId          ),
-    call,
-  );
+  const live = (await listRuns(root, call.signal)).filter(isUnderWay).map(({ runId }) => runId          );
+  return follow(live.slice(0, MOST_COMPARED), call);
 }
 
 /** A patch that goes to a pipe is written exactly, so that it applies. */
@@ -4728,10 +4635,8 @@ async function printPart({ words: [runId, path], args, json, call }         )   
 
 /** Clears the tickets of owners that cannot be observed. A live one is never displaced; a dead one is recovered. */
 async function unlock({ args, call: { signal } }         )                  {
-  const [{ listTickets, livenessOf }, repo] = await together(
-    locking(),
-    openRepo(inHere(args).workspacePath          , { signal }),
-  );
+  const { listTickets, livenessOf } = await locking();
+  const repo = await openRepo(inHere(args).workspacePath          , { signal });
   const cleared           = [];
   for (const ticket of [lockOf(repo), worktreeListLock(repo)].flatMap(listTickets)) {
     const { owner, path } = ticket;
@@ -4767,11 +4672,8 @@ function parseCommandLine([usage, , flags]                 , argv          )    
   for (const [name, { type }] of Object.entries(flags)) {
     options[flagOf(name)] = { type: type === "boolean" ? type : "string", multiple: name === "backend" };
   }
-  const { values, positionals: words } = require("node:util").parseArgs({
-    args: argv,
-    options,
-    allowPositionals: true,
-  });
+  const { parseArgs } = require("node:util");
+  const { values, positionals: words } = parseArgs({ args: argv, options, allowPositionals: true });
   const slots = usage.split(" ").filter(Boolean);
   const most = usage.includes("...") ? Infinity : slots.length;
   if (words.length < slots.filter((slot) => !slot.startsWith("[")).length || words.length > most) {
@@ -4820,7 +4722,6 @@ async function main(argv          )                  {
   const stop = ()       => shutdown.abort(ABANDONED);
   for (const signal of ["SIGINT", "SIGTERM", "SIGHUP"]) process.on(signal, stop);
   process.stdout.on("error", stop);
-
   shutdown.signal.addEventListener("abort", () => {
     for (const job of jobs.values()) job.stop.abort(serving ? INTERRUPTED : CANCELLED);
   });
