@@ -31,7 +31,7 @@
  *   - in the Git directory, lock tickets; and for an isolated run, Git's entry for the worktree and at most an empty
  *     commit and an empty blob;
  *   - only in the two Restoring sections: the checkout's files (by way of a staging folder in it), index, objects,
- *     HEAD, branches and reflogs, and Git's notes of an unfinished merge, pick or rebase.
+ *     HEAD, branches, stash and reflogs, and Git's notes of an unfinished merge, pick or rebase.
  * IT OPENS no network connection. A worker does, and a filter such as Git LFS may, as it may write to its own store.
  */
 
@@ -1759,7 +1759,7 @@ async function dropFalseAlarms(repo     , { listed, special }        )          
   }
 }
 
-/** What `git status` does not tell, and undo needs. In a large checkout this look would cost more than the run. */
+/** What `git status` does not tell, and undo or a copy needs. In a large checkout this look would cost more than the run. */
 async function inspectTracked(repo     )                                                         {
   const index = lstat(repo.gitDir, "index");
   const readers = (index?.mode ?? 0) & 0o044;
@@ -1772,6 +1772,11 @@ async function inspectTracked(repo     )                                        
     if (stats && readers & ~stats.mode) closed.push([path, stats.mode & 0o777]);
   });
   return { flagged, closed };
+}
+
+async function surveyClosely(repo     , ignored         )                  {
+  const [found, { flagged, closed }] = await together(survey(repo, { ignored }), inspectTracked(repo));
+  return { ...found, special: [...found.special, ...flagged], closed };
 }
 
 async function surveyNested(outer     , path      )                                                   {
@@ -1888,10 +1893,11 @@ const SIDE = having(
   /** As Git would commit it, line endings and filters applied. A before side has it only if the file was clean. */
   { entry: TEXT },
 );
-/** `index` is there if the path's stages differ too. `checked` is the id of what a check then made of the file. */
+/** `index` is there if the path's stages differ too. */
 const CHANGE = having(
   { path: TEXT, before: orNull(SIDE), after: orNull(SIDE) },
-  { index: having({ before: TEXTS, after: TEXTS }), checked: TEXT },
+  /** `replaceable` is the id of a version that differs from one side only by what a setup or check wrote. */
+  { index: having({ before: TEXTS, after: TEXTS }), replaceable: TEXT },
 );
 
 
@@ -2083,9 +2089,9 @@ function compose(earlier          , later          )           {
   for (const last of later) {
     const first = byPath.get(last.path) ?? last;
     const index = last.index ? { ...last.index, before: (first.index ?? last.index).before } : first.index;
-    const { before } = changesFile(first) ? first : last;
+    const { before, replaceable } = changesFile(first) ? first : last;
     const { after } = changesFile(last) ? last : first;
-    byPath.set(last.path, { path: last.path, before, after, index });
+    byPath.set(last.path, { path: last.path, before, after, index, replaceable });
   }
   return [...byPath.values()].sort((a, b) => (a.path < b.path ? -1 : 1));
 }
@@ -2197,12 +2203,14 @@ async function maskPatch(exact        , masked        )                    {
 // ==== Commits ====
 // A commit counts as created only if this worktree's reflog shows it being made. Nothing is claimed about the rest.
 
+const COMMIT = having({ id: TEXT, subject: TEXT });
 const COMMITS = having({
   refsChanged: listOf(having({ ref: TEXT, before: TEXT, after: TEXT })),
-  created: listOf(having({ id: TEXT, subject: TEXT })),
+  created: listOf(COMMIT),
   createdCount: NUMBER,
   otherCount: NUMBER,
 });
+
 
 /** `refs` has a line for each ref. */
 
@@ -2252,6 +2260,18 @@ async function findCommits(repo     , before         , after         , mark     
   return { refsChanged, created, createdCount: created.length, otherCount: reachable.length - created.length };
 }
 
+/** The stash, oldest first. `refs` spares the call where there is none. */
+async function listStash(repo     , refs        )                    {
+  if (!/^refs\/stash /m.test(refs)) return [];
+  const listing = await git(repo, ["log", "-g", "--format=%H %gs", "--encoding=UTF-8", "refs/stash", "--"]);
+  return [...fromBytes(listing).matchAll(/^(\w+) (.*)/gm)].map(([, id, subject]) => ({ id, subject })).reverse();
+}
+
+async function missingFromStash(repo     , entries          , refs        )                    {
+  const present = new Set(entries.length > 0 ? (await listStash(repo, refs)).map(({ id }) => id) : []);
+  return entries.filter(({ id }) => !present.has(id));
+}
+
 // ==== Positions ====
 // A position holds all of Git's state that undo takes back, so two that are equal mean that nobody has moved it.
 
@@ -2267,10 +2287,10 @@ const POSITION = having({
 });
 
 
-const PENDING = /^(MERGE_(HEAD|MODE|MSG)|(CHERRY_PICK|REVERT|REBASE)_HEAD|rebase-merge|rebase-apply|sequencer)(\/|$)/;
+const PENDING = /^(MERGE_[A-Z]+|SQUASH_MSG|(CHERRY_PICK|REVERT|REBASE)_HEAD|rebase-(merge|apply)|sequencer)(\/|$)/;
 /** Those of them that a reftable holds in place of a file. */
 const pendingRefsOf = (repo      )           =>
-  usesReftable(repo) ? ["CHERRY_PICK_HEAD", "REVERT_HEAD", "REBASE_HEAD"] : [];
+  usesReftable(repo) ? ["CHERRY_PICK_HEAD", "REVERT_HEAD", "REBASE_HEAD", "MERGE_AUTOSTASH"] : [];
 const samePosition = (a          , b          )          => require("node:util").isDeepStrictEqual(a, b);
 
 function tipsOf(branches          , refs        )      {
@@ -2319,8 +2339,8 @@ async function planRestore(store       , changes          )                    {
   for (const [change, now] of found) {
     const untouched = sameContent(now, change.before) || sameContent(now, change.after);
     const merged = untouched ? change.after : await merge(store, change, now);
-    // What a check made of the worker's file, by formatting it say, is nobody's later edit.
-    const content = merged === undefined && now && now.id === change.checked ? change.after : merged;
+    // What a setup or check wrote, by formatting a file say, is nobody's later edit.
+    const content = merged === undefined && now && now.id === change.replaceable ? change.after : merged;
     const step = { path: change.path, before: now, after: withPermissions(content ?? null, change, now) };
     if (content === undefined) clashes.push(change.path);
     else if (changesFile(step)) steps.push(step);
@@ -2433,14 +2453,27 @@ function placeFile(root        , path      , staged        )       {
 // HEAD, its branches and the index move only from exactly where a run, or the last undo, left them. Each step can be
 // repeated, and what it would leave unreachable is packed into the run's store first.
 
+/** `created` are the commits that the run made, as opposed to those that it fetched or merged. */
 
 
-const reverseMove = ({ from, to, changes }      )       => ({ from: to, to: from, changes: changes.map(reverse) });
+const reverseMove = (move      )       => ({
+  ...move,
+  from: move.to,
+  to: move.from,
+  changes: move.changes.map(reverse),
+});
 
 /** As revisions for Git: the commits that a move leaves behind. */
 function commitsLeftBy({ from, to }      )           {
   const [left, kept] = [from, to].map(({ head, tips }) => unique([head, ...Object.values(tips)]).filter(Boolean));
   return left.some((id) => !kept.includes(id)) ? [...left, ...kept.map((id) => `^${id}`)] : [];
+}
+
+async function isPushed(repo     , revisions          , commits          )                   {
+  const list = async (...more          )                       =>
+    new Set(records(await git(repo, ["rev-list", "--stdin", ...more], { input: terminated(revisions, "\n") }), "\n"));
+  const [all, local] = await together(list(), list("--not", "--remotes"));
+  return commits.some((id) => all.has(id) && !local.has(id));
 }
 
 /** Says why a move must not happen, or else makes it safe. `resuming` allows for one that was cut short. */
@@ -2453,9 +2486,7 @@ async function prepareMove(store       , move      , undoing         , resuming 
   if (fromBytes(worktrees).includes(`\nbranch ${move.to.headRef}\n`)) return "that branch is now in another worktree";
   if (!undoing) return undefined;
   const left = commitsLeftBy(move);
-  const count = (...more          )                  =>
-    git(repo, ["rev-list", "--count", "--stdin", ...more], { input: terminated(left, "\n") });
-  if (left.length > 0 && (await count()) !== (await count("--not", "--remotes"))) return "its commits are on a remote";
+  if (left.length > 0 && (await isPushed(repo, left, move.created))) return "its commits are on a remote";
   const staged = move.changes.flatMap(({ index }) => index?.before ?? []);
   await keepObjects(store, left, staged);
   return undefined;
@@ -2474,7 +2505,8 @@ async function keepObjects({ repo, folder }       , revisions          , stages 
   const blobs = stages.flatMap((entry) => /^1[02]0\d+ (\w+)/.exec(entry)?.[1] ?? []);
   if (revisions.length + blobs.length === 0) return;
   makeFolder(join(folder, "pack"));
-  const flags = ["-q", "--revs", "--window=0", "--compression=1", join(folder, "pack", "pack")];
+  // A partial clone lacks objects that its remote still has.
+  const flags = ["-q", "--revs", "--missing=allow-any", "--window=0", "--compression=1", join(folder, "pack", "pack")];
   const input = terminated([...revisions, ...blobs], "\n");
   await git(repo, ["pack-objects", ...flags], { ...privately(repo, folder, join(folder, "index")), input });
 }
@@ -2506,6 +2538,16 @@ async function movePending(repo     , from     , to     )                {
   for (const ref of refs.filter((name) => from[name] !== to[name])) {
     await git(repo, ["update-ref", ...(to[ref] ? ["--", ref, to[ref]] : ["-d", "--", ref])]);
   }
+}
+
+/** Puts back the entries that a worker popped or dropped. Returns those that Git has since pruned. */
+async function restoreStash(repo     , dropped          )                    {
+  const lost           = [];
+  for (const entry of dropped.length > 0 ? await missingFromStash(repo, dropped, await listRefs(repo)) : []) {
+    const store = ["update-ref", "--create-reflog", "-m", entry.subject || "restored", "--", "refs/stash", entry.id];
+    if ((await tryGit(repo, store)).exitCode !== 0) lost.push(entry);
+  }
+  return lost;
 }
 
 async function moveIndex(repo     , entries                  )                {
@@ -2566,6 +2608,8 @@ const RECORD = having(
   },
   {
     endedAt: TIME,
+    /** The last apply, undo or discard. A run's time to expire counts from it. */
+    decidedAt: TIME,
     activity: having({ text: TEXT, at: TIME }),
     model: PLAIN_VALUE,
     effort: PLAIN_VALUE,
@@ -2713,7 +2757,7 @@ async function expireRuns()                {
   const expired           = [];
   await forEachGently(listFolder(statePath("runs")), (runId) => {
     const record = Number.parseInt(runId, 36) < cutoff && attempt(() => readRecord(runId));
-    if (!record || isLive(record) || (record.endedAt ?? Infinity) > cutoff) return;
+    if (!record || isLive(record) || (record.decidedAt ?? record.endedAt ?? Infinity) > cutoff) return;
     const holdsWork = record.worktree && (record.state === "unapplied" || exists(worktreePath(record.worktree)));
     if (!holdsWork && !exists(rescuePath(runId))) expired.push(runPath(runId));
   });
@@ -2725,6 +2769,8 @@ async function expireRuns()                {
 // ==== Evidence ====
 // Measuring needs only what is on disk, so a live server, its watchdog and a later server all do it the same way.
 
+/** A file that a setup or check changed in a worktree, and its id before that: "" if there was no such file. */
+const PREPARED = having({ path: TEXT, id: TEXT });
 const EVIDENCE = having(
   {
     changes: listOf(CHANGE),
@@ -2737,8 +2783,13 @@ const EVIDENCE = having(
     reflogAtStart: TEXT,
   },
   {
-    /** Files that a check made in a worktree. If a worker edits one, it is new to the checkout. */
-    generated: TEXTS,
+    stashAtStart: listOf(COMMIT),
+    /** Those of its entries that were gone after the last worker. */
+    dropped: listOf(COMMIT),
+    /** The ids of the commits that the run made. */
+    created: TEXTS,
+    /** Only the files that no worker has changed since. */
+    prepared: listOf(PREPARED),
     /** What the last apply really wrote, which is what an undo takes back. */
     applied: listOf(CHANGE),
     /** Set during an apply or undo, so that a repeat knows to finish it. */
@@ -2746,7 +2797,10 @@ const EVIDENCE = having(
   },
 );
 
+
 /** Where a worker runs, and what its changes are measured against. */
+
+/** A place that is ready for a first worker, with whatever evidence carries over from before. */
 
 
 const loadEvidence = (runId        )           =>
@@ -2755,58 +2809,99 @@ const saveEvidence = (runId        , evidence          )       =>
   writeWhole(runPath(runId, "evidence.json"), JSON.stringify(evidence));
 
 /** Describes the checkout before the first worker, and keeps what undo would need of its index. */
-async function beginEvidence(
-  record           ,
-  repo     ,
-  found        ,
-  refs        ,
-  earlier           ,
-)                {
+async function beginEvidence(record           , { repo, found, carried }        , refsAtStart        )                {
   const { run, worktree } = record;
   const staged = worktree || run.mode === READ_ONLY ? [] : stagedIn(found).flatMap(([, stages]) => stages);
-  const keeping = keepObjects(storeOf(record, repo), [], staged);
-  const [snapshot, reflogAtStart] = await together(describeSurvey(repo, found), readReflog(repo, 1), keeping);
-  const { changes = [], hidden = [], generated } = earlier ?? {};
-  const start = await positionOf(repo, found);
-  saveEvidence(run.runId, { changes, hidden, generated, start, end: start, refsAtStart: refs, reflogAtStart });
+  const [snapshot, start, reflogAtStart, stashAtStart] = await together(
+    describeSurvey(repo, found),
+    positionOf(repo, found),
+    readReflog(repo, 1),
+    listStash(repo, refsAtStart),
+    keepObjects(storeOf(record, repo), [], staged),
+  );
+  const { changes = [], hidden = [], prepared } = carried ?? {};
+  saveEvidence(run.runId, { changes, hidden, prepared, start, end: start, refsAtStart, reflogAtStart, stashAtStart });
   run.gitBefore = snapshot;
 }
 
 /** Adds what changed since the baseline to the run's evidence. `changed` says whether any file did. */
 async function measure(record           , site      )                                               {
   const { run } = record;
-  const { baseline } = site;
-  const repo = await repin(site.repo);
+  site.repo = await repin(site.repo);
+  const { repo } = site;
   const store = storeOf(record, repo);
   const earlier = loadEvidence(run.runId);
   const [found, refs] = await together(survey(repo, { refresh: record.worktree !== undefined }), listRefs(repo));
-  const [latest, commits, snapshot] = await together(
-    compare(store, baseline, found),
-    findCommits(repo, { ...earlier.start, refs: earlier.refsAtStart }, { ...found, refs }, earlier.reflogAtStart),
+  const [latest, [commits, history], snapshot] = await together(
+    compare(store, site.baseline, found),
+    measureHistory(repo, earlier, found, refs),
     describeSurvey(repo, found),
   );
-  const generated = new Set(earlier.generated);
-  for (const change of latest.changes) if (generated.has(change.path)) change.before = null;
-  const branches = commits ? [earlier.start.headRef, found.headRef] : [];
-  const start = { ...earlier.start, tips: tipsOf(branches, earlier.refsAtStart) };
-  const end = await positionOf(repo, found, tipsOf(branches, refs));
+  const prepared = accountForPrepared(latest.changes, earlier.prepared);
   const [changes, hidden] = [compose(earlier.changes, latest.changes), unique([...earlier.hidden, ...latest.hidden])];
-  const isNews = latest.changes.length + latest.hidden.length > 0 || !samePosition(end, earlier.end);
-  if (isNews) saveEvidence(run.runId, { ...earlier, changes, hidden, start, end });
+  const evidence = { ...earlier, ...history, changes, hidden, prepared };
+  const isNews = commits || latest.changes.length + latest.hidden.length + history.dropped.length > 0;
+  if (isNews || !samePosition(evidence.end, earlier.end)) saveEvidence(run.runId, evidence);
   run.changes = await writePatch(store, changes);
   run.commits = commits;
   run.git = snapshot;
   const changed = latest.changes.some(changesFile);
-  discloseGaps(record, leftOut(changes), hidden, vanished(repo, baseline, found));
-  discloseSurprises(record, changed);
-  if (record.worktree) await renewBaseline(record, repo, found, [...baseline.ignored.keys(), ...hidden]);
+  discloseGaps(record, leftOut(changes), hidden, vanished(repo, site.baseline, found));
+  discloseSurprises(record, changed, history.dropped);
+  if (record.worktree) await renewBaseline(record, site, found, evidence);
   record.unmeasured = false;
   return { found, changed };
 }
 
-/** `ignored` replaces the survey's own list, because what was ignored once must stay out of the changes. */
-const renewBaseline = ({ run }           , repo     , found        , ignored        )                    =>
-  saveBaseline(repo, { ...found, ignored: unique(ignored) }, runPath(run.runId));
+
+
+/** What became of HEAD, the refs and the stash since the run began. */
+async function measureHistory(
+  repo     ,
+  earlier          ,
+  now        ,
+  refs        ,
+)                                   {
+  const { start, refsAtStart, reflogAtStart, stashAtStart = [] } = earlier;
+  const commits = await findCommits(repo, { ...start, refs: refsAtStart }, { ...now, refs }, reflogAtStart);
+  const branches = commits ? [start.headRef, now.headRef] : [];
+  const [end, dropped] = await together(
+    positionOf(repo, now, tipsOf(branches, refs)),
+    missingFromStash(repo, stashAtStart, refs),
+  );
+  const created = commits?.created.map(({ id }) => id) ?? [];
+  return [commits, { start: { ...start, tips: tipsOf(branches, refsAtStart) }, end, created, dropped }];
+}
+
+/** What a setup or check has changed since a site's baseline. */
+async function findPrepared(record           , { repo, baseline }      , found        )                      {
+  const { changes } = await compare(storeOf(record, repo), baseline, found);
+  return changes.filter(changesFile).map(({ path, before }) => ({ path, id: before?.id ?? "" }));
+}
+
+/** The checkout never had a prepared file as the worker found it. Notes that in each change, and returns the rest. */
+function accountForPrepared(changes          , prepared             = [])             {
+  const originals = new Map(prepared.toReversed().map(({ path, id }) => [path, id])); // The earliest counts.
+  for (const change of changes.filter(changesFile)) {
+    const id = originals.get(change.path);
+    if (id === "") change.before = null;
+    else change.replaceable = id;
+    originals.delete(change.path);
+  }
+  return [...originals].map(([path, id]) => ({ path, id }));
+}
+
+/** What was ignored once stays out of the changes, and what was watched once stays in, whatever Git says of it now. */
+async function renewBaseline(record           , site      , found        , evidence          )                {
+  const { repo, baseline } = site;
+  const ignored = unique([...baseline.ignored.keys(), ...evidence.hidden]);
+  const special = unique([...found.special, ...baseline.saved.keys(), ...pathsOf(evidence.changes)]);
+  site.baseline = await saveBaseline(
+    repo,
+    { ...found, ignored, special, closed: baseline.closed },
+    runPath(record.run.runId),
+  );
+}
 
 function vanished({ root }      , baseline          , found        )         {
   const stillThere = new Set(found.ignored);
@@ -2828,10 +2923,11 @@ function discloseGaps(record           , unsaved          , hidden        , gone
   for (const [names, text] of gaps) if (names.length > 0) warn(record, `${text}: ${aFewPaths(names)}.`);
 }
 
-function discloseSurprises(record           , changed         )       {
-  const { mode, commits } = record.run;
-  const stash = record.worktree && commits?.refsChanged.find(({ ref, before }) => ref === "refs/stash" && before);
-  if (stash) warn(record, `The stash, which the checkout shares, changed. Its top was ${stash.before}.`);
+function discloseSurprises(record           , changed         , dropped          )       {
+  const { mode } = record.run;
+  const entries = aFew(dropped.map(({ id }) => id));
+  const wayBack = record.worktree || mode === READ_ONLY ? '"git stash store"' : "undo_run";
+  if (entries) warn(record, `Entries left the checkout's stash, and ${wayBack} puts them back: ${entries}.`);
   if (changed && mode === READ_ONLY) warn(record, "Files changed during this read-only run, perhaps by someone else.");
 }
 
@@ -2887,11 +2983,11 @@ async function fillWorktree(repo     , checkout     , commit        )           
   // Writing files waits on the disk, so more workers than cores pay off.
   const checkOut = (id        )                  =>
     git(repo, ["reset", "-q", "--hard", id], { settings: ["checkout.workers=8"] });
-  const [found] = await together(survey(checkout, { ignored: "no" }), checkOut(commit));
+  const [found] = await together(surveyClosely(checkout, "no"), checkOut(commit));
   if (found.head && found.head !== commit) await checkOut(found.head); // Someone committed meanwhile.
   await copyUncommitted(repo, checkout, found);
   const listed = [...found.listed].filter(([path, { code }]) => !found.nested.has(path) || /^[^ ?]/.test(code));
-  return { ...found, head: found.head || commit, headRef: "", listed: new Map(listed) };
+  return { ...found, head: found.head || commit, headRef: "", listed: new Map(listed), closed: undefined };
 }
 
 async function copyUncommitted(repo     , checkout      , found        )                {
@@ -2922,7 +3018,7 @@ function inheritEvidence(record           , { run, state }           )          
     fs.cpSync(runPath(run.runId, name), runPath(record.run.runId, name), { recursive: true });
   }
   const evidence = loadEvidence(run.runId);
-  if (state === "applied") return { ...evidence, changes: leftOut(evidence.changes), generated: [] };
+  if (state === "applied") return { ...evidence, changes: leftOut(evidence.changes) };
   record.includes = run.runId;
   return evidence;
 }
@@ -3336,7 +3432,7 @@ async function runRounds(job     )                {
     const check = await runCheck(job, order.check, site.repo.root, round);
     const resumable = record.run.sessionId || !uses(order.backend.resumeArgs, "session");
     const repairing = !check.passed && resumable && round <= (order.request.repairs ?? 0);
-    if (repairing || record.worktree) site.baseline = await absorbCheck(job, site, found);
+    if (repairing || record.worktree) await absorbCheck(record, site, found);
     if (!record.worktree) await noteCheckedFiles(site.repo, record.run.runId);
     if (!check.passed && !resumable && order.request.repairs) warn(record, "With no session, no repair was tried.");
     if (check.passed) return;
@@ -3370,15 +3466,14 @@ async function prepareSite(job     )                {
   const repo = made?.repo ?? checkout;
   const [found, refs] = await together(made?.found ?? surveyInPlace(order, checkout), listRefs(repo));
   const saving = saveBaseline(repo, found, runPath(run.runId));
-  const [baseline] = await together(saving, beginEvidence(record, repo, found, refs));
+  const [baseline] = await together(saving, beginEvidence(record, { ...made, repo, found }, refs));
   return { repo, baseline };
 }
 
 async function surveyInPlace({ turn, request }       , checkout     )                  {
   if (turn.mode === READ_ONLY) return survey(checkout);
-  const [found, { flagged, closed }] = await together(survey(checkout), inspectTracked(checkout));
-  const acceptable = found.listed.size === 0 || request.allowDirty;
-  if (acceptable) return { ...found, special: [...found.special, ...flagged], closed };
+  const found = await surveyClosely(checkout);
+  if (found.listed.size === 0 || request.allowDirty) return found;
   const remedy = "Pass allowDirty: true to work on top of them, or isolate: true to work in a copy.";
   refuse("dirty_workspace", `The checkout has uncommitted changes (${aFewPaths(found.listed.keys())}). ${remedy}`);
 }
@@ -3389,11 +3484,11 @@ async function reopenWorktree(record           , name        , checkout     )   
   if (!latest) refuse("unreadable_run", `${latestPath(name)} is missing, so that worktree is left as it is.`);
   const repo = await openWorktree(checkout, name);
   const [found, refs] = await together(survey(repo), listRefs(repo));
-  await beginEvidence(record, repo, found, refs, inheritEvidence(record, readRecord(latest)));
+  await beginEvidence(record, { repo, found, carried: inheritEvidence(record, readRecord(latest)) }, refs);
   return { repo, baseline: loadBaseline(runPath(runId)) };
 }
 
-async function makeWorktree(job     , name        , checkout     )                                        {
+async function makeWorktree(job     , name        , checkout     )                  {
   const { record, order } = job;
   const { signal } = checkout;
   setActivity(job, "Making the isolated worktree");
@@ -3409,16 +3504,18 @@ async function makeWorktree(job     , name        , checkout     )              
   found.nested.clear();
   if (nested) warn(record, `Submodules and nested repositories are not copied into the worktree: ${nested}.`);
   if (order.previous?.state === "unapplied") warn(record, "The earlier worktree is gone, and its changes with it.");
-  return order.setup ? runSetup(job, order.setup, repo) : { repo, found };
+  return order.setup ? runSetup(job, order.setup, { repo, found }) : { repo, found };
 }
 
-async function runSetup(job     , line        , fresh     )                                        {
-  const ending = await runShell(job, "setup", line, fresh.root);
-  fresh.signal.throwIfAborted();
+async function runSetup(job     , line        , fresh        )                  {
+  const baseline = await saveBaseline(fresh.repo, fresh.found, runPath(job.record.run.runId));
+  const ending = await runShell(job, "setup", line, fresh.repo.root);
+  fresh.repo.signal.throwIfAborted();
   const how = `${describeExit(ending)}, so no worker started`;
   if (ending.exitCode !== 0) refuse("setup_failed", `The setup ${how}: ${ending.tail.slice(-600)}`);
-  const repo = await repin(fresh);
-  return { repo, found: await survey(repo, { refresh: true }) };
+  const repo = await repin(fresh.repo);
+  const found = await survey(repo, { refresh: true });
+  return { repo, found, carried: { prepared: await findPrepared(job.record, { repo, baseline }, found) } };
 }
 
 /** One worker and its evidence. Returns the survey that followed it, unless Git could not give one. */
@@ -3483,17 +3580,17 @@ async function runCheck(job     , command        , cwd        , rounds        ) 
   return job.record.run.check;
 }
 
-/** A new baseline that includes what the check wrote. `before` is the survey from just before the check. */
-async function absorbCheck({ record }     , site      , before        )                    {
-  const repo = await repin(site.repo);
-  const [found, evidence] = [await survey(repo), loadEvidence(record.run.runId)];
-  const made = [...found.listed].flatMap(([path, { code }]) => (code === "??" && !before.listed.has(path) ? path : []));
-  const generated = [...(evidence.generated ?? []), ...made];
-  if (record.worktree && made.length > 0) saveEvidence(record.run.runId, { ...evidence, generated });
+/** Renews the baseline to include what the check wrote. `before` is the survey from just before the check. */
+async function absorbCheck(record           , site      , before        )                {
+  site.repo = await repin(site.repo);
+  const [found, evidence] = [await survey(site.repo), loadEvidence(record.run.runId)];
+  if (record.worktree) {
+    const prepared = [...(evidence.prepared ?? []), ...(await findPrepared(record, site, found))];
+    saveEvidence(record.run.runId, { ...evidence, prepared });
+  }
   const older = within(before.ignored);
-  const newlyIgnored = found.ignored.filter((path) => !older(path));
-  const ignored = [...site.baseline.ignored.keys(), ...evidence.hidden, ...newlyIgnored];
-  return renewBaseline(record, repo, { ...found, closed: site.baseline.closed }, ignored);
+  const hidden = [...evidence.hidden, ...found.ignored.filter((path) => !older(path))];
+  await renewBaseline(record, site, found, { ...evidence, hidden });
 }
 
 /** Lets undo tell what a check made of the worker's files from someone's later edit. */
@@ -3502,7 +3599,7 @@ async function noteCheckedFiles(repo      , runId        )                {
   const look = viewOf(repo.root);
   await forEachGently(evidence.changes, (change) => {
     const file = change.after && readPath(repo.root, change.path, look(change.path));
-    change.checked = file?.kind === "file" ? objectId(repo, "blob", file.bytes) : undefined;
+    change.replaceable = file?.kind === "file" ? objectId(repo, "blob", file.bytes) : undefined;
   });
   saveEvidence(runId, evidence);
 }
@@ -3877,32 +3974,67 @@ function transferRun(verb                  , { runId, workspacePath }          ,
 
 async function transfer(record           , checkout     , undoing         )                   {
   const evidence = loadEvidence(record.run.runId);
-  // If an earlier run that this one includes is already applied, only the difference is.
-  const applied = includedIn(record).find(({ state }) => state === "applied");
-  const changes = applied
-    ? compose(loadEvidence(applied.run.runId).changes.map(reverse), evidence.changes)
-    : evidence.changes;
-  const forward       = { from: evidence.start, to: evidence.end, changes };
-  const move = undoing ? reverseMove(forward) : forward;
-  const gitMoved = !record.worktree && !samePosition(move.from, move.to);
-  const store = storeOf(record, gitMoved ? await repin(checkout) : checkout);
-  const obstacle = gitMoved && (await prepareMove(store, move, undoing, evidence.restoring === true));
-  const steps = await planRestore(store, (undoing && evidence.applied?.map(reverse)) || move.changes);
+  const { store, plan, obstacle } = await planTransfer(record, checkout, evidence, undoing);
   const home = record.appliedTo ?? record.checkout.root;
-  if (undoing && steps.length === 0 && checkout.root !== home && exists(home)) {
+  if (undoing && plan.steps.length === 0 && checkout.root !== home && exists(home)) {
     invalid(`The run's changes are not in that checkout, but in ${home}. Leave workspacePath out.`);
   }
   checkout.signal.throwIfAborted();
-  const rescued = undoing && !record.worktree && (await rescueOnlyCopies(record, store, changes, steps));
-  await carryOut(record, store, evidence, { undoing, steps, move: gitMoved && !obstacle ? move : undefined });
-  const left = aFewPaths(pathsOf(leftOut(evidence.changes)));
-  const warnings = [
-    obstacle && `Only files changed. The branch, HEAD and the index stay as they are, because ${obstacle}.`,
-    left && `Cannot restore unsaved files, submodules or nested repositories, so these were left: ${left}.`,
-    rescued &&
-      `Undo cannot put these back where they were, so they are in ${rescuePath(record.run.runId)}: ${rescued}.`,
+  const undoingInPlace = undoing && !record.worktree;
+  const rescued = undoingInPlace ? await rescueOnlyCopies(record, store, evidence.changes, plan.steps) : [];
+  // Before any file goes, since a popped entry may hold the only other copy.
+  const pruned = undoingInPlace ? await restoreStash(store.repo, evidence.dropped ?? []) : [];
+  await carryOut(record, store, evidence, plan);
+  const gaps                       = [
+    [
+      pathsOf(leftOut(evidence.changes)).map(showPath),
+      "Cannot restore unsaved files, submodules or nested repositories",
+    ],
+    [
+      rescued.map(showPath),
+      `Undo cannot put these back where they were, so they are in ${rescuePath(record.run.runId)}`,
+    ],
+    [pruned.map(({ id }) => id), "These stash entries could not be put back"],
+    [undoingInPlace ? otherRefsOf(record, evidence) : [], "Undo leaves these other branches and tags as they are"],
   ];
-  return { files: pathsOf(steps).map(showPath).sort(), warnings: warnings.flatMap((text) => text || []) };
+  const warnings = gaps.flatMap(([names, text]) => (names.length > 0 ? `${text}: ${aFew(names)}.` : []));
+  if (obstacle)
+    warnings.unshift(`Only files changed. The branch, HEAD and the index stay as they are, because ${obstacle}.`);
+  return { files: pathsOf(plan.steps).map(showPath).sort(), warnings };
+}
+
+
+
+async function planTransfer(record           , checkout     , evidence          , undoing         )                   {
+  const { start, end, created = [], applied, restoring = false } = evidence;
+  const changes = compose(alreadyApplied(record, checkout).map(reverse), evidence.changes);
+  const forward       = { from: start, to: end, changes, created };
+  const move = undoing ? reverseMove(forward) : forward;
+  const gitMoved = !record.worktree && !samePosition(start, end);
+  // Someone may have staged or committed the run's files, which an undo must then say. That rewrites the index.
+  const mayBeStaged = undoing && !record.worktree && (lstat(checkout.gitDir, "index")?.mtimeMs ?? 0) > record.createdAt;
+  const store = storeOf(record, gitMoved || mayBeStaged ? await repin(checkout) : checkout);
+  const obstacle = gitMoved || mayBeStaged ? await prepareMove(store, move, undoing, restoring) : undefined;
+  const steps = await planRestore(store, (undoing && applied?.map(reverse)) || move.changes);
+  return { store, obstacle, plan: { undoing, steps, move: gitMoved && !obstacle ? move : undefined } };
+}
+
+/** The changes, oldest first, that the earlier runs which this one includes have really written to a checkout. */
+function alreadyApplied(record           , { root }      )           {
+  const isHere = ({ state, appliedTo = root }           )          =>
+    state === "applied" && (appliedTo === root || !exists(appliedTo));
+  const runs = includedIn(record).filter(isHere).reverse();
+  return runs.flatMap(({ run }) => {
+    const { changes, applied = [] } = loadEvidence(run.runId);
+    const written = new Set(pathsOf(applied));
+    return changes.filter(({ path }) => written.has(path));
+  });
+}
+
+/** The branches and tags that moved during a run, apart from those that HEAD was on. */
+function otherRefsOf({ run }           , { end }          )           {
+  const moved = run.commits?.refsChanged.map(({ ref }) => ref) ?? [];
+  return moved.filter((ref) => /^refs\/(heads|tags)\//.test(ref) && !(ref in end.tips));
 }
 
 /** What an undo would otherwise lose: files that were moved in from out of Git's sight, and those it cannot restore. */
@@ -3917,7 +4049,7 @@ async function rescueOnlyCopies(record           , store       , changes        
   await forEachGently([...movedIn, ...leftOut(changes)], ({ path, before }) => {
     if (before && rescue(record, path, before, () => getBytes(store, before.id))) rescued.push(path);
   });
-  return aFewPaths(rescued);
+  return rescued;
 }
 
 /** All or nothing. A cancel is ignored here, since stopping half-way would be worse than finishing. */
@@ -3928,7 +4060,7 @@ async function carryOut(record           , { repo, folder }       , evidence    
   const planned = new Set(pathsOf(steps));
   const written = evidence.restoring ? (evidence.applied ?? []).filter(({ path }) => !planned.has(path)) : [];
   const applied = undoing ? evidence.applied : [...written, ...steps];
-  const decided = { state: undoing ? "undone" : "applied", appliedTo: repo.root }         ;
+  const decided = { state: undoing ? "undone" : "applied", appliedTo: repo.root, decidedAt: Date.now() }         ;
   const done           = [];
   saveEvidence(runId, { ...evidence, applied, restoring: true });
   try {
@@ -3958,8 +4090,10 @@ async function releaseWorktree(record           , name        , target     , for
     const label = "the removal of a worktree";
     await (exists(checkout.commonDir) ? withLockSoon(worktreeListLock(checkout), label, NEVER, remove) : remove());
     // The other runs in it no longer wait for a decision. Their patches stay until they expire.
+    const decidedAt = Date.now();
     const others = [latest, ...includedIn(latest)].filter(({ run }) => run.runId !== record.run.runId);
-    for (const other of others) if (other.state === "unapplied") saveRecord({ ...other, state: "discarded" });
+    for (const other of others)
+      if (other.state === "unapplied") saveRecord({ ...other, state: "discarded", decidedAt });
     return "";
   } catch (error) {
     return `The worktree ${worktreePath(name)} is kept, as ${messageOf(error)}. discard_run with force removes it.`;
@@ -3973,7 +4107,7 @@ function discardRun({ runId, force }          , signal             )            
     const kept = await releaseWorktree(record, worktree, { ...checkout, signal }, force);
     if (kept) refuse("conflict", kept, { runId, state, files: [] });
     if (state === "unapplied") record.state = "discarded";
-    saveRecord(record);
+    saveRecord({ ...record, decidedAt: Date.now() });
     return { files: [], warnings: [] };
   });
 }
