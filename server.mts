@@ -19,7 +19,8 @@
  * IT RUNS, all through `startProcess`:
  *   - the backends, and in the system's shell the checks and setups, that the configuration names;
  *   - `git`, which may run the filters of the user's or the system's Git configuration, but no repository's;
- *   - on Linux `perl` with REAPER; on macOS and BSD `ps`; on both `mkfifo`, and `/bin/sh` with GATE or WATCHDOG;
+ *   - on Linux `perl` with REAPER; on macOS and BSD `ps`; on both `mkfifo`, and `/bin/sh` with GATE, WATCHDOG
+ *     or REDIRECT;
  *   - on Windows, Node with LAUNCHER, PowerShell with ps1-runner.ps1 or a .ps1 backend, and cmd.exe for a .cmd one;
  *   - itself, to finish the runs of a killed server, and Node with REMOVER, to empty the trash.
  * IT SIGNALS only the processes that a bridge started, and their descendants.
@@ -360,17 +361,24 @@ function readStored<T>(path: string, shape: Shape<T>, limit = MIB): T {
 // Values of secret-looking variables, and credentials in URLs, are masked however a stream is split into chunks.
 
 const MASK = "[masked]";
-const SECRET_NAME = /(KEY|TOKEN|SECRET|PASSW(OR)?D|PASSPHRASE|CREDENTIAL)S?(_|\d|$)|(^|_)(AUTH|PASS|PAT|COOKIE)(_|$)/i;
-/** A user and password (not a host and port), or a lone token in a web address. */
-const URL_CREDENTIALS = /:\/\/(?:[^\s/@:"?#]{0,256}:(?!\d+[?#])[^\s/"]{1,2048}|(?<=https?:\/\/)[^\s/@:"?#]{1,2048})@/g;
+const SECRET_WORDS = /(KEY|TOKEN|SECRET|PASSW(OR)?D|PASSPHRASE|CREDENTIAL|AUTHORIZATION|SSHPASS|_PWD)S?(_|\d|$)/i;
+const SHORT_SECRET_WORDS = /(^|_)(AUTH|PASS|PAT|COOKIE)(_|$)/i;
+/** No user name has the punctuation that ends an address in prose, code or a table. */
+const URL_USER = /[^\0- /@:"?#,'`<>|()[\]{}]/.source;
+/** Neither a port nor a `${placeholder}` is a password. */
+const URL_PASSWORD = /(?!\d+[?#,'`<>|)\]}]|\$\{[^}@]{1,256}\}@)[^\0- /"]{1,2048}/.source;
+/** A user and password, or a lone token in a web address. */
+const URL_CREDENTIALS = RegExp(`://(?:${URL_USER}{0,256}:${URL_PASSWORD}|(?<=https?://)${URL_USER}{1,2048})@`, "g");
 const LONGEST_SECRET = 8192;
 let knownSecrets: string[] | undefined;
 
 /** Each line of 8 characters or more (shorter ones are words like "true"): as text, as JSON, and as bytes. */
 function secretsIn(env: NodeJS.ProcessEnv): string[] {
   return Object.entries(env)
-    .filter(([name, value = ""]) => SECRET_NAME.test(name) && !(isAbsolute(value) && fs.existsSync(value)))
-    .flatMap(([, value = ""]) => value.split(/\r?\n/).filter((line) => line.length >= 8))
+    .filter(([name]) => SECRET_WORDS.test(name) || SHORT_SECRET_WORDS.test(name))
+    .flatMap(([, value = ""]) => (isAbsolute(value) && fs.existsSync(value) ? [] : value.split("\n")))
+    .map((line) => line.trim())
+    .filter((line) => line.length >= 8)
     .flatMap((line) => [line, JSON.stringify(line).slice(1, -1), Buffer.from(line).toString("latin1")]);
 }
 
@@ -650,8 +658,8 @@ function findBackendFault(backend: Backend): string | undefined {
   const isBroken = (pattern: string): boolean => !attempt(() => RegExp(pattern));
   if (!isAbsolute(command) && basename(command) !== command) return "command must be a bare name or an absolute path";
   for (const key of ["buildArgs", "resumeArgs", "modelArgs", "effortArgs"] as const) {
-    const misspelt = backend[key]?.find((arg) => /^< *\w+ *>$/.test(arg) && !arg.match(PLACEHOLDER));
-    if (misspelt) return `${key} has the unknown placeholder ${misspelt}`;
+    const misspelt = backend[key]?.find((arg) => /(^|=)< *\w+ *>$/.test(arg) && !arg.match(PLACEHOLDER));
+    if (misspelt) return `${key} has the unknown placeholder ${misspelt.slice(misspelt.lastIndexOf("<"))}`;
   }
   if (uses(backend.buildArgs, "session")) return "buildArgs cannot use <session>, which belongs in resumeArgs";
   if (backend.modelArgs && !uses(backend.modelArgs, "model")) return "modelArgs must use <model>";
@@ -792,6 +800,8 @@ function applyEffect(report: Report, effect: Effect, text: string): void {
   }
 }
 
+const expectsJson = (rules: Rule[] = []): boolean => rules.some((rule) => !rule.match?.stderr);
+
 function readEvents(rules: Rule[], report: Report): { stdout: Sink; stderr: Sink } {
   const apply = (event: Data): void => {
     for (const rule of rules) {
@@ -801,13 +811,15 @@ function readEvents(rules: Rule[], report: Report): { stdout: Sink; stderr: Sink
     }
   };
   const onJson = (line: string | null): void => {
-    const event = line && attempt(() => JSON.parse(line.trim()));
+    const text = line?.trim() ?? "";
+    // A parse that throws costs many times what this test does.
+    const event = /^\{\s*"/.test(text) && text.endsWith("}") && attempt(() => JSON.parse(text));
     if (line === null) report.overflowed = true;
     if (!isData(event)) return;
     report.understood = true;
     apply(event);
   };
-  const readsJson = rules.some((rule) => !rule.match?.stderr);
+  const readsJson = expectsJson(rules);
   // A brace, or the white space or byte-order mark before one.
   const mayBeJson = (first: number): boolean => readsJson && [0x7b, 0x20, 0x09, 0xef].includes(first);
   const onText = (line: string | null): void => void (line && apply({ stderr: line }));
@@ -1020,6 +1032,42 @@ async function capture(command: Command, options: Capture = {}): Promise<Output>
   return { ...exit, stdout: Buffer.concat(chunks), stderr: mask(errors.toString()).trim().slice(-2000) };
 }
 
+async function makeFifo(path: string): Promise<void> {
+  const { exitCode, stderr } = await capture(await helperCommand("mkfifo", [path]));
+  if (exitCode !== 0) refuse("system_error", `The state folder is unusable: ${stderr}`);
+}
+
+/** Node's pipes are sockets, which Linux cannot reopen, as a script's `> /dev/stderr` does. A FIFO it can. */
+const REDIRECT = 'out=$1; shift; exec "$@" </dev/null >"$out" 2>&1';
+
+/** Has `run` run a command whose output goes to `sink` by way of a FIFO at `path`. */
+async function throughFifo<T>(
+  command: Command,
+  path: string,
+  sink: Sink,
+  run: (it: Command) => Promise<T>,
+): Promise<T> {
+  if (process.platform !== "linux") return run(command);
+  await makeFifo(path);
+  const fd = fs.openSync(path, fs.constants.O_RDONLY | fs.constants.O_NONBLOCK);
+  const writer = fs.openSync(path, "w"); // Or the reader could meet the end before the command has begun.
+  const reader: Readable = new (require("node:net").Socket)({ fd, writable: false });
+  const closed = new Promise((resolve) => reader.on("data", sink.write).on("error", resolve).on("close", resolve));
+  try {
+    return await run({
+      ...command,
+      file: "/bin/sh",
+      args: ["-c", REDIRECT, "sh", path, command.file, ...command.args],
+    });
+  } finally {
+    fs.closeSync(writer);
+    await atMost(1000, closed);
+    reader.destroy();
+    sink.flush();
+    removeAll(path);
+  }
+}
+
 // ==== Ownership ====
 // Before this process starts a tree or takes a lock, it has a folder that lists them, a witness that shows whether it
 // is alive, and a watchdog that cleans up if it is killed.
@@ -1050,8 +1098,7 @@ async function createOwnership(): Promise<Ownership> {
   const { describeSelf, holdWitness, witnessOf } = await locking();
   const owner = describeSelf(fs.mkdtempSync(join(stateFolder("owners"), `${process.pid}-`)));
   try {
-    const made = WINDOWS ? undefined : await capture(await helperCommand("mkfifo", [witnessOf(owner.folder)]));
-    if (made && made.exitCode !== 0) refuse("system_error", `The state folder is unusable: ${made.stderr}`);
+    if (!WINDOWS) await makeFifo(witnessOf(owner.folder));
     const held: Ownership = { owner, witness: holdWitness(owner.folder) };
     writeWhole(join(owner.folder, "owner.json"), JSON.stringify(owner));
     await startWatchdog(held);
@@ -2350,7 +2397,7 @@ async function planRestore(store: Store, changes: Change[]): Promise<Change[]> {
 }
 
 function refuseConflicts(conflicts: Path[]): never {
-  const remedy = "Nothing was changed. Move those edits aside, or merge read_run's patch by hand.";
+  const remedy = "Nothing was changed. Move those edits aside, or get the patch from read_run and merge it by hand.";
   const details = { conflictCount: conflicts.length, conflicts: conflicts.sort().map(showPath) };
   refuse("conflict", `Later edits clash with the run in ${aFewPaths(conflicts)}. ${remedy}`, details);
 }
@@ -2729,17 +2776,38 @@ function logSink(record: RunRecord, log: Log, onOutput = (_masked: Buffer): void
   return { write: masking.write, flush };
 }
 
-function tailOf({ run }: RunRecord, name: string, bytes: number): string {
+/** The last `bytes` of a log, less a character that the cut splits. */
+function tailOf({ run }: RunRecord, name: string, bytes: number): { text: string; cut: boolean } {
   const path = runPath(run.runId, name);
-  return (bytes > 0 && fs.existsSync(path) && attempt(() => readRange(path, -bytes).bytes.toString())) || "";
+  const found = bytes > 0 && fs.existsSync(path) && attempt(() => readRange(path, -bytes));
+  if (!found) return { text: "", cut: false };
+  return { text: found.bytes.toString().replace(/^\ufffd{1,3}/, ""), cut: found.size > bytes };
+}
+
+function noteCut({ run }: RunRecord, field: string, isCut: boolean): void {
+  run.truncated = [...run.truncated.filter((each) => each !== field), ...(isCut ? [field] : [])];
 }
 
 // ==== Retention ====
 // Only runs whose record proves them finished, old and of no further use are removed.
 
 const RETENTION_MS = 14 * DAY_MS;
-const REMOVER = `for (const path of process.argv.slice(1)) {
-  require("node:fs").rmSync(path, { recursive: true, force: true, maxRetries: 3 });
+/** Tools such as Go leave read-only folders, which have to be opened up first. */
+const REMOVER = `
+const fs = require("node:fs");
+const remove = (path) => fs.rmSync(path, { recursive: true, force: true, maxRetries: 3 });
+function openUp(path) {
+  if (!fs.lstatSync(path).isDirectory()) return;
+  fs.chmodSync(path, 0o700);
+  for (const name of fs.readdirSync(path)) openUp(path + "/" + name);
+}
+for (const path of process.argv.slice(1)) {
+  try {
+    remove(path);
+  } catch {
+    openUp(path);
+    remove(path);
+  }
 }`;
 
 /** Moves folders out of the way at once. Removing a large worktree takes seconds, so another process does that. */
@@ -3086,8 +3154,11 @@ async function conclude(record: RunRecord, changed: boolean): Promise<void> {
     record.state = "discarded";
     if (record.madeWorktree) await removeWorktree(record.checkout, worktree).catch(() => {});
   }
-  if (record.answerIsStdout) run.answer = tailOf(record, "stdout", 2 * RESULT_BYTES);
-  run.stderrTail = tailOf(record, "stderr", 2000);
+  if (record.answerIsStdout) run.answer = tailOf(record, "stdout", 2 * RESULT_BYTES).text;
+  const stderr = tailOf(record, "stderr", 2000);
+  run.stderrTail = stderr.text;
+  noteCut(record, "stderrTail", stderr.cut);
+  if (run.status === "queued") run.error += ` No worker had started: ${record.activity?.text}.`;
   if (run.code) run.status = STOPS.find((status) => status === run.code) ?? "failed";
   else run.status = changed || run.mode === READ_ONLY ? "succeeded" : "no_changes";
   record.endedAt = Date.now();
@@ -3280,6 +3351,8 @@ type Job = {
   stop: AbortController;
   logs: Record<string, Log>;
   report?: Report;
+  /** The report's answer when it was last stored. */
+  storedAnswer?: string;
   /** The record in memory is ahead of the one on disk. */
   ahead?: boolean;
   /** Its own workers changed a file or a ref. */
@@ -3297,9 +3370,20 @@ function setActivity(job: Job, text: string): void {
 }
 
 function saveJob(job: Job): void {
-  job.record.run.answer = job.report?.answer?.slice(0, 2 * RESULT_BYTES) ?? job.record.run.answer;
+  keepAnswer(job);
   saveRecord(job.record);
   job.ahead = false;
+}
+
+function keepAnswer(job: Job): void {
+  const { record, report: { answer } = {} } = job;
+  if (answer === undefined || answer === job.storedAnswer) return;
+  const masked = mask(answer);
+  job.storedAnswer = answer;
+  record.answerIsStdout = false;
+  record.run.answer = masked.slice(0, 2 * RESULT_BYTES);
+  const stored = succeeds(() => writeWhole(runPath(record.run.runId, "answer"), masked));
+  if (!stored) warn(record, "The whole answer was not stored.");
 }
 
 function logOf({ logs, record }: Job, name: string): Log {
@@ -3322,15 +3406,21 @@ async function runFor(job: Job, command: Command, input: string, sinks: Sink[][]
   return ending;
 }
 
+type ShellEnding = Ending & { tail: string; cut: boolean };
+
 /** Both a setup and a check write to the `check` log. */
-async function runShell(job: Job, kind: string, line: string, cwd: string): Promise<Ending & { tail: string }> {
+async function runShell(job: Job, kind: string, line: string, cwd: string): Promise<ShellEnding> {
+  const { record } = job;
   const log = logOf(job, "check");
-  const [stdout, stderr] = [logSink(job.record, log), logSink(job.record, log)];
+  const [stdout, stderr] = [logSink(record, log), logSink(record, log)];
   setActivity(job, `Running the ${kind}: ${line}`);
   stdout.write(Buffer.from(`$ ${line}\n`));
   const before = log.size;
-  const ending = await runFor(job, shellCommand(line, cwd), "", [[stdout], [stderr]]);
-  return { ...ending, tail: tailOf(job.record, "check", Math.min(log.size - before, 6000)) };
+  const fifo = join(record.owner.folder, `output-${record.run.runId}`);
+  const run = (command: Command): Promise<Ending> => runFor(job, command, "", [[stdout], [stderr]]);
+  const ending = await throughFifo(shellCommand(line, cwd), fifo, logSink(record, log), run);
+  const length = Math.min(log.size - before, 6000);
+  return { ...ending, tail: tailOf(record, "check", length).text, cut: length < log.size - before };
 }
 
 async function runWorker(job: Job, turn: Turn, command: Command, input: string): Promise<void> {
@@ -3346,13 +3436,16 @@ async function runWorker(job: Job, turn: Turn, command: Command, input: string):
   const sinks = (["stdout", "stderr"] as const).map((name) => {
     return [events[name], logSink(record, logOf(job, name), showLastLine), { write: follow, flush: follow }];
   });
+  const before = logOf(job, "stderr").size;
   const ending = await runFor(job, command, input, sinks, "worker");
-  const failure = judge(job, report, ending);
+  const stderr = tailOf(record, "stderr", Math.min(logOf(job, "stderr").size - before, 600));
+  const failure = judge(job, report, ending, stderr.text);
   if (failure) fail(record, failure);
   record.run.exitCode = ending.exitCode;
   record.run.signal = ending.signal;
   addUsage(job, turn, report.usage);
   keepReport(record, report);
+  keepAnswer(job);
 }
 
 function keepReport(record: RunRecord, { denials, overflowed, understood, answer }: Report): void {
@@ -3360,11 +3453,6 @@ function keepReport(record: RunRecord, { denials, overflowed, understood, answer
   if (denials.length > 0) run.denials = unique([...(run.denials ?? []), ...denials]);
   if (overflowed) warn(record, `Output over ${LONGEST_EVENT / MIB} MiB in one event or answer was skipped.`);
   record.answerIsStdout = answer === undefined && !understood;
-  if (answer === undefined) return;
-  const masked = mask(answer);
-  run.answer = masked.slice(0, 2 * RESULT_BYTES);
-  const stored = succeeds(() => writeWhole(runPath(run.runId, "answer"), masked));
-  if (!stored) warn(record, "The whole answer was not stored.");
 }
 
 /** Mirrors the worker's events in the live record, and stops a run that cannot succeed. */
@@ -3379,6 +3467,7 @@ function followReport(job: Job, { backend, session }: Turn, report: Report): voi
   }
   if (report.session && session && report.session !== session) {
     const what = `${backend} began session ${report.session} instead of resuming ${session}, so it was stopped`;
+    record.resumable = false;
     stop.abort(new Failure("worker_failed", `${what}. That session may be gone: start a new run.`));
   } else if (report.session && !record.run.sessionId) {
     record.run.sessionId = report.session;
@@ -3386,15 +3475,13 @@ function followReport(job: Job, { backend, session }: Turn, report: Report): voi
   }
 }
 
-function judge({ record, stop }: Job, report: Report, ending: Ending): Failure | undefined {
+function judge({ record, stop }: Job, report: Report, ending: Ending, stderr: string): Failure | undefined {
   const { backend } = record.run;
   const cause: Failure | undefined = stop.signal.reason;
   // A cancel or deadline that comes after the worker ended by itself does not change how it ended.
   if (ending.stopped || (cause && !STOPS.some((status) => status === cause.code))) return cause;
   if (ending.exitCode === 0 && !report.error) return undefined;
-  const detail = report.error
-    ? oneLine(report.error, 600)
-    : tailOf(record, "stderr", 600).trim() || "It gave no reason.";
+  const detail = report.error ? oneLine(report.error, 600) : stderr.trim() || "It gave no reason.";
   if (report.problem === "rate_limited") {
     return new Failure("rate_limited", `${backend} hit a rate limit. Try later, or use another backend. ${detail}`);
   }
@@ -3437,7 +3524,7 @@ async function runRounds(job: Job): Promise<void> {
     if (!check.passed && !resumable && order.request.repairs) warn(record, "With no session, no repair was tried.");
     if (check.passed) return;
     stop.signal.throwIfAborted();
-    if (!repairing) refuse("check_failed", `The check failed after ${plural(round, "round")}. See check.outputTail.`);
+    if (!repairing) refuse("check_failed", `The check failed after ${plural(round, "round")}. See its output.`);
     turn = { ...turn, task: repairTask(check), resume: true, session: record.run.sessionId };
   }
 }
@@ -3526,7 +3613,7 @@ async function takeTurn(job: Job, site: Site, turn: Turn): Promise<Survey | unde
   if (record.worktree) writeWhole(latestPath(record.worktree), record.run.runId);
   record.repo = withoutLimits(site.repo);
   record.unmeasured = true;
-  record.answerIsStdout = !order.backend.events;
+  record.answerIsStdout = !expectsJson(order.backend.events);
   setActivity(job, `Started ${turn.backend}`);
   saveJob(job);
   const work = (): Promise<void> => runWorker(job, turn, command, input).catch((error) => fail(record, error));
@@ -3575,7 +3662,8 @@ function movedRefs({ run: { commits, denials }, worktree }: RunRecord): boolean 
 
 async function runCheck(job: Job, command: string, cwd: string, rounds: number): Promise<TypeOf<typeof CHECK>> {
   saveJob(job); // If the server dies now, what the check wrote must not be measured as the worker's.
-  const { exitCode, stopped, tail } = await runShell(job, "check", command, cwd);
+  const { exitCode, stopped, tail, cut } = await runShell(job, "check", command, cwd);
+  noteCut(job.record, "check.outputTail", cut);
   job.record.run.check = { passed: exitCode === 0 && !stopped, command, exitCode, outputTail: tail, rounds };
   return job.record.run.check;
 }
@@ -3620,6 +3708,8 @@ const seated = new Set<Job>();
 const endingListeners = new Set<() => void>();
 const shutdown = newController();
 let lastHousekeeping = 0;
+/** A terminal command would otherwise exit before this had removed anything. */
+let expiring: Promise<void> | undefined;
 
 /** The run as it stands. One whose server and watchdog both died is finished first. */
 async function findRun(runId: string, signal: AbortSignal): Promise<RunRecord> {
@@ -3743,7 +3833,8 @@ async function letGo({ record, lingering }: Job, releases: (() => void)[]): Prom
 function keepHouse(): void {
   if (Date.now() - lastHousekeeping < DAY_MS / 24 || shutdown.signal.aborted) return;
   lastHousekeeping = Date.now();
-  together(expireRuns(), recoverDeadOwners()).catch((error) => diagnose("housekeeping", error));
+  expiring = expireRuns().catch((error) => diagnose("expiry", error));
+  recoverDeadOwners().catch((error) => diagnose("recovery", error));
 }
 
 /** Resolves when a run of this server ends, or after `ms`. */
@@ -3838,14 +3929,20 @@ function suggestNext(record: RunRecord): string | undefined {
   return calls.length > 0 ? `Call ${calls.join("; or ")}.` : undefined;
 }
 
-/** The runs share the size limit, down to a row each. */
-function describeRuns(found: RunRecord[]): Result {
-  const share = Math.floor((RESULT_BYTES - 300) / found.length);
+/** A row that stands in for a whole run names the parts that it leaves out. */
+function describeBriefly(record: RunRecord): Result {
+  const { error, answer, stderrTail, denials, warnings, changes, commits, check, git } = record.run;
+  const patch = { "changes.files": changes?.fileCount, "changes.patch": changes?.patch };
+  const texts = { error, answer, stderrTail, "check.outputTail": check?.outputTail };
+  const parts = { ...texts, ...patch, warnings: warnings.length, denials, commits, git };
+  return { ...describeRow(record), truncated: Object.entries(parts).flatMap(([name, part]) => (part ? name : [])) };
+}
+
+/** The runs share `bytes`, down to a row each. */
+function describeRuns(found: RunRecord[], bytes = RESULT_BYTES): Result {
+  const share = Math.floor((bytes - 300) / found.length);
   const whole = found.map((record) => describeRun(record, share));
-  const truncated = ["answer", "changes.files", "changes.patch", "git"];
-  const runs = whole.every((run) => sizeOf(run) <= share)
-    ? whole
-    : found.map((each) => ({ ...describeRow(each), truncated }));
+  const runs = whole.every((run) => sizeOf(run) <= share) ? whole : found.map(describeBriefly);
   const live = found.filter(isLive).length;
   const next =
     live > 0 ? `Call wait_runs again for the ${live} still live.` : "Call wait_runs with one id for all of it.";
@@ -4535,14 +4632,24 @@ const printable = (value: string): string =>
     .replace(/[^\P{Cc}\n\t]/gu, escapeCharacter)
     .replace(UNSAFE, escapeCharacter);
 const cell = (value: unknown): string => printable(String(value ?? "")).replace(/[\n\t]/g, escapeCharacter);
-const showWarnings = (warnings: unknown): string[] =>
-  (warnings as string[]).map((each) => paint("yellow", printable(each)));
+const withoutColours = (text: string): string => require("node:util").stripVTControlCharacters(text);
 
 const flagOf = (name: string): string =>
   name === "workspacePath" ? "workspace" : name.replace(/[A-Z]/g, (letter) => `-${letter.toLowerCase()}`);
-/** A remedy names a tool's arguments, which here are flags. */
-const showError = (error: unknown): string =>
-  printable(String(error)).replace(/\b(allowDirty|isolate|check): true/g, (_all, name) => `--${flagOf(name)}`);
+
+/** Advice names tools and their arguments, which here are commands and flags. */
+function showAdvice(text: string): string {
+  const commands: Env = { read_run: "diff", wait_runs: "watch", workspace_status: "runs", list_backends: "backends" };
+  const tools = /(?<= )((apply|undo|discard)_run|read_run|wait_runs|workspace_status|list_backends)(?=[ ']|\.( |$))/g;
+  return printable(text)
+    .replace(/\b(allowDirty|isolate|check): true|(?<=_run with )(force)/g, (_all, a, b) => `--${flagOf(a ?? b)}`)
+    .replace(tools, (_all, name, verb) => `"${NAME} ${verb ?? commands[name]}"`);
+}
+
+function showTroubles({ warnings = [], error }: { warnings?: string[]; error?: string } & Data, prefix = ""): string[] {
+  const lines = warnings.map((warning) => paint("yellow", showAdvice(prefix + warning)));
+  return error ? [...lines, paint("red", showAdvice(prefix + error))] : lines;
+}
 
 function paint(colour: Colour, value: string, stream: NodeJS.WriteStream = process.stdout): string {
   const wanted = colour && value && stream.isTTY && !process.env.NO_COLOR && process.env.TERM !== "dumb";
@@ -4567,10 +4674,12 @@ function showTable(body: Data[]): string[] {
   const rows = [names.map((name) => name.toUpperCase()), ...body.map((row) => names.map((name) => cell(row[name])))];
   const widths = names.map((_name, column) => Math.max(...rows.map((row) => row[column].length)) + 2);
   const taken = widths.slice(0, -1).reduce((sum, width) => sum + width, 0);
-  const room = Math.max(20, (process.stdout.columns || Infinity) - taken);
+  const room = (process.stdout.columns || Infinity) - taken;
+  const shorten = (value: string): string =>
+    value.length <= Math.max(room, 8) ? value : room < 8 ? "" : `${value.slice(0, room - 3)}...`;
   return rows.map((row, at) => {
     const cells = row.map((value, column) => {
-      const shown = column === names.length - 1 && value.length > room ? `${value.slice(0, room - 3)}...` : value;
+      const shown = column === names.length - 1 ? shorten(value) : value;
       return paint(at === 0 ? "bold" : colourOf(value), shown) + " ".repeat(widths[column] - value.length);
     });
     return cells.join("").trimEnd();
@@ -4610,7 +4719,7 @@ function showNextCommands({ runId, mode, changes }: ShownRun): string[] {
 }
 
 function showRun(run: ShownRun): string[] {
-  const { runId, answer, changes, check, commits, error, truncated } = run;
+  const { runId, answer, changes, check, commits, truncated } = run;
   const more = (field: string, part: string): string[] =>
     truncated.includes(field) ? [paint("dim", `(cut; see ${NAME} diff ${runId} --part ${part})`)] : [];
   const blocks = [
@@ -4618,8 +4727,10 @@ function showRun(run: ShownRun): string[] {
     answer.trim() ? [printable(answer.trim()), ...more("answer", "answer")] : [],
     [...showFiles(changes?.files ?? []), ...more("changes.files", "files")],
     showTable((commits?.created ?? []).map(({ id, subject }) => ({ commit: id.slice(0, 10), subject }))),
-    check && !check.passed ? [printable(check.outputTail.trim()), ...more("check.outputTail", "check")] : [],
-    [...showWarnings(run.warnings), ...(error ? [paint("red", showError(error))] : [])],
+    check && !check.passed
+      ? [printable(withoutColours(check.outputTail).trim()), ...more("check.outputTail", "check")]
+      : [],
+    showTroubles(run),
     showNextCommands(run),
   ];
   return blocks.flatMap((block) => (block.length > 0 ? ["", ...block] : [])).slice(1);
@@ -4628,15 +4739,15 @@ function showRun(run: ShownRun): string[] {
 function showRuns(result: Data): string[] {
   const runs = (result.runs ?? [result]) as ShownRun[];
   if (runs.length < 2) return runs.length > 0 ? showRun(runs[0]) : ["No run is live."];
-  const errors = runs.flatMap(({ backend, error }) => (error ? paint("red", printable(`${backend}: ${error}`)) : []));
-  return [...showRows(runs), ...errors, "", paint("dim", `${NAME} watch|diff|apply|discard RUN`)];
+  const troubles = runs.flatMap((run) => showTroubles(run, `${run.backend}: `));
+  return [...showRows(runs), ...troubles, "", paint("dim", `${NAME} watch|diff|apply|discard RUN`)];
 }
 
 function showDecision(result: Data): string[] {
   const { runId, state, files, fileCount } = result as Data & { files: string[]; fileCount: number };
   const heading = `Run ${runId} is ${state}${fileCount > 0 ? `: ${plural(fileCount, "file")} changed` : ""}.`;
   const rest = fileCount > files.length ? [`and ${fileCount - files.length} more`] : [];
-  return [heading, ...[...files, ...rest].map((file) => `  ${cell(file)}`), ...showWarnings(result.warnings)];
+  return [heading, ...[...files, ...rest].map((file) => `  ${cell(file)}`), ...showTroubles(result)];
 }
 
 function showBackends(result: Data): string[] {
@@ -4746,7 +4857,7 @@ async function delegateToEach(requests: Delegation[], call: Call): Promise<Resul
 
 async function follow(runIds: string[], call: Call): Promise<Result> {
   const found = await waitForRuns(runIds, Infinity, call);
-  return { ...describeRuns(found), ok: found.every(isOk) };
+  return { ...describeRuns(found, RESULT_BYTES * found.length), ok: found.every(isOk) };
 }
 
 async function watch({ words, args, call }: Invoked): Promise<Result> {
@@ -4842,7 +4953,7 @@ async function runTerminal([name, ...argv]: string[]): Promise<[string[], number
   } catch (error) {
     result = describeFailure(codeOf(error)?.startsWith("ERR_PARSE_ARGS") ? usageFailure(messageOf(error)) : error);
   }
-  if (!json) process.stderr.write(`${NAME}: ${showError(result.error)}\n`);
+  if (!json) process.stderr.write(`${NAME}: ${showAdvice(String(result.error))}\n`);
   const isMisuse = result.code === "usage" || result.code === "invalid_argument";
   return [json ? [toJson(result, 2)] : [], result.ok ? 0 : isMisuse ? 2 : 1];
 }
@@ -4862,6 +4973,7 @@ async function main(argv: string[]): Promise<number> {
   const [lines, status] = await (serving ? serve().then((): [string[], number] => [[], 0]) : runTerminal(argv));
   stop();
   await Promise.all([...jobs.values()].map((job) => job.done));
+  await expiring;
   await retireOwner();
   const flushed = new Promise((resolve) => process.stdout.write(lines.map((line) => `${line}\n`).join(""), resolve));
   // A host that has stopped reading must not keep the server alive; a pager may take its time.

@@ -6,32 +6,17 @@ import { startBridge } from "./support/bridge.mjs";
 import {
   assertOk,
   commitAll,
+  dirtyRepo,
   filesIn,
   finishedRun,
-  gitStateOf,
-  headOf,
   lines,
   listed,
   liveRun,
   modeOf,
   POSIX,
-  REFTABLE,
-  sinceGit,
   stateOf,
 } from "./support/checkout.mjs";
 import { makeFolder, makeRepo } from "./support/repo.mjs";
-
-/** A checkout with every ordinary kind of uncommitted work. */
-function dirtyRepo(t) {
-  const repo = makeRepo(t, { "edited.txt": "a\n", "staged.txt": "b\n", "gone.txt": "c\n", "clean.txt": "d\n" });
-  repo.write("staged.txt", "only in the index\n");
-  repo.git("add", "staged.txt");
-  repo.write("staged.txt", "edited after staging\n");
-  repo.write("edited.txt", "my edit\n");
-  repo.write("notes/untracked.bin", Buffer.from([0, 255, 13, 10]));
-  fs.rmSync(join(repo.path, "gone.txt"));
-  return repo;
-}
 
 async function assertConflict(repo, call, conflicts) {
   const before = stateOf(repo);
@@ -345,163 +330,6 @@ test("apply does not change a file outside the checkout through a hard link", PO
   assertOk(await apply());
 
   assert.equal(fs.readFileSync(repo.beside("outside"), "utf8"), "base\n");
-});
-
-for (const [kind, make, steps] of [
-  ["its branch", dirtyRepo, []],
-  ["a new branch", dirtyRepo, [{ git: ["checkout", "-q", "-b", "feature"] }]],
-  ["a HEAD that it detached", dirtyRepo, [{ git: ["checkout", "-q", "--detach"] }]],
-  ["an unborn branch", (t) => makeRepo(t, null), []],
-]) {
-  test(`a worker's commit on ${kind} goes back with undo, and forward with apply`, async (t) => {
-    const repo = make(t);
-    const { refs: _, ...before } = stateOf(repo);
-    const work = [...steps, { write: "new.txt" }, ...commitAll("work"), { write: "later.txt" }, { git: ["add", "."] }];
-    const { apply, undo } = await finishedRun(t, repo, work);
-    const after = stateOf(repo);
-
-    assertOk(await undo());
-    const { refs: __, ...undone } = stateOf(repo);
-    assert.deepEqual(undone, before);
-    assertOk(await apply());
-    assert.deepEqual(stateOf(repo), after);
-  });
-}
-
-test("undoing a switch of branch moves neither branch", async (t) => {
-  const repo = makeRepo(t);
-  repo.git("branch", "old");
-  repo.write("newer.txt", "newer\n");
-  repo.commit();
-  const before = stateOf(repo);
-  const { undo } = await finishedRun(t, repo, [{ git: ["checkout", "-q", "old"] }]);
-
-  assertOk(await undo());
-
-  assert.deepEqual(stateOf(repo), before);
-});
-
-test("undo brings back the stages of a conflict that the worker resolved", async (t) => {
-  const repo = makeRepo(t);
-  repo.write("base.txt", "stashed\n");
-  repo.git("stash", "-q");
-  repo.write("base.txt", "committed\n");
-  repo.commit();
-  assert.throws(() => repo.git("stash", "apply"));
-  const before = stateOf(repo);
-  const { undo } = await finishedRun(t, repo, [{ write: "base.txt" }, { git: ["add", "base.txt"] }]);
-
-  assertOk(await undo());
-
-  assert.deepEqual(stateOf(repo), before);
-});
-
-for (const [event, act] of Object.entries({
-  "the user has committed since": (repo) => repo.commit("later"),
-  "the user has switched branch": (repo) => repo.git("checkout", "-q", "-b", "other"),
-  "the user has staged something"(repo) {
-    repo.write("later.txt", "later\n");
-    repo.git("add", "later.txt");
-  },
-  "the commit is pushed"(repo) {
-    repo.git("init", "-q", "--bare", repo.beside("origin"));
-    repo.git("remote", "add", "origin", repo.beside("origin"));
-    repo.git("push", "-q", "origin", "main");
-  },
-})) {
-  test(`when ${event}, undo changes only files and says so`, async (t) => {
-    const repo = makeRepo(t);
-    const { undo } = await finishedRun(t, repo, [{ append: "base.txt" }, ...commitAll("work")]);
-    act(repo);
-    const before = gitStateOf(repo);
-
-    const undone = assertOk(await undo());
-
-    assert.equal(repo.read("base.txt"), "base\n");
-    assert.deepEqual(gitStateOf(repo), before);
-    assert.match(undone.warnings.join("\n"), /only (the )?files/i);
-  });
-}
-
-test("runs that each committed can be undone in turn, last first", async (t) => {
-  const repo = dirtyRepo(t);
-  const before = stateOf(repo);
-  const first = await finishedRun(t, repo, [{ append: "edited.txt" }, ...commitAll("first")]);
-  const second = await finishedRun(t, repo, [{ append: "edited.txt" }, ...commitAll("second")]);
-
-  assertOk(await second.undo());
-  assertOk(await first.undo());
-
-  assert.deepEqual(stateOf(repo), before);
-});
-
-test("undoing a commit leaves the files outside a sparse checkout outside it", async (t) => {
-  const repo = makeRepo(t, { "in/a.txt": "a\n", "out/b.txt": "b\n" });
-  repo.git("checkout", "-q", "-b", "side");
-  repo.write("out/b.txt", "side\n");
-  repo.commit();
-  repo.git("checkout", "-q", "main");
-  repo.git("sparse-checkout", "init", "--cone");
-  repo.git("sparse-checkout", "set", "in");
-  const before = stateOf(repo);
-  const { undo } = await finishedRun(t, repo, [{ git: ["merge", "-q", "side"] }]);
-
-  assertOk(await undo());
-
-  assert.deepEqual(stateOf(repo), before);
-});
-
-for (const [storage, options, needed] of [
-  ["files", {}, {}],
-  ["a reftable", REFTABLE, sinceGit("2.45")],
-]) {
-  for (const command of ["merge", "cherry-pick", "revert", "rebase"]) {
-    test(`undo ends an unfinished ${command} and apply resumes it, with refs in ${storage}`, needed, async (t) => {
-      const repo = makeRepo(t, undefined, options);
-      for (const branch of ["side", "work"]) {
-        repo.git("checkout", "-q", "-b", branch, "main");
-        repo.write("base.txt", `${branch}\n`);
-        repo.commit();
-      }
-      const before = repo.git("status");
-      const js = `import { spawnSync } from "node:child_process"; spawnSync("git", ["${command}", "side"]);`;
-      const { undo, apply } = await finishedRun(t, repo, [{ js }]);
-      const after = repo.git("status");
-      assert.match(after, RegExp(`git ${command} --abort`));
-
-      assertOk(await undo());
-      assert.equal(repo.git("status"), before);
-      assertOk(await apply());
-      assert.equal(repo.git("status"), after);
-    });
-  }
-}
-
-test("undo changes nothing while Git holds the index, and works afterwards", async (t) => {
-  const repo = dirtyRepo(t);
-  const before = stateOf(repo);
-  const { undo } = await finishedRun(t, repo, [{ append: "edited.txt" }, { write: "new.txt" }, ...commitAll("work")]);
-  const after = stateOf(repo);
-  repo.write(".git/index.lock", "");
-
-  assert.match((await undo()).error, /index\.lock/);
-  assert.deepEqual(stateOf(repo), after);
-
-  fs.rmSync(join(repo.path, ".git/index.lock"));
-  assertOk(await undo());
-  assert.deepEqual(stateOf(repo), before);
-});
-
-test("a mere refresh of the index does not stop the commit from going back", async (t) => {
-  const repo = makeRepo(t);
-  const base = headOf(repo);
-  const { undo } = await finishedRun(t, repo, [{ write: "new.txt" }, ...commitAll("work")]);
-  fs.utimesSync(join(repo.path, "base.txt"), 1, 1);
-  repo.git("status");
-
-  assertOk(await undo());
-
-  assert.deepEqual([headOf(repo), repo.git("status", "--short")], [base, ""]);
 });
 
 test("applying twice or undoing twice gets a clear answer and changes nothing", async (t) => {

@@ -4,6 +4,7 @@ import { join } from "node:path";
 import { test } from "node:test";
 import { isAlive, pidIn, SCRIPTED, startBridge } from "./support/bridge.mjs";
 import { assertOk, LINUX, listed, nodeCommand } from "./support/checkout.mjs";
+import { needs } from "./support/checks.mjs";
 import { makeRepo } from "./support/repo.mjs";
 
 const NEEDS_FIX = `
@@ -211,4 +212,31 @@ test("waiting for several runs compares their status, counts, check and cost", a
       ["succeeded", 1, 1, true, 2],
     ],
   );
+});
+
+test("a check may reopen its streams by name, as it can in a terminal", needs("/dev/stderr"), async (t) => {
+  const repo = makeRepo(t);
+  const check = "cat /dev/stdin && echo one > /dev/stdout && echo two > /dev/stderr";
+  const bridge = startBridge(t, { config: { workspaces: { [repo.path]: { check } } } });
+
+  const run = assertOk(await bridge.delegate(repo, [], { check: true }));
+
+  assert.deepEqual(run.check.outputTail.split("\n").sort(), ["", "one", "two"]);
+});
+
+test("tails that are cut say so, and start at a whole character", async (t) => {
+  const { delegate } = withCheck(t, 'console.log("错".repeat(2100));');
+
+  const run = await delegate([{ stderr: "错".repeat(700) }]);
+
+  assert.deepEqual(run.truncated.toSorted(), ["check.outputTail", "stderrTail"]);
+  for (const tail of [run.check.outputTail, run.stderrTail]) assert.match(tail, /^错+\n?$/);
+});
+
+test("a repair that fails silently is not blamed on what an earlier turn printed", async (t) => {
+  const { delegate } = withCheck(t, NEEDS_FIX);
+
+  const run = await delegate([{ stderr: "earlier noise" }, { onRepair: [{ exit: 2 }] }], { repairs: 1 });
+
+  assert.match(run.error, /status 2: It gave no reason/);
 });

@@ -2,10 +2,9 @@ import assert from "node:assert/strict";
 import * as fs from "node:fs";
 import { delimiter, join } from "node:path";
 import { test } from "node:test";
-import { commitAll, finishedRun, headOf, listed, POSIX, REFTABLE, sinceGit } from "./support/checkout.mjs";
+import { commitAll, finishedRun, git, headOf, listed, POSIX, REFTABLE, sinceGit } from "./support/checkout.mjs";
 import { makeFolder, makeRepo } from "./support/repo.mjs";
 
-const git = (...commands) => commands.map((command) => ({ git: command.split(" ") }));
 const subjects = (run) => run.commits.created.map((commit) => commit.subject).sort();
 const counts = (run) => [run.commits.createdCount, run.commits.otherCount];
 const moved = (run, name) => run.commits.refsChanged.find(({ ref }) => ref === name);

@@ -242,3 +242,9 @@ test("mode, model and effort become arguments at <options>, with env, files and 
   const run = await bridge.delegate(repo, [], { backend: "reader" });
   assert.deepEqual([run.answer.trim(), run.status], ["deny all", "no_changes"]);
 });
+
+test("a misspelt placeholder is refused inside an argument too", async (t) => {
+  const backends = { typo: { command: process.execPath, buildArgs: ["--prompt=<tsak>"] } };
+
+  assertFailure(await startBridge(t, onlyBackends(t, backends)).call("list_backends"), "config", "buildArgs", "<tsak>");
+});

@@ -116,3 +116,13 @@ for (const mode of ["edit", "read-only"]) {
     assert.deepEqual([ended[0].ok, ended[1].ok, fs.readFileSync(log, "utf8")], [true, true, "()()"]);
   });
 }
+
+test("a follow-up that began another session is not offered for following up", async (t) => {
+  const resumeArgs = [...SCRIPTED.buildArgs, "--ignored", "<session>"];
+  const bridge = startBridge(t, { config: { backends: { scripted: { ...SCRIPTED, resumeArgs } } } });
+
+  const run = await bridge.delegate(makeRepo(t), [], { resumeSessionId: "gone-1" });
+
+  assertFailure(run, "worker_failed", "start a new run");
+  assert.equal(run.next, undefined);
+});

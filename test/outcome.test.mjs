@@ -168,3 +168,24 @@ test("event rules match, iterate, fall back and add as documented, up to a last 
   assert.deepEqual([run.answer, run.sessionId, run.denials], ['one {"a":1}', "s-1", ["refused: rm"]]);
   assert.deepEqual(run.usage, { inputTokens: 7 });
 });
+
+test("a run that ends in the queue says that no worker started, and what it waited for", async (t) => {
+  const [repo, bridge] = [makeRepo(t), startBridge(t)];
+  const holder = await startHanging(bridge, repo);
+  const { runId } = await bridge.delegate(repo, [], { waitMs: 0 });
+  await runWhen(bridge, runId, (run) => run.activity.text.startsWith("Queued"));
+
+  const run = await bridge.call("cancel_run", { runId });
+
+  assert.match(run.error, RegExp(`No worker had started.*${holder.runId}`));
+});
+
+test("a killed server's run keeps its plain answer when the backend has rules only for stderr", async (t) => {
+  const bridge = startBridge(t, withRules({ match: { stderr: "401" }, problem: "auth" }));
+  const { runId } = await startHanging(bridge, makeRepo(t), [{ stdout: "half done\n" }]);
+  await runWhen(bridge, runId, (run) => run.activity.text === "half done");
+
+  bridge.child.kill("SIGKILL");
+
+  assert.match((await startBridge(t, { home: bridge.home }).wait(runId)).answer, /half done/);
+});

@@ -1,10 +1,10 @@
 // The run store: private, read as untrusted input, and cleaned only of what is its own.
 import assert from "node:assert/strict";
-import { execFileSync } from "node:child_process";
+import { execFileSync, spawnSync } from "node:child_process";
 import * as fs from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
-import { eventually, isAlive, makeHome, SCRIPTED, startBridge } from "./support/bridge.mjs";
+import { ENTRY, eventually, isAlive, makeHome, SCRIPTED, startBridge, terminal } from "./support/bridge.mjs";
 import {
   assertFailure,
   contents,
@@ -23,6 +23,7 @@ import { makeFolder, makeRepo } from "./support/repo.mjs";
 
 const DAY = 24 * 3_600_000;
 const recordOf = (home, runId) => join(runFolder(home, runId), "record.json");
+const trashEmptied = (home) => eventually(() => fs.readdirSync(join(home.state, "trash")).join() === ".gitignore");
 const rewrite = (change) => (file) => fs.writeFileSync(file, JSON.stringify(change(JSON.parse(fs.readFileSync(file)))));
 
 /** Every call that takes a run's id. */
@@ -244,4 +245,48 @@ test("clean-up removes only what is provably the bridge's own", async (t) => {
     [false, true, true],
   );
   assert.deepEqual(contents(outside), before);
+});
+
+test("an old run's 14 days start again when it is applied or undone", async (t) => {
+  const [repo, clock, first] = [makeRepo(t), makeClock(t), startBridge(t)];
+  const expiring = await first.delegate(repo, []);
+  const { runId } = await first.delegate(repo, [{ write: "new.txt" }], { isolate: true });
+  clock.advance(15 * DAY);
+  const bridge = startBridge(t, { home: first.home, ...clock.options });
+  for (const tool of ["apply_run", "undo_run"]) assert.equal((await bridge.call(tool, { runId })).ok, true);
+
+  await useLater(t, first.home, 28, [expiring]);
+
+  assert.deepEqual((await bridge.call("apply_run", { runId })).files, ["new.txt"]);
+});
+
+test("a terminal run clears a backlog of expired runs before it exits", async (t) => {
+  const [repo, bridge, clock] = [makeRepo(t), startBridge(t), makeClock(t)];
+  const { home } = bridge;
+  const { runId } = await bridge.delegate(repo, []);
+  const record = fs.readFileSync(recordOf(home, runId), "utf8");
+  for (let count = 0; count < 1000; count++) {
+    const copy = runId.slice(0, -4) + String(count).padStart(4, "0");
+    fs.mkdirSync(runFolder(home, copy), { recursive: true });
+    fs.writeFileSync(recordOf(home, copy), record.replaceAll(runId, copy));
+  }
+  clock.advance(15 * DAY);
+
+  await terminal(t, ["run", "scripted", "[]"], { home, cwd: repo.path, ...clock.options });
+
+  assert.equal(storedRuns(home).length, 1);
+  await trashEmptied(home);
+});
+
+test("a discarded worktree is freed even if it holds read-only folders", needs("file modes"), async (t) => {
+  const [repo, home] = [makeRepo(t), makeHome(t)];
+  const user = process.getuid() === 0 ? { uid: 65534, gid: 65534 } : {}; // Root may remove anything.
+  if (spawnSync(process.execPath, [ENTRY, "--version"], user).status !== 0) return t.skip("a guest cannot run Node");
+  if (user.uid) execFileSync("chown", ["-R", `${user.uid}:${user.gid}`, repo.beside(""), home.path]);
+  const bridge = startBridge(t, { home, ...user });
+  const { runId } = await bridge.delegate(repo, "mkdir -p a/b; touch a/b/c; chmod -R a-w a", { isolate: true });
+
+  assert.equal((await bridge.call("discard_run", { runId })).ok, true);
+
+  await trashEmptied(home);
 });

@@ -4,7 +4,7 @@ import * as fs from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
 import { SCRIPTED, startBridge } from "./support/bridge.mjs";
-import { assertFailure, onlyBackends, runFolder } from "./support/checks.mjs";
+import { assertFailure, onlyBackends, runFolder, runWhen, startHanging } from "./support/checks.mjs";
 import { makeRepo } from "./support/repo.mjs";
 
 /** A server whose every tool result is checked, when the test ends, for its size and its twin text block. */
@@ -173,4 +173,26 @@ test("read_run refuses what it cannot give rather than returning nothing", async
   assertFailure(await read({ part: "answer", offset: 5 }), "invalid_argument", "offset");
   const { text, nextOffset } = await read({ part: "answer", offset: 4 });
   assert.deepEqual([text, nextOffset], ["", null]);
+});
+
+test("a row that stands in for a run names the warnings and error that it leaves out", async (t) => {
+  const bridge = startChecked(t);
+  const { runId } = await bridge.delegate(makeRepo(t), [{ git: ["init", "-q", "nested"] }, { exit: 3 }]);
+
+  const { runs } = await bridge.call("wait_runs", { runIds: Array(16).fill(runId) });
+
+  assert.deepEqual(runs[0].truncated.toSorted(), ["changes.files", "error", "git", "warnings"]);
+});
+
+test("a long answer can be paged whole while the run is live, and after its server is killed", async (t) => {
+  const bridge = startBridge(t);
+  const other = startChecked(t, { home: bridge.home });
+  const { runId } = await startHanging(bridge, makeRepo(t), [{ answer: "0123456789", times: 5000 }]);
+  await runWhen(other, runId, (run) => run.answer);
+  assert.equal((await other.read(runId, "answer")).length, 50_000);
+
+  bridge.child.kill("SIGKILL");
+
+  assert.equal((await other.wait(runId)).status, "interrupted");
+  assert.equal((await other.read(runId, "answer")).length, 50_000);
 });

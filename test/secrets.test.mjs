@@ -39,6 +39,7 @@ test("a secret that the worker prints is masked in every field, in progress and 
 
 test("secret-looking names are masked, from the host or the backend; plain and short values are not", async (t) => {
   const names = ["GH_TOKEN", "AWS_SECRET_ACCESS_KEY", "PGPASSWORD", "npm_config__authToken", "MY_CREDENTIALS"];
+  names.push("AUTHORIZATION", "MYSQL_PWD", "SSHPASS");
   const hidden = Object.fromEntries(names.map((name, index) => [name, `hidden-value-${index}`]));
   const shown = { PLAIN_SETTING: "ordinary-value", SHORT_TOKEN: "1234567" };
   const config = { backends: { scripted: { ...SCRIPTED, env: { BACKEND_KEY: "hidden-value-of-the-backend" } } } };
@@ -49,7 +50,7 @@ test("secret-looking names are masked, from the host or the backend; plain and s
     script(`emit("answer", ${all}.map((name) => process.env[name]).join())`),
   ]);
 
-  assert.match(run.answer, /^([^,]+,){6}ordinary-value,1234567$/);
+  assert.match(run.answer, /^([^,]+,){9}ordinary-value,1234567$/);
   assertNowhere(bridge, "hidden-value");
 });
 
@@ -192,4 +193,24 @@ test("a worker's text stays a JSON string in a result, and sends nothing to a te
     assert.match(stdout, /start.*end/s);
     assert.doesNotMatch(stdout + stderr, /[^\P{Cc}\n\t]/u, args.join(" "));
   }
+});
+
+test("a secret saved with white space around it, or a password that is not ASCII, is masked too", async (t) => {
+  const bridge = startBridge(t, { env: { SOME_API_KEY: ` ${SECRET}\r` } });
+  const url = '"db://me:voilà-" + "hunter" + 2 + "@db.invalid"';
+
+  const run = await bridge.delegate(makeRepo(t), [script(`console.error(secret.trim(), ${url})`)]);
+
+  assert.equal(run.stderrTail, "[masked] db://[masked]@db.invalid\n");
+  for (const secret of [SECRET, "hunter2"]) assertNowhere(bridge, secret);
+});
+
+test("an address beside an email address, or with placeholders, is no credential", async (t) => {
+  const content = `Acme,https://acme.invalid,me@acme.invalid |https://acme.invalid|me@acme.invalid|
+    ['http://localhost:3000','me@acme.invalid'] [https://acme.invalid](mailto:me@acme.invalid)
+    db://\${user}:\${password}@db.invalid https://bot:\${TOKEN}@git.invalid\n`;
+
+  const run = await startBridge(t).delegate(makeRepo(t), [{ write: "new.txt", content }]);
+
+  for (const line of content.split("\n")) assert.ok(run.changes.patch.includes(line), run.changes.patch);
 });

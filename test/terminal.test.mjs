@@ -235,3 +235,13 @@ test("run goes on when nobody reads its activity any more", async (t) => {
   assert.deepEqual(await command.exited, [0, null]);
   assert.match(command.output, /succeeded/);
 });
+
+test("a comparison shows each run's warnings, and advice names commands rather than tools", async (t) => {
+  const { type } = setUp(t);
+
+  const { stdout } = await type(0, "run", "scripted,scripted", JSON.stringify([{ git: ["init", "-q", "nested"] }]));
+  const { stderr } = await type(1, "discard", /\w+-[0-9a-f]{10}/.exec(stdout)[0]);
+
+  assert.equal(stdout.match(/^scripted: A submodule or nested repository changed/gm).length, 2);
+  assert.match(stderr, /"cli-agent-bridge discard" with --force removes it/);
+});

@@ -3,7 +3,7 @@ import assert from "node:assert/strict";
 import * as fs from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
-import { assertOk, finishedRun, LINUX, largeFile, listed, nodeCommand, POSIX, stateOf } from "./support/checkout.mjs";
+import { assertOk, finishedRun, LINUX, largeFile, listed, POSIX, stateOf } from "./support/checkout.mjs";
 import { makeRepo } from "./support/repo.mjs";
 
 test("a private clean file that the worker deleted or replaced comes back private", POSIX, async (t) => {
@@ -20,9 +20,6 @@ test("a private clean file that the worker deleted or replaced comes back privat
 
 const rescued = ({ bridge, run }, name) =>
   fs.readFileSync(join(bridge.home.state, "runs", run.runId, "rescued", name), "utf8");
-const withCheck = (repo, code) => ({
-  config: { workspaces: { [repo.path]: { check: nodeCommand(repo, "check", code) } } },
-});
 
 test("an edit hidden by skip-worktree is not the worker's, and survives undo", async (t) => {
   const repo = makeRepo(t);
@@ -82,55 +79,26 @@ test("what an isolated worker writes in a submodule's empty folder keeps the wor
   assert.ok(fs.existsSync(join(run.isolatedPath, "lib", "new.c")));
 });
 
-test("an isolated worker that pops the user's stash is disclosed, with the way back", async (t) => {
-  const repo = makeRepo(t);
-  repo.write("base.txt", "mine\n");
-  repo.git("stash", "-q");
-  const stash = repo.git("rev-parse", "stash").trim();
+for (const [verb, isolate] of Object.entries({ undo: false, apply: true })) {
+  test(`a name that Git refuses is disclosed and left, and blocks no ${verb}`, LINUX, async (t) => {
+    const repo = makeRepo(t);
+    const made = await finishedRun(t, repo, [{ write: ".GIT/config" }, { write: "new.txt" }], { isolate });
 
-  const { run } = await finishedRun(t, repo, [{ git: ["stash", "pop", "-q"] }], { isolate: true });
+    const { files, warnings } = assertOk(await made[verb]());
 
-  assert.ok(run.warnings.join().includes(stash));
-});
-
-test("a new file that the check then formatted can be undone", async (t) => {
-  const repo = makeRepo(t);
-  const bridge = withCheck(repo, 'fs.writeFileSync("new.txt", "formatted\\n");');
-  const { undo } = await finishedRun(t, repo, [{ write: "new.txt" }], { bridge, check: true });
-
-  assertOk(await undo());
-
-  assert.equal(repo.has("new.txt"), false);
-});
-
-test("a file that an isolated check made, and a repair edited, arrives as a new file", async (t) => {
-  const repo = makeRepo(t);
-  const bridge = withCheck(repo, 'if (!fs.existsSync("snap")) { fs.writeFileSync("snap", "a\\n"); process.exit(1); }');
-  const options = { bridge, isolate: true, check: true, repairs: 1 };
-  const { run, apply } = await finishedRun(t, repo, [{ onRepair: [{ append: "snap" }] }], options);
-
-  assertOk(await apply());
-
-  assert.deepEqual(listed(run), ["added snap"]);
-  assert.equal(repo.read("snap"), "a\nfrom the worker\n");
-});
-
-for (const isolate of [false, true]) {
-  test(
-    `a name that Git refuses is disclosed and left, and blocks no ${isolate ? "apply" : "undo"}`,
-    LINUX,
-    async (t) => {
-      const repo = makeRepo(t);
-      const { run, apply, undo } = await finishedRun(t, repo, [{ write: ".GIT/config" }, { write: "new.txt" }], {
-        isolate,
-      });
-
-      const { files, warnings } = assertOk(await (isolate ? apply() : undo()));
-
-      assert.deepEqual(listed(run), ["added .GIT/config", "added new.txt"]);
-      assert.deepEqual(files, ["new.txt"]);
-      assert.equal(repo.has(".GIT"), !isolate);
-      for (const list of [run.warnings, warnings]) assert.match(list.join("\n"), /\.GIT\/config/);
-    },
-  );
+    assert.deepEqual(listed(made.run), ["added .GIT/config", "added new.txt"]);
+    assert.deepEqual([files, repo.has(".GIT")], [["new.txt"], !isolate]);
+    for (const list of [made.run.warnings, warnings]) assert.match(list.join("\n"), /\.GIT\/config/);
+  });
 }
+
+test("an edit hidden by skip-worktree reaches an isolated worker, and is not its change", async (t) => {
+  const repo = makeRepo(t);
+  repo.git("update-index", "--skip-worktree", "base.txt");
+  repo.write("base.txt", "mine\n");
+
+  const { run } = await finishedRun(t, repo, [], { isolate: true });
+
+  assert.equal(fs.readFileSync(join(run.isolatedPath, "base.txt"), "utf8"), "mine\n");
+  assert.equal(run.status, "no_changes");
+});

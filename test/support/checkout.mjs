@@ -4,6 +4,7 @@ import { execFileSync } from "node:child_process";
 import * as fs from "node:fs";
 import { join } from "node:path";
 import { pidIn, startBridge } from "./bridge.mjs";
+import { makeRepo } from "./repo.mjs";
 
 export const POSIX = { skip: process.platform === "win32" && "needs POSIX modes, links or names" };
 export const LINUX = { skip: process.platform !== "linux" && "needs Linux" };
@@ -100,3 +101,24 @@ export const TOO_LARGE = 100 * 2 ** 20 + 1;
 export const largeFile = (name) => ({
   js: `import fs from "node:fs"; fs.appendFileSync("${name}", ""); fs.truncateSync("${name}", ${TOO_LARGE});`,
 });
+
+/** A checkout with every ordinary kind of uncommitted work. */
+export function dirtyRepo(t) {
+  const repo = makeRepo(t, { "edited.txt": "a\n", "staged.txt": "b\n", "gone.txt": "c\n", "clean.txt": "d\n" });
+  repo.write("staged.txt", "only in the index\n");
+  repo.git("add", "staged.txt");
+  repo.write("staged.txt", "edited after staging\n");
+  repo.write("edited.txt", "my edit\n");
+  repo.write("notes/untracked.bin", Buffer.from([0, 255, 13, 10]));
+  fs.rmSync(join(repo.path, "gone.txt"));
+  return repo;
+}
+
+/** Worker steps that run Git, for commands with no spaces in an argument. */
+export const git = (...commands) => commands.map((command) => ({ git: command.split(" ") }));
+
+/** Options for a server whose configuration gives `repo` a `check` or a `setup`, each as code for `nodeCommand`. */
+export function withScripts(repo, scripts) {
+  const commands = Object.entries(scripts).map(([name, code]) => [name, nodeCommand(repo, name, code)]);
+  return { config: { workspaces: { [repo.path]: Object.fromEntries(commands) } } };
+}

@@ -1,0 +1,311 @@
+// What undo and apply do to HEAD, branches, the index, the stash and unfinished merges.
+import assert from "node:assert/strict";
+import * as fs from "node:fs";
+import { join } from "node:path";
+import { test } from "node:test";
+import { pathToFileURL } from "node:url";
+import {
+  assertOk,
+  commitAll,
+  dirtyRepo,
+  finishedRun,
+  git,
+  gitStateOf,
+  headOf,
+  REFTABLE,
+  sinceGit,
+  stateOf,
+} from "./support/checkout.mjs";
+import { makeRepo } from "./support/repo.mjs";
+
+const STORAGES = [
+  ["files", {}, {}],
+  ["a reftable", REFTABLE, sinceGit("2.45")],
+];
+
+/** On the branch `work`, which clashes with `side` in base.txt. */
+function withClash(t, options) {
+  const repo = makeRepo(t, { "base.txt": "base\n", "other.txt": "other\n" }, options);
+  for (const branch of ["side", "work"]) {
+    repo.git("checkout", "-q", "-b", branch, "main");
+    repo.write("base.txt", `${branch}\n`);
+    repo.commit();
+  }
+  return repo;
+}
+
+/** A worker step that runs a Git command which stops at a conflict. */
+const clashing = (...args) => ({
+  js: `import { spawnSync } from "node:child_process"; spawnSync("git", ${JSON.stringify(args)});`,
+});
+
+function withStash(t, ...subjects) {
+  const repo = makeRepo(t);
+  for (const subject of subjects) {
+    repo.write("base.txt", `${subject}\n`);
+    repo.git("stash", "push", "-q", "-m", subject);
+  }
+  return repo;
+}
+
+for (const [kind, make, steps] of [
+  ["its branch", dirtyRepo, []],
+  ["a new branch", dirtyRepo, [{ git: ["checkout", "-q", "-b", "feature"] }]],
+  ["a HEAD that it detached", dirtyRepo, [{ git: ["checkout", "-q", "--detach"] }]],
+  ["an unborn branch", (t) => makeRepo(t, null), []],
+]) {
+  test(`a worker's commit on ${kind} goes back with undo, and forward with apply`, async (t) => {
+    const repo = make(t);
+    const { refs: _, ...before } = stateOf(repo);
+    const work = [...steps, { write: "new.txt" }, ...commitAll("work"), { write: "later.txt" }, { git: ["add", "."] }];
+    const { apply, undo } = await finishedRun(t, repo, work);
+    const after = stateOf(repo);
+
+    assertOk(await undo());
+    const { refs: __, ...undone } = stateOf(repo);
+    assert.deepEqual(undone, before);
+    assertOk(await apply());
+    assert.deepEqual(stateOf(repo), after);
+  });
+}
+
+test("undoing a switch of branch moves neither branch", async (t) => {
+  const repo = makeRepo(t);
+  repo.git("branch", "old");
+  repo.write("newer.txt", "newer\n");
+  repo.commit();
+  const before = stateOf(repo);
+  const { undo } = await finishedRun(t, repo, [{ git: ["checkout", "-q", "old"] }]);
+
+  assertOk(await undo());
+
+  assert.deepEqual(stateOf(repo), before);
+});
+
+test("undo brings back the stages of a conflict that the worker resolved", async (t) => {
+  const repo = makeRepo(t);
+  repo.write("base.txt", "stashed\n");
+  repo.git("stash", "-q");
+  repo.write("base.txt", "committed\n");
+  repo.commit();
+  assert.throws(() => repo.git("stash", "apply"));
+  const before = stateOf(repo);
+  const { undo } = await finishedRun(t, repo, [{ write: "base.txt" }, { git: ["add", "base.txt"] }]);
+
+  assertOk(await undo());
+
+  assert.deepEqual(stateOf(repo), before);
+});
+
+for (const [event, act] of Object.entries({
+  "the user has committed since": (repo) => repo.commit("later"),
+  "the user has switched branch": (repo) => repo.git("checkout", "-q", "-b", "other"),
+  "the user has staged something"(repo) {
+    repo.write("later.txt", "later\n");
+    repo.git("add", "later.txt");
+  },
+  "the commit is pushed"(repo) {
+    repo.git("init", "-q", "--bare", repo.beside("origin"));
+    repo.git("remote", "add", "origin", repo.beside("origin"));
+    repo.git("push", "-q", "origin", "main");
+  },
+})) {
+  test(`when ${event}, undo changes only files and says so`, async (t) => {
+    const repo = makeRepo(t);
+    const { undo } = await finishedRun(t, repo, [{ append: "base.txt" }, ...commitAll("work")]);
+    act(repo);
+    const before = gitStateOf(repo);
+
+    const undone = assertOk(await undo());
+
+    assert.equal(repo.read("base.txt"), "base\n");
+    assert.deepEqual(gitStateOf(repo), before);
+    assert.match(undone.warnings.join("\n"), /only (the )?files/i);
+  });
+}
+
+test("runs that each committed can be undone in turn, last first", async (t) => {
+  const repo = dirtyRepo(t);
+  const before = stateOf(repo);
+  const first = await finishedRun(t, repo, [{ append: "edited.txt" }, ...commitAll("first")]);
+  const second = await finishedRun(t, repo, [{ append: "edited.txt" }, ...commitAll("second")]);
+
+  assertOk(await second.undo());
+  assertOk(await first.undo());
+
+  assert.deepEqual(stateOf(repo), before);
+});
+
+test("undoing a commit leaves the files outside a sparse checkout outside it", async (t) => {
+  const repo = makeRepo(t, { "in/a.txt": "a\n", "out/b.txt": "b\n" });
+  repo.git("checkout", "-q", "-b", "side");
+  repo.write("out/b.txt", "side\n");
+  repo.commit();
+  repo.git("checkout", "-q", "main");
+  repo.git("sparse-checkout", "init", "--cone");
+  repo.git("sparse-checkout", "set", "in");
+  const before = stateOf(repo);
+  const { undo } = await finishedRun(t, repo, [{ git: ["merge", "-q", "side"] }]);
+
+  assertOk(await undo());
+
+  assert.deepEqual(stateOf(repo), before);
+});
+
+for (const [storage, options, needed] of STORAGES) {
+  for (const command of ["merge", "cherry-pick", "revert", "rebase"]) {
+    test(`undo ends an unfinished ${command} and apply resumes it, with refs in ${storage}`, needed, async (t) => {
+      const repo = withClash(t, options);
+      const before = repo.git("status");
+      const { undo, apply } = await finishedRun(t, repo, [clashing(command, "side")]);
+      const after = repo.git("status");
+      assert.match(after, RegExp(`git ${command} --abort`));
+
+      assertOk(await undo());
+      assert.equal(repo.git("status"), before);
+      assertOk(await apply());
+      assert.equal(repo.git("status"), after);
+    });
+  }
+}
+
+test("undo changes nothing while Git holds the index, and works afterwards", async (t) => {
+  const repo = dirtyRepo(t);
+  const before = stateOf(repo);
+  const { undo } = await finishedRun(t, repo, [{ append: "edited.txt" }, { write: "new.txt" }, ...commitAll("work")]);
+  const after = stateOf(repo);
+  repo.write(".git/index.lock", "");
+
+  assert.match((await undo()).error, /index\.lock/);
+  assert.deepEqual(stateOf(repo), after);
+
+  fs.rmSync(join(repo.path, ".git/index.lock"));
+  assertOk(await undo());
+  assert.deepEqual(stateOf(repo), before);
+});
+
+test("a mere refresh of the index does not stop the commit from going back", async (t) => {
+  const repo = makeRepo(t);
+  const base = headOf(repo);
+  const { undo } = await finishedRun(t, repo, [{ write: "new.txt" }, ...commitAll("work")]);
+  fs.utimesSync(join(repo.path, "base.txt"), 1, 1);
+  repo.git("status");
+
+  assertOk(await undo());
+
+  assert.deepEqual([headOf(repo), repo.git("status", "--short")], [base, ""]);
+});
+
+test("an isolated worker that pops the user's stash is disclosed, with the way back", async (t) => {
+  const repo = withStash(t, "mine");
+  const stash = repo.git("rev-parse", "stash").trim();
+
+  const { run } = await finishedRun(t, repo, [{ git: ["stash", "pop", "-q"] }], { isolate: true });
+
+  assert.ok(run.warnings.join().includes(stash));
+});
+
+for (const command of ["stash pop -q", "stash drop -q stash@{1}", "stash clear"]) {
+  test(`undo brings back the user's stash entries after git ${command}`, async (t) => {
+    const repo = withStash(t, "older", "newer");
+    const entries = () => repo.git("stash", "list", "--format=%H %gs").split("\n").sort();
+    const before = entries();
+    const { run, undo, apply } = await finishedRun(t, repo, git(command));
+    assert.match(run.warnings.join(), /stash.*undo_run/);
+
+    for (const call of [undo, apply, undo]) assertOk(await call());
+
+    assert.deepEqual([entries(), repo.read("base.txt")], [before, "base\n"]);
+  });
+}
+
+test("undo leaves out a stash entry that the user dropped after the run", async (t) => {
+  const repo = withStash(t, "mine");
+  const { run, undo } = await finishedRun(t, repo, [{ write: "new.txt" }]);
+  repo.git("stash", "drop", "-q");
+
+  assertOk(await undo());
+
+  assert.deepEqual([run.warnings, repo.git("stash", "list")], [[], ""]);
+});
+
+test("after an undone merge, rerere does not take the next commit for its resolution", async (t) => {
+  const repo = withClash(t, { config: { "rerere.enabled": "true" } });
+  const { undo } = await finishedRun(t, repo, [clashing("merge", "side")]);
+
+  assertOk(await undo());
+  repo.commit("unrelated");
+
+  assert.throws(() => repo.git("merge", "side"));
+  assert.match(repo.read("base.txt"), /^side$/m);
+});
+
+for (const [storage, options, needed] of STORAGES) {
+  test(`undoing the end of the user's merge brings back its autostash, with refs in ${storage}`, needed, async (t) => {
+    const repo = withClash(t, options);
+    repo.write("other.txt", "mine\n");
+    assert.throws(() => repo.git("merge", "--autostash", "side"));
+    const { undo } = await finishedRun(t, repo, [{ write: "base.txt" }, ...commitAll("merged")]);
+
+    assertOk(await undo());
+    repo.git("merge", "--abort");
+
+    assert.equal(repo.read("other.txt"), "mine\n");
+  });
+}
+
+for (const command of ["rebase -q origin/main", "merge -q --no-edit origin/main", "reset -q --hard origin/main"]) {
+  test(`commits that came from a remote by git ${command} do not count as pushed`, async (t) => {
+    const repo = makeRepo(t);
+    for (const name of ["theirs", "mine"]) {
+      repo.git("checkout", "-q", "-b", name, "main");
+      repo.write(`${name}.txt`, "new\n");
+      repo.commit();
+    }
+    repo.git("update-ref", "refs/remotes/origin/main", "theirs");
+    const before = stateOf(repo);
+    const { undo } = await finishedRun(t, repo, git(command));
+
+    assert.deepEqual(assertOk(await undo()).warnings, []);
+    assert.deepEqual(stateOf(repo), before);
+  });
+}
+
+test("an amended commit goes back in a sparse partial clone", async (t) => {
+  const origin = makeRepo(
+    t,
+    { "in/a.txt": "a\n", "out/b.txt": "b\n" },
+    { config: { "uploadpack.allowFilter": "true" } },
+  );
+  origin.write("out/b.txt", "never fetched\n");
+  origin.commit();
+  const repo = makeRepo(t, null);
+  repo.git("remote", "add", "origin", pathToFileURL(origin.path).href);
+  repo.git("fetch", "-q", "--filter=blob:none", "origin");
+  repo.git("sparse-checkout", "init", "--cone");
+  repo.git("sparse-checkout", "set", "in");
+  repo.git("checkout", "-q", "-B", "main", "origin/main");
+  const before = stateOf(repo);
+  const { undo } = await finishedRun(t, repo, [{ append: "in/a.txt" }, ...git("commit -qa --amend --no-edit")]);
+
+  assertOk(await undo());
+
+  assert.deepEqual(stateOf(repo), before);
+});
+
+test("when the user has staged a run's edit, undo says that the index keeps it", async (t) => {
+  const repo = makeRepo(t);
+  const { undo } = await finishedRun(t, repo, [{ append: "base.txt" }]);
+  repo.git("add", "-A");
+
+  assert.match(assertOk(await undo()).warnings.join(), /Only files changed.*index/);
+  assert.equal(repo.git("status", "--porcelain"), "MM base.txt\n");
+});
+
+test("undo names the other branches that the worker moved", async (t) => {
+  const repo = makeRepo(t);
+  const steps = [...git("checkout -q -b feature"), ...commitAll("work"), ...git("checkout -q main")];
+  const { undo } = await finishedRun(t, repo, steps);
+
+  assert.match(assertOk(await undo()).warnings.join(), /as they are: refs\/heads\/feature\.$/);
+});
