@@ -2725,6 +2725,7 @@ const HALF_A_LOG = LONGEST_LOG / 2 - 100;
 /** Once the log is full, its end goes round in `ring`, whose oldest byte is at `cursor`, and is stored now and then. */
 
 let collectGarbage                                        ;
+let lastFullCollection = 0;
 
 function appendToLog(log     , bytes        )       {
   if (log.size + bytes.length > LONGEST_LOG) log.ring ??= readRange(log.path, -HALF_A_LOG).bytes;
@@ -2736,15 +2737,19 @@ function appendToLog(log     , bytes        )       {
   }
   log.size += bytes.length;
   if (Date.now() - (log.settledAt ?? 0) > 2000) settleLog(log);
-  if (log.size % (2 * MIB) < bytes.length) freeChunks(log.size % (32 * MIB) < bytes.length);
+  if (log.size % (2 * MIB) < bytes.length) freeChunks();
 }
 
 /** In a flood of output, V8 would let tens of megabytes of spent chunks pile up, and grow its heap as well. */
-function freeChunks(thoroughly         )       {
+function freeChunks()       {
   if (!collectGarbage) require("node:v8").setFlagsFromString("--expose-gc --semi-space-growth-factor=1");
   collectGarbage ??= require("node:vm").runInNewContext("gc");
-  if (thoroughly) collectGarbage?.();
-  else collectGarbage?.({ type: "minor" });
+  if (Date.now() - lastFullCollection < 100) {
+    collectGarbage?.({ type: "minor" });
+  } else {
+    collectGarbage?.(); // Chunks that took long to read have grown too old for a minor collection.
+    lastFullCollection = Date.now();
+  }
 }
 
 function settleLog(log     )       {

@@ -8,7 +8,9 @@ const LINE = "a line of ordinary output, as a build or a test run prints it, wit
 const FLOODS = {
   "plain lines": ["sh", `yes '${LINE}'`],
   "one line": ["events", "(printf '{'; tr '\\0' x < /dev/zero)"],
-  events: ["events", `yes '{"type":"activity","text":"${LINE.repeat(10)}"}'`],
+  "long events": ["events", `yes '{"type":"activity","text":"${LINE.repeat(10)}"}'`],
+  "short events": ["events", `yes '{"type":"activity","text":"Read src/index.ts"}'`],
+  "a stack trace": ["events", "yes '    at main (file:///src/index.js:1:2)'"],
 };
 const EVENTS = {
   command: "sh",
