@@ -8,7 +8,8 @@
  *   Processes    Programs, Windows scripts, Spawning, Ownership, Teardown, Leaders, Containment: nothing survives
  *   Git          Checkout files, Git calls, Surveys, Baselines, Changes, Patches, Commits: the patch is exact
  *   Restoring    Positions, Restoring files, Restoring Git: no work is lost
- *   Runs         Records, Logs, Retention, Evidence, Worktrees, Locks, Recovery, Orders, Turns, Rounds, Lifecycle
+ *   Runs         Records, Logs, Retention, Evidence, Side effects, Worktrees, Locks, Recovery, Orders, Turns,
+ *                Rounds, Lifecycle
  *   Interface    Results, Pages, Decisions, Tools, MCP, JSON-RPC, Terminal output, Terminal commands, Main
  *
  * WORDS. A request, once checked, is an order. It becomes a run, which has a record on disk and, while it is live, a
@@ -363,12 +364,12 @@ function readStored   (path        , shape          , limit = MIB)    {
 const MASK = "[masked]";
 const SECRET_WORDS = /(KEY|TOKEN|SECRET|PASSW(OR)?D|PASSPHRASE|CREDENTIAL|AUTHORIZATION|SSHPASS|_PWD)S?(_|\d|$)/i;
 const SHORT_SECRET_WORDS = /(^|_)(AUTH|PASS|PAT|COOKIE)(_|$)/i;
-/** No user name has the punctuation that ends an address in prose, code or a table. */
-const URL_USER = /[^\0- /@:"?#,'`<>|()[\]{}]/.source;
+/** These leave out the punctuation that ends an address in prose, code or a table. */
+const URL_USER = /[^\0- /@:"?#,|[\]]{0,256}/.source;
+const URL_TOKEN = /[^\0- /@:"?#,|[\]'`<>(){}]{1,2048}/.source;
 /** Neither a port nor a `${placeholder}` is a password. */
-const URL_PASSWORD = /(?!\d+[?#,'`<>|)\]}]|\$\{[^}@]{1,256}\}@)[^\0- /"]{1,2048}/.source;
-/** A user and password, or a lone token in a web address. */
-const URL_CREDENTIALS = RegExp(`://(?:${URL_USER}{0,256}:${URL_PASSWORD}|(?<=https?://)${URL_USER}{1,2048})@`, "g");
+const URL_PASSWORD = /(?!\d{1,5}[?#'`\]]|\$\{[^}@]{1,256}\}@)[^\0- /"]{1,2048}/.source;
+const URL_CREDENTIALS = RegExp(`://(?:${URL_USER}:${URL_PASSWORD}|(?<=https?://)${URL_TOKEN})@`, "g");
 const LONGEST_SECRET = 8192;
 let knownSecrets                      ;
 
@@ -2136,9 +2137,15 @@ function compose(earlier          , later          )           {
   for (const last of later) {
     const first = byPath.get(last.path) ?? last;
     const index = last.index ? { ...last.index, before: (first.index ?? last.index).before } : first.index;
-    const { before, replaceable } = changesFile(first) ? first : last;
-    const { after } = changesFile(last) ? last : first;
-    byPath.set(last.path, { path: last.path, before, after, index, replaceable });
+    const { before } = changesFile(first) ? first : last;
+    const { after } = changesFile(first) && !changesFile(last) ? first : last;
+    byPath.set(last.path, {
+      path: last.path,
+      before,
+      after,
+      index,
+      replaceable: first.replaceable ?? last.replaceable,
+    });
   }
   return [...byPath.values()].sort((a, b) => (a.path < b.path ? -1 : 1));
 }
@@ -2307,6 +2314,14 @@ async function findCommits(repo     , before         , after         , mark     
   return { refsChanged, created, createdCount: created.length, otherCount: reachable.length - created.length };
 }
 
+/** The newly reachable commits that the last fetch does not account for. */
+async function listUnfetched(repo     , before         , { refsChanged }         )                    {
+  const fetched = attempt(() => readWhole(join(repo.gitDir, "FETCH_HEAD"), LARGEST_FILE).toString().match(/^\w+/gm));
+  const known = unique([before.head, ...parseRefs(before.refs).values(), ...(fetched ?? [])]);
+  const tips = [...refsChanged.map(({ after }) => after), ...known.map((id) => id && `^${id}`)].filter(Boolean);
+  return records(await git(repo, ["rev-list", "--ignore-missing", "--stdin"], { input: terminated(tips, "\n") }), "\n");
+}
+
 /** The stash, oldest first. `refs` spares the call where there is none. */
 async function listStash(repo     , refs        )                    {
   if (!/^refs\/stash /m.test(refs)) return [];
@@ -2352,7 +2367,10 @@ async function readPending(repo     )               {
     if (stats?.isDirectory()) return namesIn(gitDir, path).flatMap((name) => readAll(`${path}/${name}`));
     return [[path, readPath(gitDir, path, stats)?.bytes.toString("latin1") ?? ""]];
   };
-  const files = listFolder(gitDir).flatMap((name) => (PENDING.test(name) ? readAll(name) : []));
+  // Unless a merge is under way, MERGE_RR is empty, and comes and goes.
+  const isPending = (name        )          =>
+    PENDING.test(name) && (name !== "MERGE_RR" || readAll(name)[0][1] !== "");
+  const files = listFolder(gitDir).filter(isPending).flatMap(readAll);
   const refs = usesReftable(repo) ? await listRefs(repo, "--include-root-refs", ...pendingRefsOf(repo)) : "";
   return Object.fromEntries([...files, ...parseRefs(refs)]);
 }
@@ -2500,7 +2518,7 @@ function placeFile(root        , path      , staged        )       {
 // HEAD, its branches and the index move only from exactly where a run, or the last undo, left them. Each step can be
 // repeated, and what it would leave unreachable is packed into the run's store first.
 
-/** `created` are the commits that the run made, as opposed to those that it fetched or merged. */
+/** `own` are the run's commits, as opposed to those that it fetched or merged. */
 
 
 const reverseMove = (move      )       => ({
@@ -2533,7 +2551,7 @@ async function prepareMove(store       , move      , undoing         , resuming 
   if (fromBytes(worktrees).includes(`\nbranch ${move.to.headRef}\n`)) return "that branch is now in another worktree";
   if (!undoing) return undefined;
   const left = commitsLeftBy(move);
-  if (left.length > 0 && (await isPushed(repo, left, move.created))) return "its commits are on a remote";
+  if (left.length > 0 && (await isPushed(repo, left, move.own))) return "its commits are on a remote";
   const staged = move.changes.flatMap(({ index }) => index?.before ?? []);
   await keepObjects(store, left, staged);
   return undefined;
@@ -2671,6 +2689,8 @@ const RECORD = having(
     answerIsStdout: BOOLEAN,
     /** A worker was let loose on the baseline, and its changes have yet to be measured. */
     unmeasured: BOOLEAN,
+    /** The same for a check. */
+    checking: BOOLEAN,
   },
 );
 
@@ -2859,8 +2879,8 @@ const EVIDENCE = having(
     stashAtStart: listOf(COMMIT),
     /** Those of its entries that were gone after the last worker. */
     dropped: listOf(COMMIT),
-    /** The ids of the commits that the run made. */
-    created: TEXTS,
+    /** The new commits that the run made, or may have. */
+    own: TEXTS,
     /** Only the files that no worker has changed since. */
     prepared: listOf(PREPARED),
     /** What the last apply really wrote, which is what an undo takes back. */
@@ -2942,14 +2962,9 @@ async function measureHistory(
     positionOf(repo, now, tipsOf(branches, refs)),
     missingFromStash(repo, stashAtStart, refs),
   );
-  const created = commits?.created.map(({ id }) => id) ?? [];
-  return [commits, { start: { ...start, tips: tipsOf(branches, refsAtStart) }, end, created, dropped }];
-}
-
-/** What a setup or check has changed since a site's baseline. */
-async function findPrepared(record           , { repo, baseline }      , found        )                      {
-  const { changes } = await compare(storeOf(record, repo), baseline, found);
-  return changes.filter(changesFile).map(({ path, before }) => ({ path, id: before?.id ?? "" }));
+  const unfetched = commits?.otherCount ? await listUnfetched(repo, { ...start, refs: refsAtStart }, commits) : [];
+  const own = unique([...(commits?.created.map(({ id }) => id) ?? []), ...unfetched]);
+  return [commits, { start: { ...start, tips: tipsOf(branches, refsAtStart) }, end, own, dropped }];
 }
 
 /** The checkout never had a prepared file as the worker found it. Notes that in each change, and returns the rest. */
@@ -3027,6 +3042,43 @@ async function giveUpMeasuring(record           , error         )               
     if (file) rescue(record, path, file, () => savedBytes(baseline, file));
   });
   if (exists(rescuePath(runId))) warn(record, `The uncommitted files from before the run are in ${rescuePath(runId)}.`);
+}
+
+// ==== Side effects ====
+// What a setup or check writes counts neither as the worker's change nor as someone's later edit.
+
+/** What they have changed since a site's baseline, apart from the user's own work, which must never give way. */
+async function findPrepared(record           , site      , found        , worked           = [])                      {
+  const { changes } = await compare(storeOf(record, site.repo), site.baseline, found);
+  const theWorkers = new Set(pathsOf(worked.filter(changesFile)));
+  const expendable = changes
+    .filter(changesFile)
+    .filter(({ path, before }) => !before || before.entry || theWorkers.has(path));
+  return expendable.map(({ path, before }) => ({ path, id: before?.id ?? "" }));
+}
+
+/** Renews the baseline after a check. Without the survey from `before` it, no ignored file counts as the check's. */
+async function absorbCheck(record           , site      , before         )                {
+  site.repo = await repin(site.repo);
+  const [found, evidence] = [await survey(site.repo), loadEvidence(record.run.runId)];
+  if (record.worktree) {
+    const prepared = [...(evidence.prepared ?? []), ...(await findPrepared(record, site, found, evidence.changes))];
+    saveEvidence(record.run.runId, { ...evidence, prepared });
+  }
+  const older = within((before ?? found).ignored);
+  const hidden = [...evidence.hidden, ...found.ignored.filter((path) => !older(path))];
+  await renewBaseline(record, site, found, { ...evidence, hidden });
+}
+
+/** Lets undo tell what a check made of the worker's files from someone's later edit. */
+async function noteCheckedFiles(repo      , runId        )                {
+  const evidence = loadEvidence(runId);
+  const look = viewOf(repo.root);
+  await forEachGently(evidence.changes, (change) => {
+    const file = change.after && readPath(repo.root, change.path, look(change.path));
+    change.replaceable = file?.kind === "file" ? objectId(repo, "blob", file.bytes) : undefined;
+  });
+  saveEvidence(runId, evidence);
 }
 
 // ==== Worktrees ====
@@ -3114,9 +3166,17 @@ async function findOtherWork(record           , name        , checkout     )    
   if (JSON.stringify(own.changes) !== JSON.stringify(evidence.changes)) return `run ${latest} went on working in it`;
   const repo = await openWorktree(checkout, name);
   const [baseline, found] = [loadBaseline(runPath(latest)), await survey(repo)];
-  const later = await compare(storeOf(record, repo), baseline, found);
-  const known = within([...baseline.ignored.keys(), ...baseline.saved.keys()]);
-  const ignored = [...evidence.hidden, ...later.hidden, ...found.ignored.filter((path) => !known(path))];
+  const [later, look] = [await compare(storeOf(record, repo), baseline, found), viewOf(repo.root)];
+  const known = within([...baseline.ignored.keys(), ...baseline.nested.keys()]);
+  const isUnsaved = (path      )          => {
+    const stats = known(path) || baseline.saved.get(path) ? undefined : look(path);
+    return stats?.isDirectory()
+      ? namesIn(repo.root, path).some((name) => isUnsaved(`${path}/${name}`))
+      : Boolean(stats);
+  };
+  // Git does not list an ignored folder that has taken a tracked file's place.
+  const replaced = [...found.listed].flatMap(([path, { code }]) => (code === " D" ? path : []));
+  const ignored = [...evidence.hidden, ...later.hidden, ...[...found.ignored, ...replaced].filter(isUnsaved)];
   const held = Object.entries({
     "edits made after the run": pathsOf(later.changes.filter(changesFile)),
     "unsaved files or nested repositories": pathsOf(leftOut(evidence.changes).filter(({ after }) => after)),
@@ -3191,18 +3251,24 @@ async function finishOrphan(runId        , survivors          , late         )  
   attempt(loadConfig); // Only to learn which secrets to mask.
   fail(record, INTERRUPTED);
   noteSurvivors(record, survivors);
-  if (record.unmeasured && record.repo) {
-    if (late) warn(record, "The evidence was taken some time after the server died, so it may include other edits.");
-    try {
-      const alreadyStopped = AbortSignal.abort();
-      await measure(record, { repo: patient(record.repo, alreadyStopped), baseline: loadBaseline(runPath(runId)) });
-    } catch (error) {
-      if (asFailure(error).code === "disk_full") throw error; // Left unfinished, for a later try.
-      await giveUpMeasuring(record, error);
-    }
-  }
+  if (record.repo) await measureOrphan(record, patient(record.repo, AbortSignal.abort()), late);
   await conclude(record, true);
   saveFinalRecord(record);
+}
+
+async function measureOrphan(record           , repo     , late         )                {
+  const { run, worktree, unmeasured, checking } = record;
+  const loadSite = ()       => ({ repo, baseline: loadBaseline(runPath(run.runId)) });
+  try {
+    if (unmeasured && late)
+      warn(record, "The evidence was taken some time after the server died, so it may include other edits.");
+    if (unmeasured) await measure(record, loadSite());
+    // Any later, and what looks like the check's writing may be the user's.
+    if (checking && !late) await (worktree ? absorbCheck(record, loadSite()) : noteCheckedFiles(repo, run.runId));
+  } catch (error) {
+    if (asFailure(error).code === "disk_full") throw error; // Left unfinished, for a later try.
+    if (unmeasured) await giveUpMeasuring(record, error);
+  }
 }
 
 /** Ends the trees that a dead owner noted, and returns what survives. Those of an earlier boot are gone. */
@@ -3526,6 +3592,7 @@ async function runRounds(job     )                {
     const repairing = !check.passed && resumable && round <= (order.request.repairs ?? 0);
     if (repairing || record.worktree) await absorbCheck(record, site, found);
     if (!record.worktree) await noteCheckedFiles(site.repo, record.run.runId);
+    record.checking = false;
     if (!check.passed && !resumable && order.request.repairs) warn(record, "With no session, no repair was tried.");
     if (check.passed) return;
     stop.signal.throwIfAborted();
@@ -3666,35 +3733,12 @@ function movedRefs({ run: { commits, denials }, worktree }           )          
 }
 
 async function runCheck(job     , command        , cwd        , rounds        )                                {
+  job.record.checking = true;
   saveJob(job); // If the server dies now, what the check wrote must not be measured as the worker's.
   const { exitCode, stopped, tail, cut } = await runShell(job, "check", command, cwd);
   noteCut(job.record, "check.outputTail", cut);
   job.record.run.check = { passed: exitCode === 0 && !stopped, command, exitCode, outputTail: tail, rounds };
   return job.record.run.check;
-}
-
-/** Renews the baseline to include what the check wrote. `before` is the survey from just before the check. */
-async function absorbCheck(record           , site      , before        )                {
-  site.repo = await repin(site.repo);
-  const [found, evidence] = [await survey(site.repo), loadEvidence(record.run.runId)];
-  if (record.worktree) {
-    const prepared = [...(evidence.prepared ?? []), ...(await findPrepared(record, site, found))];
-    saveEvidence(record.run.runId, { ...evidence, prepared });
-  }
-  const older = within(before.ignored);
-  const hidden = [...evidence.hidden, ...found.ignored.filter((path) => !older(path))];
-  await renewBaseline(record, site, found, { ...evidence, hidden });
-}
-
-/** Lets undo tell what a check made of the worker's files from someone's later edit. */
-async function noteCheckedFiles(repo      , runId        )                {
-  const evidence = loadEvidence(runId);
-  const look = viewOf(repo.root);
-  await forEachGently(evidence.changes, (change) => {
-    const file = change.after && readPath(repo.root, change.path, look(change.path));
-    change.replaceable = file?.kind === "file" ? objectId(repo, "blob", file.bytes) : undefined;
-  });
-  saveEvidence(runId, evidence);
 }
 
 // ==== Lifecycle ====
@@ -4084,9 +4128,7 @@ async function transfer(record           , checkout     , undoing         )     
   checkout.signal.throwIfAborted();
   const undoingInPlace = undoing && !record.worktree;
   const rescued = undoingInPlace ? await rescueOnlyCopies(record, store, evidence.changes, plan.steps) : [];
-  // Before any file goes, since a popped entry may hold the only other copy.
-  const pruned = undoingInPlace ? await restoreStash(store.repo, evidence.dropped ?? []) : [];
-  await carryOut(record, store, evidence, plan);
+  const pruned = await carryOut(record, store, evidence, plan);
   const gaps                       = [
     [
       pathsOf(leftOut(evidence.changes)).map(showPath),
@@ -4096,7 +4138,10 @@ async function transfer(record           , checkout     , undoing         )     
       rescued.map(showPath),
       `Undo cannot put these back where they were, so they are in ${rescuePath(record.run.runId)}`,
     ],
-    [pruned.map(({ id }) => id), "These stash entries could not be put back"],
+    [
+      pruned.map(({ id }) => id),
+      "Git has pruned these stash entries, so only apply_run can bring back what was popped",
+    ],
     [undoingInPlace ? otherRefsOf(record, evidence) : [], "Undo leaves these other branches and tags as they are"],
   ];
   const warnings = gaps.flatMap(([names, text]) => (names.length > 0 ? `${text}: ${aFew(names)}.` : []));
@@ -4108,9 +4153,9 @@ async function transfer(record           , checkout     , undoing         )     
 
 
 async function planTransfer(record           , checkout     , evidence          , undoing         )                   {
-  const { start, end, created = [], applied, restoring = false } = evidence;
+  const { start, end, own = [], dropped = [], applied, restoring = false } = evidence;
   const changes = compose(alreadyApplied(record, checkout).map(reverse), evidence.changes);
-  const forward       = { from: start, to: end, changes, created };
+  const forward       = { from: start, to: end, changes, own };
   const move = undoing ? reverseMove(forward) : forward;
   const gitMoved = !record.worktree && !samePosition(start, end);
   // Someone may have staged or committed the run's files, which an undo must then say. That rewrites the index.
@@ -4118,7 +4163,8 @@ async function planTransfer(record           , checkout     , evidence          
   const store = storeOf(record, gitMoved || mayBeStaged ? await repin(checkout) : checkout);
   const obstacle = gitMoved || mayBeStaged ? await prepareMove(store, move, undoing, restoring) : undefined;
   const steps = await planRestore(store, (undoing && applied?.map(reverse)) || move.changes);
-  return { store, obstacle, plan: { undoing, steps, move: gitMoved && !obstacle ? move : undefined } };
+  const stash = undoing && !record.worktree ? dropped : [];
+  return { store, obstacle, plan: { undoing, steps, stash, move: gitMoved && !obstacle ? move : undefined } };
 }
 
 /** The changes, oldest first, that the earlier runs which this one includes have really written to a checkout. */
@@ -4154,9 +4200,9 @@ async function rescueOnlyCopies(record           , store       , changes        
   return rescued;
 }
 
-/** All or nothing. A cancel is ignored here, since stopping half-way would be worse than finishing. */
-async function carryOut(record           , { repo, folder }       , evidence          , plan      )                {
-  const [{ runId }, { undoing, steps, move }] = [record.run, plan];
+/** All or nothing, so a cancel is ignored here. Returns the stash entries that could not be put back. */
+async function carryOut(record           , { repo, folder }       , evidence          , plan      )                    {
+  const [{ runId }, { undoing, steps, move, stash }] = [record.run, plan];
   const store = { repo: { ...repo, signal: NEVER }, folder };
   // What an apply wrote before it was killed needs no step now, but an undo must still take it back.
   const planned = new Set(pathsOf(steps));
@@ -4168,7 +4214,11 @@ async function carryOut(record           , { repo, folder }       , evidence    
   try {
     await writeSteps(store, steps, done);
     if (move) await moveGit(store, move);
+    const pruned = await restoreStash(store.repo, stash);
     saveRecord({ ...record, ...decided });
+    record.state = decided.state;
+    attempt(() => saveEvidence(runId, { ...evidence, applied, restoring: false }));
+    return pruned;
   } catch (error) {
     await writeSteps(store, done.map(reverse));
     if (move && done.length === steps.length) await moveGit(store, reverseMove(move)).catch(() => {});
@@ -4176,8 +4226,6 @@ async function carryOut(record           , { repo, folder }       , evidence    
     const { code, message, details } = asFailure(error);
     refuse(code, code === "conflict" ? message : `${message} Nothing was changed.`, details);
   }
-  record.state = decided.state;
-  attempt(() => saveEvidence(runId, { ...evidence, applied, restoring: false }));
 }
 
 /** Removes a run's worktree if that loses nothing. Otherwise it says why not. */

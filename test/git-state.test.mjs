@@ -309,3 +309,46 @@ test("undo names the other branches that the worker moved", async (t) => {
 
   assert.match(assertOk(await undo()).warnings.join(), /as they are: refs\/heads\/feature\.$/);
 });
+
+test("a pushed commit stays, even where no reflog shows who made it", async (t) => {
+  const repo = makeRepo(t, undefined, { config: { "core.logAllRefUpdates": "false" } });
+  repo.git("init", "-q", "--bare", repo.beside("origin"));
+  repo.git("remote", "add", "origin", repo.beside("origin"));
+  const { run, undo } = await finishedRun(t, repo, [
+    { write: "new.txt" },
+    ...commitAll("work"),
+    ...git("push -q origin main"),
+  ]);
+
+  assert.match(assertOk(await undo()).warnings.join(), /on a remote/);
+  assert.equal(headOf(repo), run.git.head);
+});
+
+test("commits that the worker pulled do not count as pushed", async (t) => {
+  const [origin, repo] = [makeRepo(t), makeRepo(t, null)];
+  repo.git("remote", "add", "origin", origin.path);
+  repo.git("pull", "-q", "origin", "main");
+  origin.commit("upstream");
+  const { run, undo } = await finishedRun(t, repo, git("pull -q --ff-only origin main"));
+
+  assert.deepEqual(assertOk(await undo()).warnings, []);
+  assert.equal(headOf(repo), run.gitBefore.head);
+});
+
+test("with rerere on, a reset that changes nothing does not stop the commit from going back", async (t) => {
+  const repo = makeRepo(t, undefined, { config: { "rerere.enabled": "true" } });
+  const { run, undo } = await finishedRun(t, repo, commitAll("work"));
+  repo.git("reset", "-q");
+
+  assertOk(await undo());
+
+  assert.equal(headOf(repo), run.gitBefore.head);
+});
+
+test("an undo that fails leaves the stash alone", async (t) => {
+  const repo = withStash(t, "mine");
+  const { undo } = await finishedRun(t, repo, [...git("stash pop -q"), ...commitAll("work")]);
+  repo.write(".git/index.lock", "");
+
+  assert.deepEqual([(await undo()).ok, repo.git("stash", "list")], [false, ""]);
+});

@@ -4,7 +4,7 @@ import { createHash } from "node:crypto";
 import * as fs from "node:fs";
 import { dirname, join } from "node:path";
 import { test } from "node:test";
-import { assertOk, filesIn, finishedRun, gitStateOf } from "./support/checkout.mjs";
+import { assertOk, filesIn, finishedRun, gitStateOf, withScripts } from "./support/checkout.mjs";
 import { editAsAuthor, editAsUser, IGNORE_PRIVATE, LOGS, PRIVATE } from "./support/edits.mjs";
 import { seeded } from "./support/random.mjs";
 import { cleanEnvironment, makeRepo } from "./support/repo.mjs";
@@ -44,6 +44,12 @@ function drawRepo(t, seed, autocrlf) {
   return repo;
 }
 
+/** A check that makes a run last three turns. */
+function passesEveryThirdTime(repo) {
+  const tally = JSON.stringify(repo.beside("tally"));
+  return `fs.appendFileSync(${tally}, "x"); process.exit(fs.statSync(${tally}).size % 3);`;
+}
+
 function observe(repo) {
   const status = repo.git("--no-optional-locks", "status", "--porcelain", "-z", "-uall", "--no-renames");
   const dirty = status.split("\0").map((line) => line.slice(3));
@@ -73,12 +79,20 @@ async function roundTrip(t, seed) {
   const random = seeded(4 * seed);
   const autocrlf = random.pick(["false", "false", "true", "input"]);
   const repo = drawRepo(t, seed, autocrlf);
-  const edits = { js: `import { editAsWorker } from "${EDITS}"; editAsWorker(".", ${4 * seed + 3});` };
-  const steps = random.chance(0.15) ? [{ git: random.pick(WIPES) }, edits] : [edits];
+  const edits = (turn) => ({
+    js: `import { editAsWorker } from "${EDITS}"; editAsWorker(".", ${4 * seed + 3 + turn * 1e6});`,
+  });
+  const steps = random.chance(0.15) ? [{ git: random.pick(WIPES) }, edits(0)] : [edits(0)];
+  steps.push({ onRepair: [edits(1), { onRepair: [edits(2)] }] });
+  const turns = { check: random.chance(0.4), bridge: withScripts(repo, { check: passesEveryThirdTime(repo) }) };
+  if (turns.check) turns.repairs = 2;
   const before = observe(repo);
 
-  const isolated = await finishedRun(t, repo, steps, { isolate: true });
-  const { bridge, run, apply, undo } = await finishedRun(t, repo, steps, { bridge: { home: isolated.bridge.home } });
+  const isolated = await finishedRun(t, repo, steps, { ...turns, isolate: true });
+  const { bridge, run, apply, undo } = await finishedRun(t, repo, steps, {
+    ...turns,
+    bridge: { home: isolated.bridge.home },
+  });
   const after = observe(repo);
 
   // A file that the worker both made and ignored is outside the contract.

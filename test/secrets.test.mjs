@@ -197,7 +197,7 @@ test("a worker's text stays a JSON string in a result, and sends nothing to a te
 
 test("a secret saved with white space around it, or a password that is not ASCII, is masked too", async (t) => {
   const bridge = startBridge(t, { env: { SOME_API_KEY: ` ${SECRET}\r` } });
-  const url = '"db://me:voilà-" + "hunter" + 2 + "@db.invalid"';
+  const url = '"db://$(whoami):12,voilà-" + "hunter" + 2 + "@db.invalid"';
 
   const run = await bridge.delegate(makeRepo(t), [script(`console.error(secret.trim(), ${url})`)]);
 

@@ -1,7 +1,8 @@
 // Changes that span several stretches of work: a setup, workers, checks, repairs and follow-ups.
 import assert from "node:assert/strict";
 import { test } from "node:test";
-import { assertOk, filesIn, finishedRun, lines, listed, withScripts } from "./support/checkout.mjs";
+import { pidIn, startBridge } from "./support/bridge.mjs";
+import { assertOk, filesIn, finishedRun, git, lines, listed, withScripts } from "./support/checkout.mjs";
 import { makeRepo } from "./support/repo.mjs";
 
 const writes = (name, content) => `fs.writeFileSync("${name}", ${JSON.stringify(content)});`;
@@ -144,4 +145,51 @@ test("a follow-up arrives whole when applying its earlier run wrote nothing", as
   assertOk(await bridge.call("undo_run", { runId: later.runId }));
 
   assert.deepEqual((await apply(bridge, later)).files, ["a", "b"]);
+});
+
+test("a file that one turn unstages and the repair stages again is no change, and survives undo", async (t) => {
+  const repo = makeRepo(t);
+  const { run, undo } = await repaired(t, repo, git("rm -q --cached base.txt"), git("add -A"));
+
+  assertOk(await undo());
+
+  assert.deepEqual([listed(run), repo.read("base.txt")], [["added fixed"], "base\n"]);
+});
+
+test("the user's uncommitted file that setup removed does not give way to the worker's", async (t) => {
+  const repo = makeRepo(t);
+  repo.write("notes", "mine\n");
+  const bridge = withScripts(repo, { setup: 'fs.rmSync("notes");' });
+  const made = await finishedRun(t, repo, [{ write: "notes" }], { bridge, isolate: true });
+
+  assert.deepEqual([(await made.apply()).conflicts, repo.read("notes")], [["notes"], "mine\n"]);
+});
+
+/** Kills the server once the check has rewritten the worker's file and made one more. Returns another server. */
+async function killedInCheck(t, repo, isolate) {
+  const flag = repo.beside("checking");
+  const check = `${writes("new.txt", "formatted\n")} ${writes("report", "")}
+    fs.writeFileSync(${JSON.stringify(flag)}, String(process.pid)); setTimeout(() => {}, 120_000);`;
+  const killed = startBridge(t, withScripts(repo, { check }));
+  const { runId } = await killed.delegate(repo, [{ write: "new.txt" }], { isolate, check: true, waitMs: 0 });
+  await pidIn(flag);
+  killed.child.kill("SIGKILL");
+  const bridge = startBridge(t, { home: killed.home });
+  assert.equal((await bridge.wait(runId)).status, "interrupted");
+  return { bridge, runId };
+}
+
+test("what a check wrote before its server was killed stays out of a follow-up's patch", async (t) => {
+  const { bridge, runId } = await killedInCheck(t, makeRepo(t), true);
+
+  const run = await bridge.call("delegate_task", { continueRunId: runId, task: "[]" });
+
+  assert.deepEqual(listed(run), ["added new.txt"]);
+  assert.doesNotMatch(run.changes.patch, /formatted/);
+});
+
+test("what a check wrote before its server was killed does not clash with undo", async (t) => {
+  const { bridge, runId } = await killedInCheck(t, makeRepo(t), false);
+
+  assert.deepEqual(assertOk(await bridge.call("undo_run", { runId })).files, ["new.txt"]);
 });

@@ -102,3 +102,11 @@ test("an edit hidden by skip-worktree reaches an isolated worker, and is not its
   assert.equal(fs.readFileSync(join(run.isolatedPath, "base.txt"), "utf8"), "mine\n");
   assert.equal(run.status, "no_changes");
 });
+
+test("an ignored folder that takes a tracked file's place keeps the worktree", async (t) => {
+  const repo = makeRepo(t, { out: "a file\n", ".gitignore": "out/\n" });
+  const { run, apply } = await finishedRun(t, repo, [{ remove: "out" }, { write: "out/result" }], { isolate: true });
+
+  assert.match(assertOk(await apply()).warnings.join(), /ignored files \(out\)/);
+  assert.ok(fs.existsSync(join(run.isolatedPath, "out", "result")));
+});
