@@ -123,7 +123,9 @@ async function roundTrip(t, seed) {
   const patched = (files) => mapFiles(files, (file, path) => asGitSees(file, isRaw(path) ? "false" : autocrlf));
   const omitted = unseen.filter((path) => !reported.includes(path));
   const patch = await bridge.read(run.runId, "patch");
-  assertPatchLeads(t, patch, patched(before.files), patched(without(after.files, omitted)));
+  // Which files were dirty between turns is not known here, and matters only where Git converts line endings.
+  const isFormKnown = !turns.check || autocrlf === "false";
+  if (isFormKnown) assertPatchLeads(t, patch, patched(before.files), patched(without(after.files, omitted)));
 
   assertOk(await undo());
   assertBackAt(before, "undo");
