@@ -10,7 +10,7 @@
  *   Restoring    Positions, Restoring files, Restoring Git: no work is lost
  *   Runs         Records, Logs, Retention, Evidence, Side effects, Worktrees, Locks, Recovery, Orders, Turns,
  *                Rounds, Lifecycle
- *   Interface    Results, Pages, Decisions, Tools, MCP, JSON-RPC, Terminal output, Terminal commands, Main
+ *   Interface    Results, Pages, Transfers, Decisions, Tools, MCP, JSON-RPC, Terminal output, Terminal commands, Main
  *
  * WORDS. A request, once checked, is an order. It becomes a run, which has a record on disk and, while it is live, a
  * job in its server. Each start of a worker is a turn. A survey is what `git status` says; a baseline adds the bytes
@@ -69,6 +69,9 @@ const digest = (text        )         => crypto().createHash("sha256").update(te
 const plural = (count        , noun        )         => `${count} ${noun}${count === 1 ? "" : "s"}`;
 const aFew = (names          )         =>
   names.slice(0, 5).join(", ") + (names.length > 5 ? ` and ${names.length - 5} more` : "");
+/** A sentence for each text whose list is not empty. */
+const describeLists = (lists                          )           =>
+  Object.entries(lists).flatMap(([text, names]) => (names.length > 0 ? `${text}: ${aFew(names)}.` : []));
 
 // ==== Errors and waits ====
 // Every error that reaches a caller has a stable code. Where a wait is aborted, the first cause wins.
@@ -1041,13 +1044,10 @@ async function makeFifo(path        )                {
 /** Node's pipes are sockets, which Linux cannot reopen, as a script's `> /dev/stderr` does. A FIFO it can. */
 const REDIRECT = 'out=$1; shift; exec "$@" </dev/null >"$out" 2>&1';
 
+
+
 /** Has `run` run a command whose output goes to `sink` by way of a FIFO at `path`. */
-async function throughFifo   (
-  command         ,
-  path        ,
-  sink      ,
-  run                             ,
-)             {
+async function throughFifo   (path        , sink      , command         , run           )             {
   if (process.platform !== "linux") return run(command);
   await makeFifo(path);
   const fd = fs.openSync(path, fs.constants.O_RDONLY | fs.constants.O_NONBLOCK);
@@ -1055,11 +1055,8 @@ async function throughFifo   (
   const reader           = new (require("node:net").Socket)({ fd, writable: false });
   const closed = new Promise((resolve) => reader.on("data", sink.write).on("error", resolve).on("close", resolve));
   try {
-    return await run({
-      ...command,
-      file: "/bin/sh",
-      args: ["-c", REDIRECT, "sh", path, command.file, ...command.args],
-    });
+    const args = ["-c", REDIRECT, "sh", path, command.file, ...command.args];
+    return await run({ ...command, file: "/bin/sh", args });
   } finally {
     fs.closeSync(writer);
     await atMost(1000, closed);
@@ -1807,7 +1804,7 @@ async function dropFalseAlarms(repo     , { listed, special }        )          
   }
 }
 
-/** What `git status` does not tell, and undo or a copy needs. In a large checkout this look would cost more than the run. */
+/** What `git status` does not tell, and undo or a copy needs. In a large checkout it would cost more than the run. */
 async function inspectTracked(repo     )                                                         {
   const index = lstat(repo.gitDir, "index");
   const readers = (index?.mode ?? 0) & 0o044;
@@ -2139,13 +2136,8 @@ function compose(earlier          , later          )           {
     const index = last.index ? { ...last.index, before: (first.index ?? last.index).before } : first.index;
     const { before } = changesFile(first) ? first : last;
     const { after } = changesFile(first) && !changesFile(last) ? first : last;
-    byPath.set(last.path, {
-      path: last.path,
-      before,
-      after,
-      index,
-      replaceable: first.replaceable ?? last.replaceable,
-    });
+    const replaceable = first.replaceable ?? last.replaceable;
+    byPath.set(last.path, { path: last.path, before, after, index, replaceable });
   }
   return [...byPath.values()].sort((a, b) => (a.path < b.path ? -1 : 1));
 }
@@ -2305,28 +2297,34 @@ async function findCommits(repo     , before         , after         , mark     
   const refsChanged = unique([...then.keys(), ...now.keys()])
     .map((ref) => ({ ref, before: then.get(ref) ?? "", after: now.get(ref) ?? "" }))
     .filter((move) => move.before !== move.after || (move.ref === "HEAD" && before.headRef !== after.headRef));
-  const tips = [...refsChanged.map((move) => move.after), ...unique(then.values()).map((id) => id && `^${id}`)];
-  const walk = "rev-list --ignore-missing --reverse --topo-order --pretty=oneline --encoding=UTF-8 --stdin".split(" ");
-  const walking = git(repo, walk, { input: terminated(tips.filter(Boolean), "\n") });
-  const [listing, made] = await together(walking, listMade(repo, mark));
-  const reachable = [...listing.matchAll(/^(\w+) (.*)/gm)];
-  const created = reachable.flatMap(([, id, subject]) => (made.has(id) ? { id, subject: fromBytes(subject) } : []));
+  const [reachable, made] = await together(listNewCommits(repo, refsChanged, [...then.values()]), listMade(repo, mark));
+  const created = reachable.filter(({ id }) => made.has(id));
   return { refsChanged, created, createdCount: created.length, otherCount: reachable.length - created.length };
 }
 
-/** The newly reachable commits that the last fetch does not account for. */
-async function listUnfetched(repo     , before         , { refsChanged }         )                    {
-  const fetched = attempt(() => readWhole(join(repo.gitDir, "FETCH_HEAD"), LARGEST_FILE).toString().match(/^\w+/gm));
-  const known = unique([before.head, ...parseRefs(before.refs).values(), ...(fetched ?? [])]);
-  const tips = [...refsChanged.map(({ after }) => after), ...known.map((id) => id && `^${id}`)].filter(Boolean);
-  return records(await git(repo, ["rev-list", "--ignore-missing", "--stdin"], { input: terminated(tips, "\n") }), "\n");
+const parseCommits = (listing        )           =>
+  [...fromBytes(listing).matchAll(/(\w+) ([^\n]*)\n/gy)].map(([, id, subject]) => ({ id, subject }));
+
+/** What the moved refs reach and the `known` commits do not, oldest first. */
+async function listNewCommits(repo     , moved                        , known          )                    {
+  const tips = [...moved.map(({ after }) => after), ...unique(known).map((id) => id && `^${id}`)].filter(Boolean);
+  const walk = "rev-list --ignore-missing --reverse --topo-order --pretty=oneline --encoding=UTF-8 --stdin".split(" ");
+  return parseCommits(await git(repo, walk, { input: terminated(tips, "\n") }));
+}
+
+/** The commits that a run made, or may have: all the new ones, but for those that the last fetch accounts for. */
+async function listOwnCommits(repo     , before         , commits         )                    {
+  const fetchHead = attempt(() => readWhole(join(repo.gitDir, "FETCH_HEAD"), LARGEST_FILE).toString()) ?? "";
+  const known = [before.head, ...parseRefs(before.refs).values(), ...(fetchHead.match(/^\w+/gm) ?? [])];
+  const unfetched = commits.otherCount > 0 ? await listNewCommits(repo, commits.refsChanged, known) : [];
+  return unique([...commits.created, ...unfetched].map(({ id }) => id));
 }
 
 /** The stash, oldest first. `refs` spares the call where there is none. */
 async function listStash(repo     , refs        )                    {
   if (!/^refs\/stash /m.test(refs)) return [];
   const listing = await git(repo, ["log", "-g", "--format=%H %gs", "--encoding=UTF-8", "refs/stash", "--"]);
-  return [...fromBytes(listing).matchAll(/^(\w+) (.*)/gm)].map(([, id, subject]) => ({ id, subject })).reverse();
+  return parseCommits(listing).reverse();
 }
 
 async function missingFromStash(repo     , entries          , refs        )                    {
@@ -2435,6 +2433,8 @@ async function merge(store       , { before, after }        , now      )        
   if (sameContent(before, after)) return now;
   const texts = [now, before, after].map((side) => (side ? getBytes(store, side.id).toString("latin1") : ""));
   if (texts.some((text) => text.includes("\0"))) return undefined;
+  const differOnlyInEndings = unique(texts.map((text) => text.replaceAll("\r\n", "\n"))).length === 1;
+  if (after && differOnlyInEndings) return { ...now, id: after.id };
   const [current, base, target] = alignLineEndings(texts);
   if (!after) return current === base ? null : undefined;
   return withScratch(store, async (scratch) => {
@@ -2521,12 +2521,9 @@ function placeFile(root        , path      , staged        )       {
 /** `own` are the run's commits, as opposed to those that it fetched or merged. */
 
 
-const reverseMove = (move      )       => ({
-  ...move,
-  from: move.to,
-  to: move.from,
-  changes: move.changes.map(reverse),
-});
+function reverseMove({ from, to, changes, own }      )       {
+  return { from: to, to: from, changes: changes.map(reverse), own };
+}
 
 /** As revisions for Git: the commits that a move leaves behind. */
 function commitsLeftBy({ from, to }      )           {
@@ -2925,7 +2922,7 @@ async function measure(record           , site      )                           
   const store = storeOf(record, repo);
   const earlier = loadEvidence(run.runId);
   const [found, refs] = await together(survey(repo, { refresh: record.worktree !== undefined }), listRefs(repo));
-  const [latest, [commits, history], snapshot] = await together(
+  const [latest, { commits, ...history }, snapshot] = await together(
     compare(store, site.baseline, found),
     measureHistory(repo, earlier, found, refs),
     describeSurvey(repo, found),
@@ -2949,22 +2946,17 @@ async function measure(record           , site      )                           
 
 
 /** What became of HEAD, the refs and the stash since the run began. */
-async function measureHistory(
-  repo     ,
-  earlier          ,
-  now        ,
-  refs        ,
-)                                   {
+async function measureHistory(repo     , earlier          , now        , refs        )                 {
   const { start, refsAtStart, reflogAtStart, stashAtStart = [] } = earlier;
-  const commits = await findCommits(repo, { ...start, refs: refsAtStart }, { ...now, refs }, reflogAtStart);
+  const before = { ...start, refs: refsAtStart };
+  const commits = await findCommits(repo, before, { ...now, refs }, reflogAtStart);
   const branches = commits ? [start.headRef, now.headRef] : [];
-  const [end, dropped] = await together(
+  const [end, own, dropped] = await together(
     positionOf(repo, now, tipsOf(branches, refs)),
+    commits ? listOwnCommits(repo, before, commits) : [],
     missingFromStash(repo, stashAtStart, refs),
   );
-  const unfetched = commits?.otherCount ? await listUnfetched(repo, { ...start, refs: refsAtStart }, commits) : [];
-  const own = unique([...(commits?.created.map(({ id }) => id) ?? []), ...unfetched]);
-  return [commits, { start: { ...start, tips: tipsOf(branches, refsAtStart) }, end, own, dropped }];
+  return { commits, start: { ...start, tips: tipsOf(branches, refsAtStart) }, end, own, dropped };
 }
 
 /** The checkout never had a prepared file as the worker found it. Notes that in each change, and returns the rest. */
@@ -2980,15 +2972,11 @@ function accountForPrepared(changes          , prepared             = [])       
 }
 
 /** What was ignored once stays out of the changes, and what was watched once stays in, whatever Git says of it now. */
-async function renewBaseline(record           , site      , found        , evidence          )                {
+async function renewBaseline({ run }           , site      , found        , evidence          )                {
   const { repo, baseline } = site;
   const ignored = unique([...baseline.ignored.keys(), ...evidence.hidden]);
   const special = unique([...found.special, ...baseline.saved.keys(), ...pathsOf(evidence.changes)]);
-  site.baseline = await saveBaseline(
-    repo,
-    { ...found, ignored, special, closed: baseline.closed },
-    runPath(record.run.runId),
-  );
+  site.baseline = await saveBaseline(repo, { ...found, ignored, special, closed: baseline.closed }, runPath(run.runId));
 }
 
 function vanished({ root }      , baseline          , found        )         {
@@ -2997,18 +2985,15 @@ function vanished({ root }      , baseline          , found        )         {
 }
 
 function discloseGaps(record           , unsaved          , hidden        , gone        )       {
-  const ofKind = (kind        )         =>
-    pathsOf(unsaved.filter(({ before, after }) => before?.kind === kind || after?.kind === kind));
-  const gaps                     = [
-    [
-      ofKind("unsaved"),
-      "Over 100 MiB, unreadable or named as Git forbids, so not saved; the patch, apply and undo leave out",
-    ],
-    [ofKind("repository"), "A submodule or nested repository changed; the patch, apply and undo leave out"],
-    [hidden, "Ignored before the run and visible to Git now, so not counted as changes"],
-    [gone, "Ignored files were moved or removed, and undo cannot restore them"],
-  ];
-  for (const [names, text] of gaps) if (names.length > 0) warn(record, `${text}: ${aFewPaths(names)}.`);
+  const ofKind = (kind        )           =>
+    pathsOf(unsaved.filter(({ before, after }) => before?.kind === kind || after?.kind === kind)).map(showPath);
+  const gaps = describeLists({
+    "Over 100 MiB, unreadable or not a name for Git; the patch, apply and undo leave out": ofKind("unsaved"),
+    "A submodule or nested repository changed; the patch, apply and undo leave out": ofKind("repository"),
+    "Ignored before the run and visible to Git now, so not counted as changes": hidden.map(showPath),
+    "Ignored files were moved or removed, and undo cannot restore them": gone.map(showPath),
+  });
+  for (const gap of gaps) warn(record, gap);
 }
 
 function discloseSurprises(record           , changed         , dropped          )       {
@@ -3051,10 +3036,9 @@ async function giveUpMeasuring(record           , error         )               
 async function findPrepared(record           , site      , found        , worked           = [])                      {
   const { changes } = await compare(storeOf(record, site.repo), site.baseline, found);
   const theWorkers = new Set(pathsOf(worked.filter(changesFile)));
-  const expendable = changes
-    .filter(changesFile)
-    .filter(({ path, before }) => !before || before.entry || theWorkers.has(path));
-  return expendable.map(({ path, before }) => ({ path, id: before?.id ?? "" }));
+  const mayGiveWay = ({ path, before }        )          => !before || before.entry || theWorkers.has(path);
+  const prepared = changes.filter((change) => changesFile(change) && mayGiveWay(change));
+  return prepared.map(({ path, before }) => ({ path, id: before?.id ?? "" }));
 }
 
 /** Renews the baseline after a check. Without the survey from `before` it, no ignored file counts as the check's. */
@@ -3158,6 +3142,18 @@ function includedIn({ includes }           )              {
 const openWorktree = (checkout     , name        )               =>
   repin({ ...checkout, root: fs.realpathSync.native(worktreePath(name)), gitDir: worktreeEntry(checkout, name) });
 
+/** The ignored files and folders that hold something which a baseline neither knew of nor saved. */
+function listNewlyIgnored({ root }      , baseline          , found        )         {
+  const [known, look] = [within([...baseline.ignored.keys(), ...baseline.nested.keys()]), viewOf(root)];
+  const isNew = (path      )          => {
+    const stats = known(path) || baseline.saved.get(path) ? undefined : look(path);
+    return stats?.isDirectory() ? namesIn(root, path).some((name) => isNew(`${path}/${name}`)) : Boolean(stats);
+  };
+  // Git does not list an ignored folder that has taken a tracked file's place.
+  const deleted = [...found.listed].flatMap(([path, { code }]) => (code === " D" ? path : []));
+  return [...found.ignored, ...deleted].filter(isNew);
+}
+
 /** Why a run's worktree must stay, if it must: it holds something that the run's patch does not. */
 async function findOtherWork(record           , name        , checkout     )                              {
   const latest = latestRunIn(name) ?? record.run.runId;
@@ -3166,17 +3162,8 @@ async function findOtherWork(record           , name        , checkout     )    
   if (JSON.stringify(own.changes) !== JSON.stringify(evidence.changes)) return `run ${latest} went on working in it`;
   const repo = await openWorktree(checkout, name);
   const [baseline, found] = [loadBaseline(runPath(latest)), await survey(repo)];
-  const [later, look] = [await compare(storeOf(record, repo), baseline, found), viewOf(repo.root)];
-  const known = within([...baseline.ignored.keys(), ...baseline.nested.keys()]);
-  const isUnsaved = (path      )          => {
-    const stats = known(path) || baseline.saved.get(path) ? undefined : look(path);
-    return stats?.isDirectory()
-      ? namesIn(repo.root, path).some((name) => isUnsaved(`${path}/${name}`))
-      : Boolean(stats);
-  };
-  // Git does not list an ignored folder that has taken a tracked file's place.
-  const replaced = [...found.listed].flatMap(([path, { code }]) => (code === " D" ? path : []));
-  const ignored = [...evidence.hidden, ...later.hidden, ...[...found.ignored, ...replaced].filter(isUnsaved)];
+  const later = await compare(storeOf(record, repo), baseline, found);
+  const ignored = [...evidence.hidden, ...later.hidden, ...listNewlyIgnored(repo, baseline, found)];
   const held = Object.entries({
     "edits made after the run": pathsOf(later.changes.filter(changesFile)),
     "unsaved files or nested repositories": pathsOf(leftOut(evidence.changes).filter(({ after }) => after)),
@@ -3259,9 +3246,9 @@ async function finishOrphan(runId        , survivors          , late         )  
 async function measureOrphan(record           , repo     , late         )                {
   const { run, worktree, unmeasured, checking } = record;
   const loadSite = ()       => ({ repo, baseline: loadBaseline(runPath(run.runId)) });
+  const caveat = "The evidence was taken some time after the server died, so it may include other edits.";
+  if (unmeasured && late) warn(record, caveat);
   try {
-    if (unmeasured && late)
-      warn(record, "The evidence was taken some time after the server died, so it may include other edits.");
     if (unmeasured) await measure(record, loadSite());
     // Any later, and what looks like the check's writing may be the user's.
     if (checking && !late) await (worktree ? absorbCheck(record, loadSite()) : noteCheckedFiles(repo, run.runId));
@@ -3489,7 +3476,7 @@ async function runShell(job     , kind        , line        , cwd        )      
   const before = log.size;
   const fifo = join(record.owner.folder, `output-${record.run.runId}`);
   const run = (command         )                  => runFor(job, command, "", [[stdout], [stderr]]);
-  const ending = await throughFifo(shellCommand(line, cwd), fifo, logSink(record, log), run);
+  const ending = await throughFifo(fifo, logSink(record, log), shellCommand(line, cwd), run);
   const length = Math.min(log.size - before, 6000);
   return { ...ending, tail: tailOf(record, "check", length).text, cut: length < log.size - before };
 }
@@ -4066,57 +4053,12 @@ function readPage(record           , request             )         {
   }
 }
 
-// ==== Decisions ====
-// One function serves apply and undo. It runs under the checkout's lock, and is all or nothing.
-
-const LOCK_WAIT_MS = 20_000;
+// ==== Transfers ====
+// One function serves apply and undo. It is all or nothing, and names whatever it has to leave as it is.
 
 
 
 
-/** A decision does not queue behind a whole run: it gives up as `busy`, naming the holder. */
-function withLockSoon   (lock      , label        , caller             , work                  )             {
-  const busy = new Failure("busy", "The lock is held. Call again later.");
-  const tell = (holder        )       => {
-    busy.message = `The lock is held by ${holder}. Wait for that, or cancel it, and call again.`;
-  };
-  return withDeadline(caller, LOCK_WAIT_MS, busy, (signal) => withLock(lock, { label, signal, tell }, work));
-}
-
-/** Gives `work` the record of a finished run, which no other server changes meanwhile. */
-async function withDecision(
-  runId        ,
-  signal             ,
-  work                                         ,
-)                  {
-  const first = await findRun(runId, signal);
-  if (isLive(first)) refuse("busy", `Run ${runId} is still ${first.run.status}. Wait for it, or cancel it, first.`);
-  return withLockSoon(runLock(first.worktree ?? runId), `a decision on run ${runId}`, signal, async () => {
-    const record = await findRun(runId, signal);
-    const { files, warnings } = await work(record);
-    return { ok: true, runId, state: record.state, fileCount: files.length, files, warnings };
-  });
-}
-
-function transferRun(verb                  , { runId, workspacePath }          , signal             )                  {
-  return withDecision(runId, signal, async (record) => {
-    const { run, state, worktree, appliedTo } = record;
-    const undoing = verb === "undo";
-    if (run.mode === READ_ONLY) refuse("unsupported", `Run ${runId} was read-only, so it has nothing to ${verb}.`);
-    if (!run.changes) refuse("unsupported", `Run ${runId} has no recorded changes to ${verb}: ${run.error}`);
-    const checkout = await openRepo(workspacePath ?? appliedTo ?? record.checkout.root, { signal });
-    if (undoing ? state !== "applied" : state === "applied") {
-      const how = undoing ? "not applied" : `already applied to ${appliedTo ?? record.checkout.root}`;
-      return { files: [], warnings: [`The run is ${how}, so nothing was changed.`] };
-    }
-    if (basename(checkout.root) === worktree) invalid("workspacePath is the run's own worktree. Give the checkout.");
-    if (checkout.hash !== record.checkout.hash) refuse("unsupported", "That checkout has another object format.");
-    const label = `${verb} of run ${runId}`;
-    const outcome = await withLockSoon(lockOf(checkout), label, signal, () => transfer(record, checkout, undoing));
-    const kept = worktree && !undoing && (await releaseWorktree(record, worktree, checkout));
-    return kept ? { ...outcome, warnings: [...outcome.warnings, kept] } : outcome;
-  });
-}
 
 async function transfer(record           , checkout     , undoing         )                   {
   const evidence = loadEvidence(record.run.runId);
@@ -4129,28 +4071,16 @@ async function transfer(record           , checkout     , undoing         )     
   const undoingInPlace = undoing && !record.worktree;
   const rescued = undoingInPlace ? await rescueOnlyCopies(record, store, evidence.changes, plan.steps) : [];
   const pruned = await carryOut(record, store, evidence, plan);
-  const gaps                       = [
-    [
-      pathsOf(leftOut(evidence.changes)).map(showPath),
-      "Cannot restore unsaved files, submodules or nested repositories",
-    ],
-    [
-      rescued.map(showPath),
-      `Undo cannot put these back where they were, so they are in ${rescuePath(record.run.runId)}`,
-    ],
-    [
-      pruned.map(({ id }) => id),
-      "Git has pruned these stash entries, so only apply_run can bring back what was popped",
-    ],
-    [undoingInPlace ? otherRefsOf(record, evidence) : [], "Undo leaves these other branches and tags as they are"],
-  ];
-  const warnings = gaps.flatMap(([names, text]) => (names.length > 0 ? `${text}: ${aFew(names)}.` : []));
-  if (obstacle)
-    warnings.unshift(`Only files changed. The branch, HEAD and the index stay as they are, because ${obstacle}.`);
-  return { files: pathsOf(plan.steps).map(showPath).sort(), warnings };
+  const left = pathsOf(leftOut(evidence.changes)).map(showPath);
+  const warnings = describeLists({
+    "Cannot restore unsaved files, submodules or nested repositories": left,
+    [`Undo cannot put these back, so they are in ${rescuePath(record.run.runId)}`]: rescued.map(showPath),
+    "Git has pruned these stash entries, so only apply_run brings back what was popped": pruned.map(({ id }) => id),
+    "Undo leaves these other branches and tags as they are": undoingInPlace ? otherRefsOf(record, evidence) : [],
+  });
+  const onlyFiles = `Only files changed. The branch, HEAD and the index stay as they are, because ${obstacle}.`;
+  return { files: pathsOf(plan.steps).map(showPath).sort(), warnings: obstacle ? [onlyFiles, ...warnings] : warnings };
 }
-
-
 
 async function planTransfer(record           , checkout     , evidence          , undoing         )                   {
   const { start, end, own = [], dropped = [], applied, restoring = false } = evidence;
@@ -4228,6 +4158,60 @@ async function carryOut(record           , { repo, folder }       , evidence    
   }
 }
 
+// ==== Decisions ====
+// Apply, undo and discard take turns, across servers, and a worktree goes only when that loses nothing.
+
+const LOCK_WAIT_MS = 20_000;
+
+
+/** A decision does not queue behind a whole run: it gives up as `busy`, naming the holder. */
+function withLockSoon   (lock      , label        , caller             , work                  )             {
+  const busy = new Failure("busy", "The lock is held. Call again later.");
+  const tell = (holder        )       => {
+    busy.message = `The lock is held by ${holder}. Wait for that, or cancel it, and call again.`;
+  };
+  return withDeadline(caller, LOCK_WAIT_MS, busy, (signal) => withLock(lock, { label, signal, tell }, work));
+}
+
+/** Gives `work` the record of a finished run, which no other server changes meanwhile. */
+async function withDecision(
+  runId        ,
+  signal             ,
+  work                                         ,
+)                  {
+  const first = await findRun(runId, signal);
+  if (isLive(first)) refuse("busy", `Run ${runId} is still ${first.run.status}. Wait for it, or cancel it, first.`);
+  return withLockSoon(runLock(first.worktree ?? runId), `a decision on run ${runId}`, signal, async () => {
+    const record = await findRun(runId, signal);
+    const { files, warnings } = await work(record);
+    return { ok: true, runId, state: record.state, fileCount: files.length, files, warnings };
+  });
+}
+
+function transferRun(verb                  , { runId, workspacePath }          , signal             )                  {
+  return withDecision(runId, signal, async (record) => {
+    const { run, state, worktree, appliedTo } = record;
+    const undoing = verb === "undo";
+    if (run.mode === READ_ONLY) refuse("unsupported", `Run ${runId} was read-only, so it has nothing to ${verb}.`);
+    if (!run.changes) refuse("unsupported", `Run ${runId} has no recorded changes to ${verb}: ${run.error}`);
+    const checkout = await openRepo(workspacePath ?? appliedTo ?? record.checkout.root, { signal });
+    if (undoing ? state !== "applied" : state === "applied") {
+      const how = undoing ? "not applied" : `already applied to ${appliedTo ?? record.checkout.root}`;
+      return { files: [], warnings: [`The run is ${how}, so nothing was changed.`] };
+    }
+    if (basename(checkout.root) === worktree) invalid("workspacePath is the run's own worktree. Give the checkout.");
+    if (checkout.hash !== record.checkout.hash) refuse("unsupported", "That checkout has another object format.");
+    const label = `${verb} of run ${runId}`;
+    const outcome = await withLockSoon(lockOf(checkout), label, signal, () => transfer(record, checkout, undoing));
+    const kept = worktree && !undoing && (await releaseWorktree(record, worktree, checkout));
+    return kept ? { ...outcome, warnings: [...outcome.warnings, kept] } : outcome;
+  });
+}
+
+function markDiscarded(record           )       {
+  if (record.state === "unapplied") saveRecord(Object.assign(record, { state: "discarded", decidedAt: Date.now() }));
+}
+
 /** Removes a run's worktree if that loses nothing. Otherwise it says why not. */
 async function releaseWorktree(record           , name        , target     , force = false)                  {
   // The worktree belongs to the run's own checkout, unless that has moved.
@@ -4240,10 +4224,8 @@ async function releaseWorktree(record           , name        , target     , for
     const label = "the removal of a worktree";
     await (exists(checkout.commonDir) ? withLockSoon(worktreeListLock(checkout), label, NEVER, remove) : remove());
     // The other runs in it no longer wait for a decision. Their patches stay until they expire.
-    const decidedAt = Date.now();
     const others = [latest, ...includedIn(latest)].filter(({ run }) => run.runId !== record.run.runId);
-    for (const other of others)
-      if (other.state === "unapplied") saveRecord({ ...other, state: "discarded", decidedAt });
+    for (const other of others) markDiscarded(other);
     return "";
   } catch (error) {
     return `The worktree ${worktreePath(name)} is kept, as ${messageOf(error)}. discard_run with force removes it.`;
@@ -4256,8 +4238,7 @@ function discardRun({ runId, force }          , signal             )            
     if (!worktree) refuse("unsupported", `Run ${runId} was not isolated, so it has no worktree. See undo_run.`);
     const kept = await releaseWorktree(record, worktree, { ...checkout, signal }, force);
     if (kept) refuse("conflict", kept, { runId, state, files: [] });
-    if (state === "unapplied") record.state = "discarded";
-    saveRecord({ ...record, decidedAt: Date.now() });
+    markDiscarded(record);
     return { files: [], warnings: [] };
   });
 }

@@ -214,3 +214,11 @@ test("with refs in a reftable, only this run's commits count as created", sinceG
 
   assert.deepEqual([subjects(run), counts(run)], [["work"], [1, 1]]);
 });
+
+test("a commit with no message is counted, and hides no other", async (t) => {
+  const steps = [...git("commit -q --allow-empty --allow-empty-message --message="), ...commitAll("work")];
+
+  const { run } = await finishedRun(t, makeRepo(t), steps);
+
+  assert.deepEqual(subjects(run), ["", "work"]);
+});

@@ -145,3 +145,4 @@ for (let seed = FIRST_SEED; seed < FIRST_SEED + CASES; seed++) {
 }
 
 test("the patch applies when a link is renamed and a folder takes its place", (t) => roundTrip(t, 820));
+test("a change of line endings alone applies to a file whose endings are mixed", (t) => roundTrip(t, 60));
