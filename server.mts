@@ -2262,7 +2262,7 @@ type Commits = TypeOf<typeof COMMITS>;
 type History = { head: string; headRef: string; refs: string };
 
 const MAKES_A_COMMIT = [
-  /^(commit( \([\w-]+\))?|cherry-pick|revert|am): (?!fast-forward$)/,
+  /^(commit( \([\w-]+\))?|cherry-pick|revert|am):(?! fast-forward$)/,
   /^(rebase|pull).*\((pick|reword|edit|squash|fixup|continue|merge)\): /,
   /^(merge|pull)\b.*: Merge made by/,
 ];
