@@ -23,6 +23,7 @@ const STUCK_MS = 180_000;
 /** Resident memory drifts with the collector's habits. What is left after a collection shows a leak. */
 const HEAP_PROBE = `process.on("SIGUSR2", () => {
   gc();
+  gc(); // Buffers that one collection found dead are counted until the next.
   const { heapUsed, external } = process.memoryUsage();
   console.error("live bytes", heapUsed + external);
 })`;
