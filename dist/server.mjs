@@ -2365,10 +2365,9 @@ async function readPending(repo     )               {
     if (stats?.isDirectory()) return namesIn(gitDir, path).flatMap((name) => readAll(`${path}/${name}`));
     return [[path, readPath(gitDir, path, stats)?.bytes.toString("latin1") ?? ""]];
   };
+  const all = listFolder(gitDir).flatMap((name) => (PENDING.test(name) ? readAll(name) : []));
   // Unless a merge is under way, MERGE_RR is empty, and comes and goes.
-  const isPending = (name        )          =>
-    PENDING.test(name) && (name !== "MERGE_RR" || readAll(name)[0][1] !== "");
-  const files = listFolder(gitDir).filter(isPending).flatMap(readAll);
+  const files = all.filter(([path, content]) => path !== "MERGE_RR" || content !== "");
   const refs = usesReftable(repo) ? await listRefs(repo, "--include-root-refs", ...pendingRefsOf(repo)) : "";
   return Object.fromEntries([...files, ...parseRefs(refs)]);
 }
@@ -3449,6 +3448,13 @@ function logOf({ logs, record }     , name        )      {
   return logs[name];
 }
 
+/** Returns a way to read the last `most` bytes of whatever a log gains from now on. */
+function markLog(job     , name        , most        )                                       {
+  const log = logOf(job, name);
+  const mark = log.size;
+  return () => ({ tail: tailOf(job.record, name, Math.min(log.size - mark, most)).text, cut: log.size - mark > most });
+}
+
 /** Runs a command contained. `sinks` has a list for stdout and one for stderr. */
 async function runFor(job     , command         , input        , sinks          , role       )                  {
   const { record, stop } = job;
@@ -3473,12 +3479,11 @@ async function runShell(job     , kind        , line        , cwd        )      
   const [stdout, stderr] = [logSink(record, log), logSink(record, log)];
   setActivity(job, `Running the ${kind}: ${line}`);
   stdout.write(Buffer.from(`$ ${line}\n`));
-  const before = log.size;
+  const readOutput = markLog(job, "check", 6000);
   const fifo = join(record.owner.folder, `output-${record.run.runId}`);
   const run = (command         )                  => runFor(job, command, "", [[stdout], [stderr]]);
   const ending = await throughFifo(fifo, logSink(record, log), shellCommand(line, cwd), run);
-  const length = Math.min(log.size - before, 6000);
-  return { ...ending, tail: tailOf(record, "check", length).text, cut: length < log.size - before };
+  return { ...ending, ...readOutput() };
 }
 
 async function runWorker(job     , turn      , command         , input        )                {
@@ -3494,10 +3499,9 @@ async function runWorker(job     , turn      , command         , input        ) 
   const sinks = (["stdout", "stderr"]         ).map((name) => {
     return [events[name], logSink(record, logOf(job, name), showLastLine), { write: follow, flush: follow }];
   });
-  const before = logOf(job, "stderr").size;
+  const readStderr = markLog(job, "stderr", 600);
   const ending = await runFor(job, command, input, sinks, "worker");
-  const stderr = tailOf(record, "stderr", Math.min(logOf(job, "stderr").size - before, 600));
-  const failure = judge(job, report, ending, stderr.text);
+  const failure = judge(job, report, ending, readStderr().tail);
   if (failure) fail(record, failure);
   record.run.exitCode = ending.exitCode;
   record.run.signal = ending.signal;
