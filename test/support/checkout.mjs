@@ -122,3 +122,26 @@ export function withScripts(repo, scripts) {
   const commands = Object.entries(scripts).map(([name, code]) => [name, nodeCommand(repo, name, code)]);
   return { config: { workspaces: { [repo.path]: Object.fromEntries(commands) } } };
 }
+
+export const writes = (name, content) => `fs.writeFileSync("${name}", ${JSON.stringify(content)});`;
+
+export const ignore = (name) => ({ write: ".gitignore", content: `${name}\n` });
+
+export const STORAGES = [
+  ["files", {}, {}],
+  ["a reftable", REFTABLE, sinceGit("2.45")],
+];
+
+/** On the branch `work`, which clashes with `side` in base.txt. */
+export function withClash(t, options) {
+  const repo = makeRepo(t, { "base.txt": "base\n", "other.txt": "other\n" }, options);
+  for (const branch of ["side", "work"]) {
+    repo.git("checkout", "-q", "-b", branch, "main");
+    repo.write("base.txt", `${branch}\n`);
+    repo.commit();
+  }
+  return repo;
+}
+
+export const isolatedRun = (t, repo, steps, args) =>
+  finishedRun(t, repo, steps, { isolate: true, allowDirty: false, ...args });

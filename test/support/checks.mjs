@@ -3,7 +3,7 @@ import assert from "node:assert/strict";
 import * as fs from "node:fs";
 import { delimiter, dirname, join } from "node:path";
 import { pathToFileURL } from "node:url";
-import { eventually, pidIn, ROOT } from "./bridge.mjs";
+import { eventually, pidIn, ROOT, SCRIPTED } from "./bridge.mjs";
 import { makeFolder } from "./repo.mjs";
 
 export const PREFIX = "io.modelcontextprotocol/";
@@ -139,4 +139,16 @@ export function makeClock(t) {
   };
   advance(0);
   return { options: { nodeArgs: ["--import", preload.href] }, advance };
+}
+
+export const event = (type, text) => ({ emit: { type, text } });
+
+export const withRules = (...events) => ({ config: { backends: { scripted: { ...SCRIPTED, events } } } });
+
+/** Leaves a `delegate_task` pending under `id`, and resolves once its worker hangs. */
+export async function pendingDelegation(bridge, repo, id, params = {}) {
+  const steps = [{ write: "half.txt" }, { hang: repo.beside("pid") }];
+  bridge.request("tools/call", { ...delegation(repo, steps, { waitMs: 600_000 }), ...params }, id);
+  const pid = await pidIn(repo.beside("pid"));
+  return { pid, runId: (await listRuns(bridge, repo))[0].runId };
 }
