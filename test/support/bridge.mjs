@@ -28,6 +28,14 @@ export const SCRIPTED = {
   ],
 };
 
+/** The scripted agent of agent.mjs. Add it to a test's `backends`, and give it its steps as JSON in `task`. */
+export const AGENT = {
+  command: process.execPath,
+  buildArgs: [join(ROOT, "test", "support", "agent.mjs")],
+  protocol: "acp",
+  modes: SCRIPTED.modes,
+};
+
 /** A scratch HOME whose user file adds the backends `scripted` and `sh`, and whatever `config` holds. */
 export function makeHome(t, config = {}) {
   const path = makeFolder(t);
