@@ -1,25 +1,23 @@
-/**
- * A fair lock between processes, made of plain files. It knows nothing of MCP, Git or backends.
- *
- * - A lock is a folder and a name. Each process that wants it publishes a ticket, `<name>.<number>.<nonce>`, and the
- *   earliest ticket holds it. There are no hard links, heartbeats or clocks, so a slow owner is never displaced.
- * - A ticket names its owner: a process with a private folder. That folder holds a witness, which the kernel drops when
- *   the owner dies, and a stub for each ticket that the owner still means.
- * - A dead owner's ticket is removed once the caller's `recover` has cleaned up after it.
- * - An owner that cannot be observed (another user, machine or PID namespace) is "unknown", and is waited for.
- * - Releasing twice is harmless, and a release that fails strands nobody: the missing stub voids the ticket.
- */
-import * as fs from "node:fs";
-import { hostname, uptime } from "node:os";
-import { basename, join } from "node:path";
-import { setTimeout as sleep } from "node:timers/promises";
+// A fair lock between processes, made of plain files. It knows nothing of MCP, Git or backends.
+//
+// - A lock is a folder and a name. Each process that wants it publishes a ticket, `<name>.<number>.<nonce>`, and the
+//   earliest ticket holds it. There are no hard links, heartbeats or clocks, so a slow owner is never displaced.
+// - A ticket names its owner: a process with a private folder. That folder holds a witness, which the kernel drops when
+//   the owner dies, and a stub for each ticket that the owner still means.
+// - A dead owner's ticket is removed once the caller's `recover` has cleaned up after it.
+// - An owner that cannot be observed (another user, machine or PID namespace) is "unknown", and is waited for.
+// - Releasing twice is harmless, and a release that fails strands nobody: the missing stub voids the ticket.
+
+import { attempt, codeOf } from "./lib/basics/errors.mts";
+import { basename, fs, join, os } from "./lib/basics/runtime.mts";
+import { sleep } from "./lib/basics/waits.mts";
 
 export type Lock = { folder: string; name: string };
 export type Owner = { folder: string; pid: number; user: number; host: string; boot: string; namespace: string };
 export type Liveness = "alive" | "dead" | "unknown";
 /** `owner` is missing from a ticket that cannot be read. */
 export type Ticket = { path: string; label: string; owner?: Owner };
-export type Claim = {
+type LockRequest = {
   owner: Owner;
   /** Tells waiters what they queue behind. */
   label: string;
@@ -34,31 +32,20 @@ const WINDOWS_EXCLUSIVE = 0x10000000; // libuv's UV_FS_O_EXLOCK
 const TICKET = /^\.(\d{12})\.[0-9a-z]+(\.new)?$/;
 const LONGEST_POLL_MS = 25;
 
-// These two repeat the server's, so that this file stands alone.
-const codeOf = (error: unknown): string | undefined => (error as NodeJS.ErrnoException).code;
-
-function attempt<T>(action: () => T): T | undefined {
-  try {
-    return action();
-  } catch {
-    return undefined;
-  }
-}
-
 // ---- Owners ----
 
-let here: Omit<Owner, "folder"> | undefined;
+let thisProcess: Omit<Owner, "folder"> | undefined;
 
 export function describeSelf(folder: string): Owner {
   const onLinux = (read: () => string): string => (process.platform === "linux" && attempt(read)) || "";
-  here ??= {
+  thisProcess ??= {
     pid: process.pid,
     user: process.getuid?.() ?? 0,
-    host: hostname(),
+    host: os().hostname(),
     boot: onLinux(() => fs.readFileSync("/proc/sys/kernel/random/boot_id", "utf8").trim()),
     namespace: onLinux(() => fs.readlinkSync("/proc/self/ns/pid")),
   };
-  return { folder, ...here };
+  return { folder, ...thisProcess };
 }
 
 export const witnessOf = (folder: string): string => join(folder, "witness");
@@ -106,15 +93,15 @@ function readSome(path: string): string {
 // ---- Tickets ----
 
 const stubOf = (owner: Owner, ticket: string): string => join(owner.folder, `stub-${basename(ticket)}`);
-const remove = (path: string): void => attempt(() => fs.unlinkSync(path));
+const unlink = (path: string): void => attempt(() => fs.unlinkSync(path));
 
 /** The lock's files in queue order, half-published ones included. */
-function listFiles({ folder, name }: Lock): string[] {
+function listLockFiles({ folder, name }: Lock): string[] {
   const files = fs.readdirSync(folder).filter((file) => file.startsWith(name) && TICKET.test(file.slice(name.length)));
   return files.sort().map((file) => join(folder, file));
 }
 
-const listQueue = (lock: Lock): string[] => listFiles(lock).filter((path) => !path.endsWith(".new"));
+const listQueue = (lock: Lock): string[] => listLockFiles(lock).filter((path) => !path.endsWith(".new"));
 
 function readTicket(path: string): Ticket {
   const { label, owner } = attempt(() => JSON.parse(readSome(path))) ?? {};
@@ -129,17 +116,17 @@ export const listTickets = (lock: Lock): Ticket[] => listQueue(lock).map(readTic
 export function dropTickets(folder: string): void {
   for (const stub of (attempt(() => fs.readdirSync(folder)) ?? []).filter((name) => name.startsWith("stub-"))) {
     const ticket = attempt(() => readSome(join(folder, stub))) ?? "";
-    if (readTicket(ticket).owner?.folder === folder) remove(ticket);
+    if (readTicket(ticket).owner?.folder === folder) unlink(ticket);
   }
 }
 
 function withdraw(owner: Owner, ticket: string): void {
-  remove(ticket);
-  remove(stubOf(owner, ticket));
+  unlink(ticket);
+  unlink(stubOf(owner, ticket));
 }
 
-/** Joins the queue. If another ticket sorts later, its owner may not have seen this one, so the turn is given up. */
-function tryToQueue(lock: Lock, { owner, label }: Claim): string | undefined {
+/** Joins the queue. If another ticket sorts later, its owner may not have seen this one, so the place is given up. */
+function tryToQueue(lock: Lock, { owner, label }: LockRequest): string | undefined {
   const last = listQueue(lock).at(-1);
   const number = last ? Number(basename(last).slice(lock.name.length + 1, lock.name.length + 13)) + 1 : 1;
   const nonce = process.pid.toString(36) + Math.random().toString(36).slice(2);
@@ -149,12 +136,12 @@ function tryToQueue(lock: Lock, { owner, label }: Claim): string | undefined {
     fs.writeFileSync(`${ticket}.new`, JSON.stringify({ label, owner }), { flag: "wx" });
     attempt(() => fs.chmodSync(`${ticket}.new`, 0o644)); // Other users of a shared folder need to see who holds it.
     fs.renameSync(`${ticket}.new`, ticket);
-    const files = listFiles(lock);
+    const files = listLockFiles(lock);
     // A killed process can leave a half-published ticket. One that is only slow finds it gone, and tries again.
-    for (const path of files) if (path.endsWith(".new") && path < ticket) remove(path);
+    for (const path of files) if (path.endsWith(".new") && path < ticket) unlink(path);
     if (files.findLast((path) => !path.endsWith(".new")) === ticket) return ticket;
   } catch (error) {
-    remove(`${ticket}.new`);
+    unlink(`${ticket}.new`);
     withdraw(owner, ticket);
     if (codeOf(error) !== "ENOENT" || (error as NodeJS.ErrnoException).syscall !== "rename") throw error;
   }
@@ -163,14 +150,14 @@ function tryToQueue(lock: Lock, { owner, label }: Claim): string | undefined {
 }
 
 /** Whether a ticket no longer counts: it was released, or its owner died and has been cleaned up after. */
-async function isVoid({ path, owner }: Ticket, liveness: Liveness, claim: Claim): Promise<boolean> {
+async function isVoid({ path, owner }: Ticket, liveness: Liveness, claim: LockRequest): Promise<boolean> {
   if (owner && liveness === "dead") return claim.recover(owner);
   const stats = fs.lstatSync(owner && liveness === "alive" ? stubOf(owner, path) : path, { throwIfNoEntry: false });
   // Only a power cut leaves a ticket empty.
-  return !stats || (!owner && stats.size === 0 && stats.mtimeMs < Date.now() - uptime() * 1000);
+  return !stats || (!owner && stats.size === 0 && stats.mtimeMs < Date.now() - os().uptime() * 1000);
 }
 
-async function waitForTurn(lock: Lock, mine: string, claim: Claim): Promise<void> {
+async function waitInQueue(lock: Lock, mine: string, claim: LockRequest): Promise<void> {
   const queue = listQueue(lock);
   let pause = 1;
   // Nobody can get ahead of a queued ticket, so the tickets seen now are all that there is to wait for.
@@ -183,14 +170,14 @@ async function waitForTurn(lock: Lock, mine: string, claim: Claim): Promise<void
       claim.onWait(ticket, liveness);
       await sleep(Math.min(pause++, LONGEST_POLL_MS));
     }
-    remove(path);
+    unlink(path);
   }
   claim.signal.throwIfAborted();
   if (!fs.existsSync(mine)) throw new Error(`the lock in ${lock.folder} was moved or cleared during the wait`);
 }
 
 /** Resolves, once the lock is held, to the function that releases it. */
-export async function acquire(lock: Lock, claim: Claim): Promise<() => void> {
+export async function acquire(lock: Lock, claim: LockRequest): Promise<() => void> {
   let queued = tryToQueue(lock, claim);
   while (!queued) {
     await sleep(Math.random() * 4);
@@ -200,7 +187,7 @@ export async function acquire(lock: Lock, claim: Claim): Promise<() => void> {
   const ticket = queued;
   const release = (): void => withdraw(claim.owner, ticket);
   try {
-    await waitForTurn(lock, ticket, claim);
+    await waitInQueue(lock, ticket, claim);
   } catch (error) {
     release();
     throw error;

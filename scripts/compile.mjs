@@ -1,17 +1,51 @@
-// Writes dist/ from the two sources: types become spaces, so comments and line numbers stay. With --check, only compares.
+// Checks the layout, and writes dist/server.mjs: every module in order, with its comments. With --check, only compares.
+import { execFileSync } from "node:child_process";
 import { readFileSync, writeFileSync } from "node:fs";
 import { stripTypeScriptTypes } from "node:module";
+import { basename, join } from "node:path";
+import { fileURLToPath } from "node:url";
+import { IMPORT, LAYERS, layerOf, readModules } from "./modules.mjs";
 
-for (const name of ["server", "workspace-lock"]) {
-  const source = readFileSync(new URL(`../${name}.mts`, import.meta.url), "utf8");
-  const target = new URL(`../dist/${name}.mjs`, import.meta.url);
-  const compiled = stripTypeScriptTypes(source)
-    .replace('"./workspace-lock.mts"', '"./workspace-lock.mjs"')
-    .replace(/ +$/gm, "");
-  if (!process.argv.includes("--check")) {
-    writeFileSync(target, compiled, { mode: name === "server" ? 0o755 : 0o644 });
-  } else if (readFileSync(target, "utf8") !== compiled) {
-    console.error(`dist/${name}.mjs is stale: run "npm run compile".`);
-    process.exitCode = 1;
-  }
+const ROOT = fileURLToPath(new URL("..", import.meta.url));
+const TARGET = join(ROOT, "dist", "server.mjs");
+const HEADER = /^#!.*\n\/\*\*\n[\s\S]*?\n \*\/\n/;
+/** A type's declaration ends at the first semicolon that is followed by a line at the margin. */
+const TYPE = /^(?:\/\*\*(?:(?!\*\/)[\s\S])*\*\/\n)?type [\s\S]*?;\n(?=\S|\n|$(?![\s\S]))/gm;
+
+/** Types stay as comments, since they tell a reader what the data is. */
+function toSection({ path, text }) {
+  const body = text
+    .replace(HEADER, "")
+    .replace(IMPORT, (line, _names, from) => (from.startsWith(".") ? "" : line))
+    .replace(/^export /gm, "")
+    .replace(TYPE, (declaration) => declaration.replace(/^(?=.)/gm, "// "));
+  return `// ==== ${path} ====\n${stripTypeScriptTypes(body).trim()}\n\n`;
 }
+
+function listContents(modules) {
+  const rows = LAYERS.map((layer, index) => {
+    const names = modules.flatMap(({ path }) =>
+      layerOf(path) === index && path !== layer ? basename(path, ".mts") : [],
+    );
+    const lines = names.join(", ").match(/\S.{0,92}(?= |$)/g) ?? [];
+    return ` *   ${layer.padEnd(20)}${lines.join(`\n *${" ".repeat(23)}`)}`.trimEnd();
+  });
+  return [" * CONTENTS. Each module opens with its guarantee, and uses only earlier ones.", ...rows].join("\n");
+}
+
+function bundle(modules) {
+  const [header] = HEADER.exec(modules.at(-1).text);
+  const whole = header.replace(/^ \* CONTENTS.*/m, listContents(modules)) + modules.map(toSection).join("");
+  const biome = join(ROOT, "node_modules", "@biomejs", "biome", "bin", "biome");
+  const options = { cwd: ROOT, input: whole, encoding: "utf8" };
+  return execFileSync(process.execPath, [biome, "format", "--stdin-file-path=server.mjs"], options);
+}
+
+const { modules, faults } = readModules(ROOT);
+if (faults.length === 0) {
+  const compiled = bundle(modules);
+  if (!process.argv.includes("--check")) writeFileSync(TARGET, compiled, { mode: 0o755 });
+  else if (readFileSync(TARGET, "utf8") !== compiled) faults.push('dist/server.mjs is stale: run "npm run compile".');
+}
+for (const fault of faults) console.error(fault);
+process.exitCode = faults.length > 0 ? 1 : 0;

@@ -1,0 +1,53 @@
+// However long a line is, and however it is split into chunks, reading it takes bounded memory.
+
+import type { Readable } from "node:stream";
+import { MIB } from "./runtime.mts";
+import type { Sink } from "./secrets.mts";
+
+/** A line over `limit` is reported once, as null. Neither it, nor one whose first byte is not `wanted`, is kept. */
+export function splitLines(
+  limit: number,
+  onLine: (line: string | null) => void,
+  wanted = (_first: number) => true,
+): Sink {
+  let parts: Buffer[] | undefined;
+  let length = 0;
+  const add = (chunk: Buffer, start: number, end: number): void => {
+    if (length === 0 && end > start && wanted(chunk[start])) parts = [];
+    length += end - start;
+    parts?.push(chunk.subarray(start, end));
+    if (!parts || length <= limit) return;
+    parts = undefined;
+    onLine(null);
+  };
+  const flush = (): void => {
+    const line = parts && (parts.length === 1 ? parts[0] : Buffer.concat(parts)).toString();
+    parts = undefined;
+    length = 0;
+    if (line) onLine(line);
+  };
+  const write = (chunk: Buffer): void => {
+    let start = 0;
+    for (let end = chunk.indexOf(10); end >= 0; start = end + 1, end = chunk.indexOf(10, start)) {
+      add(chunk, start, end);
+      flush();
+    }
+    add(chunk, start, chunk.length);
+  };
+  return { write, flush };
+}
+
+/** Each call resolves to the stream's next line, or to "" once it has closed. */
+export function lineReader(stream: Readable): () => Promise<string> {
+  const lines: string[] = [];
+  const waiting: (() => void)[] = [];
+  const wake = (): void => {
+    for (const resolve of waiting.splice(0)) resolve();
+  };
+  stream.on("data", splitLines(MIB, (line) => lines.push(line?.trim() ?? "")).write);
+  stream.on("data", wake).on("close", wake);
+  return async () => {
+    while (lines.length === 0 && !stream.closed) await new Promise<void>((resolve) => waiting.push(resolve));
+    return lines.shift() ?? "";
+  };
+}

@@ -1,0 +1,66 @@
+// Values of secret-looking variables, and credentials in URLs, are masked however a stream is split into chunks.
+
+import { fs, isAbsolute } from "./runtime.mts";
+import { type Env, unique } from "./values.mts";
+
+const MASK = "[masked]";
+const SECRET_WORDS = /(KEY|TOKEN|SECRET|PASSW(OR)?D|PASSPHRASE|CREDENTIAL|AUTHORIZATION|SSHPASS|_PWD)S?(_|\d|$)/i;
+const SHORT_SECRET_WORDS = /(^|_)(AUTH|PASS|PAT|COOKIE)(_|$)/i;
+/** These leave out the punctuation that ends an address in prose, code or a table. */
+const URL_USER = /[^\0- /@:"?#,|[\]]{0,256}/.source;
+const URL_TOKEN = /[^\0- /@:"?#,|[\]'`<>(){}]{1,2048}/.source;
+/** Neither a port nor a `${placeholder}` is a password. */
+const URL_PASSWORD = /(?!\d{1,5}[?#'`\]]|\$\{[^}@]{1,256}\}@)[^\0- /"]{1,2048}/.source;
+const URL_CREDENTIALS = RegExp(`://(?:${URL_USER}:${URL_PASSWORD}|(?<=https?://)${URL_TOKEN})@`, "g");
+export const LONGEST_SECRET = 8192;
+let knownSecrets: string[] | undefined;
+
+/** Each line of 8 characters or more (shorter ones are words like "true"): as text, as JSON, and as bytes. */
+function secretsIn(env: NodeJS.ProcessEnv): string[] {
+  return Object.entries(env)
+    .filter(([name]) => SECRET_WORDS.test(name) || SHORT_SECRET_WORDS.test(name))
+    .flatMap(([, value = ""]) => (isAbsolute(value) && fs.existsSync(value) ? [] : value.split("\n")))
+    .map((line) => line.trim())
+    .filter((line) => line.length >= 8)
+    .flatMap((line) => [line, JSON.stringify(line).slice(1, -1), Buffer.from(line).toString("latin1")]);
+}
+
+/** Longest first, so that a secret that contains another is masked whole. */
+export function learnSecrets(env: Env = {}): string[] {
+  const all = [...(knownSecrets ?? secretsIn(process.env)), ...secretsIn(env)];
+  knownSecrets = unique(all).sort((a, b) => b.length - a.length);
+  return knownSecrets;
+}
+
+const secrets = (): string[] => knownSecrets ?? learnSecrets();
+export const mask = (text: string): string =>
+  secrets()
+    .reduce((rest, secret) => rest.replaceAll(secret, MASK), text)
+    .replace(URL_CREDENTIALS, `://${MASK}@`);
+
+function maskBytes(bytes: Buffer): Buffer {
+  const suspect = bytes.includes("://") || secrets().some((secret) => bytes.includes(secret, 0, "latin1"));
+  return suspect ? Buffer.from(mask(bytes.toString("latin1")), "latin1") : bytes;
+}
+
+export type Sink = { write(chunk: Buffer): void; flush(): void };
+
+/** Passes on whole lines. Of an endless one it holds back enough for the start of any secret. */
+export function maskStream(pass: (masked: Buffer) => void): Sink {
+  let held: Buffer = Buffer.alloc(0);
+  const write = (chunk: Buffer): void => {
+    const bytes = held.length > 0 ? Buffer.concat([held, chunk]) : chunk;
+    const whole = bytes.lastIndexOf("\n") + 1;
+    if (whole > 0) pass(maskBytes(bytes.subarray(0, whole)));
+    held = bytes.subarray(whole);
+    if (held.length <= 4 * LONGEST_SECRET) return;
+    const masked = maskBytes(held);
+    pass(masked.subarray(0, -LONGEST_SECRET));
+    held = masked.subarray(-LONGEST_SECRET);
+  };
+  const flush = (): void => {
+    if (held.length > 0) pass(maskBytes(held));
+    held = Buffer.alloc(0);
+  };
+  return { write, flush };
+}

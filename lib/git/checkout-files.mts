@@ -1,0 +1,100 @@
+// Paths are looked up as Git does: byte for byte, and never through a symbolic link.
+
+import type { PathLike, Stats } from "node:fs";
+import { attempt, codeOf } from "../basics/errors.mts";
+import { readWhole } from "../basics/files.mts";
+import { fs, MIB, WINDOWS } from "../basics/runtime.mts";
+import { aFew } from "../basics/values.mts";
+
+export const LARGEST_FILE = 100 * MIB;
+/** For stored files that have an entry for each path. V8 allows no longer text. */
+export const LONGEST_LISTING = 500 * MIB;
+/** A path in a checkout, one character a byte, so that every name survives. `showPath` makes it readable. */
+export type Path = string;
+/** A file that is too large, unreadable or unsafely named is "unsaved". `signature` changes whenever the file does. */
+export type FileInfo = { kind: "file" | "link" | "unsaved"; permissions: number; signature: string };
+export type FileMode = { kind: string; permissions: number };
+export type FileContent = FileInfo & { bytes: Buffer };
+export type View = (path: Path) => Stats | undefined;
+
+const isAscii = (text: string): boolean => !/[\x80-\xff]/.test(text);
+export const toBytes = (text: string): Buffer => Buffer.from(text, "latin1");
+export const fromBytes = (text: string): string => (isAscii(text) ? text : toBytes(text).toString());
+export const isUtf8 = (path: Path): boolean =>
+  isAscii(path) || Buffer.from(fromBytes(path)).toString("latin1") === path;
+const octal = (byte: string): string => (/["\\]/.test(byte) ? byte : byte.charCodeAt(0).toString(8).padStart(3, "0"));
+/** Git's quoted form, which loses nothing. */
+export const quotePath = (path: Path): string => `"${path.replace(/[^ -~]|["\\]/g, (byte) => `\\${octal(byte)}`)}"`;
+export const showPath = (path: Path): string => (isUtf8(path) && path[0] !== '"' ? fromBytes(path) : quotePath(path));
+/** For listings with a path on each line. */
+export const showInLine = (path: Path): string =>
+  /[^ -~\x80-\xff]|^ | $/.test(path) ? quotePath(path) : showPath(path);
+export const aFewPaths = (names: Iterable<Path>): string => aFew([...names].map(showPath));
+
+export const onDisk = (root: string, path: Path): PathLike =>
+  isAscii(path) ? `${root}/${path}` : Buffer.concat([Buffer.from(`${root}/`), toBytes(path)]);
+export const parentOf = (path: Path): Path => path.slice(0, Math.max(0, path.lastIndexOf("/")));
+export const ancestorsOf = (path: Path): Path[] =>
+  parentOf(path) ? [...ancestorsOf(parentOf(path)), parentOf(path)] : [];
+export const foldCase = (path: Path): string => fromBytes(path).toLowerCase();
+export const namesIn = (root: string, path: Path): Path[] => fs.readdirSync(onDisk(root, path), "latin1");
+export const signatureOf = (stats?: Stats): string =>
+  stats ? [stats.ino, stats.mode, stats.size, stats.mtimeMs, stats.ctimeMs].join() : "";
+/** A path in a damaged record could point anywhere, and on another disk a worker's `.GIT` may be `.git`. */
+export const isSafePath = (path: Path): boolean =>
+  !path.includes("\0") && !path.split(WINDOWS ? /[\\/:]/ : "/").some((name) => /^(\.?\.?|\.git)$/i.test(name));
+
+/** Tests whether a path is, or lies inside, one of `names`. */
+export function within(names: Iterable<Path>): (path: Path) => boolean {
+  const set = new Set(names);
+  return (path) => set.size > 0 && (set.has(path) || ancestorsOf(path).some((folder) => set.has(folder)));
+}
+
+export function lstat(root: string, path: Path): Stats | undefined {
+  try {
+    return fs.lstatSync(onDisk(root, path), { throwIfNoEntry: false });
+  } catch (error) {
+    if (codeOf(error) === "ENOTDIR" || codeOf(error) === "ENAMETOOLONG") return undefined;
+    throw error;
+  }
+}
+
+/** Where `among` spells one name in two ways and the disk ignores case, only the true spelling exists. */
+export function viewOf(root: string, among: Path[] = []): View {
+  const folders = new Map<Path, boolean>([["", true]]);
+  const spellings = new Map<string, number>();
+  for (const name of among.map(foldCase)) spellings.set(name, (spellings.get(name) ?? 0) + 1);
+  const isFolder = (path: Path): boolean => {
+    if (!folders.has(path)) folders.set(path, isFolder(parentOf(path)) && lstat(root, path)?.isDirectory() === true);
+    return folders.get(path) === true;
+  };
+  const isSpelt = (path: Path): boolean =>
+    namesIn(root, parentOf(path)).includes(path.slice(path.lastIndexOf("/") + 1));
+  return (path) => {
+    const stats = isFolder(parentOf(path)) ? lstat(root, path) : undefined;
+    const hasTwin = stats && spellings.size < among.length && spellings.get(foldCase(path)) !== 1;
+    return hasTwin && ![...ancestorsOf(path), path].every(isSpelt) ? undefined : stats;
+  };
+}
+
+/** Folders and devices count as nothing. */
+export function readPath(root: string, path: Path, stats: Stats | undefined): FileContent | null {
+  if (!stats?.isFile() && !stats?.isSymbolicLink()) return null;
+  const place = onDisk(root, path);
+  const [kind, permissions] = stats.isFile() ? (["file", stats.mode & 0o777] as const) : (["link", 0] as const);
+  const read = (): Buffer => (kind === "file" ? readWhole(place, LARGEST_FILE) : fs.readlinkSync(place, "buffer"));
+  const bytes = stats.size <= LARGEST_FILE && isSafePath(path) ? attempt(read) : undefined;
+  return {
+    kind: bytes ? kind : "unsaved",
+    permissions,
+    signature: signatureOf(stats),
+    bytes: bytes ?? Buffer.alloc(0),
+  };
+}
+
+/** Fails if anything is already there. */
+export function createFile(place: PathLike, about: FileMode, bytes: Buffer): void {
+  if (about.kind === "link") fs.symlinkSync(bytes, place);
+  else fs.writeFileSync(place, bytes, { flag: "wx", mode: 0o600 });
+  if (about.kind !== "link") fs.chmodSync(place, about.permissions & 0o777);
+}

@@ -1,0 +1,93 @@
+// A commit counts as created only if this worktree's reflog shows it being made. Nothing is claimed about the rest.
+
+import { attempt } from "../basics/errors.mts";
+import { exists, readRange, readWhole } from "../basics/files.mts";
+import { join } from "../basics/runtime.mts";
+import { having, listOf, NUMBER, TEXT, type TypeOf } from "../basics/shapes.mts";
+import { unique } from "../basics/values.mts";
+import { together } from "../basics/waits.mts";
+import { type Git, git, type Repo, records, terminated, tryGit } from "./calls.mts";
+import { fromBytes, LARGEST_FILE } from "./checkout-files.mts";
+
+export const COMMIT = having({ id: TEXT, subject: TEXT });
+export const COMMITS = having({
+  refsChanged: listOf(having({ ref: TEXT, before: TEXT, after: TEXT })),
+  created: listOf(COMMIT),
+  createdCount: NUMBER,
+  otherCount: NUMBER,
+});
+export type Commit = TypeOf<typeof COMMIT>;
+export type Commits = TypeOf<typeof COMMITS>;
+/** `refs` has a line for each ref. */
+type History = { head: string; headRef: string; refs: string };
+
+const MAKES_A_COMMIT = [
+  /^(commit( \([\w-]+\))?|cherry-pick|revert|am):(?! fast-forward$)/,
+  /^(rebase|pull).*\((pick|reword|edit|squash|fixup|continue|merge)\): /,
+  /^(merge|pull)\b.*: Merge made by/,
+];
+
+export const usesReftable = ({ commonDir }: Repo): boolean => exists(join(commonDir, "reftable"));
+export const listRefs = (repo: Git, ...selection: string[]): Promise<string> =>
+  git(repo, ["for-each-ref", "--format=%(refname) %(objectname)", ...selection]);
+export const parseRefs = (refs: string): Map<string, string> =>
+  new Map(records(fromBytes(refs), "\n").map((line) => line.split(" ") as [string, string]));
+
+/** About the last `entries` of HEAD's reflog, oldest first, each as "old new ...<tab>message". */
+export async function readReflog(repo: Git, entries: number): Promise<string> {
+  if (!usesReftable(repo)) {
+    return attempt(() => readRange(join(repo.gitDir, "logs", "HEAD"), -512 * entries).bytes.toString("latin1")) ?? "";
+  }
+  const args = ["log", "-g", `-${entries}`, "--date=raw", "--format=- %H %gd%x09%gs", "HEAD", "--"];
+  const lines = records((await tryGit(repo, args)).stdout.toString("latin1"), "\n"); // It fails on an unborn HEAD.
+  return lines.reduceRight((text, line) => `${text}${line}\n`, "");
+}
+
+/** The commits that the reflog shows being made since `mark`, its earlier end. */
+async function listMade(repo: Git, mark: string): Promise<Set<string>> {
+  const reflog = await readReflog(repo, 20_000);
+  const at = mark ? reflog.lastIndexOf(mark) : -1;
+  const entries = [...reflog.slice(at < 0 ? 0 : at + mark.length).matchAll(/^\S+ (\w+) [^\t]*\t(.*)/gm)];
+  return new Set(entries.flatMap(([, id, message]) => (MAKES_A_COMMIT.some((kind) => kind.test(message)) ? id : [])));
+}
+
+export async function findCommits(repo: Git, before: History, after: History, mark: string): Promise<Commits | null> {
+  if (before.refs === after.refs && before.head === after.head && before.headRef === after.headRef) return null;
+  const [then, now] = [before, after].map(({ refs, head }) => parseRefs(refs).set("HEAD", head));
+  const refsChanged = unique([...then.keys(), ...now.keys()])
+    .map((ref) => ({ ref, before: then.get(ref) ?? "", after: now.get(ref) ?? "" }))
+    .filter((move) => move.before !== move.after || (move.ref === "HEAD" && before.headRef !== after.headRef));
+  const [reachable, made] = await together(listNewCommits(repo, refsChanged, [...then.values()]), listMade(repo, mark));
+  const created = reachable.filter(({ id }) => made.has(id));
+  return { refsChanged, created, createdCount: created.length, otherCount: reachable.length - created.length };
+}
+
+const parseCommits = (listing: string): Commit[] =>
+  [...fromBytes(listing).matchAll(/(\w+) ([^\n]*)\n/gy)].map(([, id, subject]) => ({ id, subject }));
+
+/** What the moved refs reach and the `known` commits do not, oldest first. */
+async function listNewCommits(repo: Git, moved: Commits["refsChanged"], known: string[]): Promise<Commit[]> {
+  const tips = [...moved.map(({ after }) => after), ...unique(known).map((id) => id && `^${id}`)].filter(Boolean);
+  const walk = "rev-list --ignore-missing --reverse --topo-order --pretty=oneline --encoding=UTF-8 --stdin".split(" ");
+  return parseCommits(await git(repo, walk, { input: terminated(tips, "\n") }));
+}
+
+/** The commits that a run made, or may have: all the new ones, but for those that the last fetch accounts for. */
+export async function listOwnCommits(repo: Git, before: History, commits: Commits): Promise<string[]> {
+  const fetchHead = attempt(() => readWhole(join(repo.gitDir, "FETCH_HEAD"), LARGEST_FILE).toString()) ?? "";
+  const known = [before.head, ...parseRefs(before.refs).values(), ...(fetchHead.match(/^\w+/gm) ?? [])];
+  const unfetched = commits.otherCount > 0 ? await listNewCommits(repo, commits.refsChanged, known) : [];
+  return unique([...commits.created, ...unfetched].map(({ id }) => id));
+}
+
+/** The stash, oldest first. `refs` spares the call where there is none. */
+export async function listStash(repo: Git, refs: string): Promise<Commit[]> {
+  if (!/^refs\/stash /m.test(refs)) return [];
+  const listing = await git(repo, ["log", "-g", "--format=%H %gs", "--encoding=UTF-8", "refs/stash", "--"]);
+  return parseCommits(listing).reverse();
+}
+
+export async function missingFromStash(repo: Git, entries: Commit[], refs: string): Promise<Commit[]> {
+  const present = new Set(entries.length > 0 ? (await listStash(repo, refs)).map(({ id }) => id) : []);
+  return entries.filter(({ id }) => !present.has(id));
+}

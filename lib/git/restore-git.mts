@@ -1,0 +1,125 @@
+// HEAD, its branches and the index move only from exactly where a run, or the last undo, left them. Each step can be
+// repeated, and what it would leave unreachable is packed into the run's store first.
+
+import { listFolder, makeFolder, removeAll } from "../basics/files.mts";
+import { basename, fs, join, NAME } from "../basics/runtime.mts";
+import { type Dictionary, unique } from "../basics/values.mts";
+import { together } from "../basics/waits.mts";
+import { type Git, git, privately, records, type Stages, setIndex, terminated, tryGit } from "./calls.mts";
+import type { Change, Store } from "./changes.mts";
+import { fromBytes, isSafePath, onDisk, type Path, parentOf } from "./checkout-files.mts";
+import { type Commit, listRefs, missingFromStash } from "./commits.mts";
+import { PENDING, type Position, pendingRefsOf, positionOf, samePosition, tipsOf } from "./position.mts";
+import { reverse } from "./restore-files.mts";
+import { survey } from "./status.mts";
+
+/** `own` are the run's commits, as opposed to those that it fetched or merged. */
+export type Move = { from: Position; to: Position; changes: Change[]; own: string[] };
+
+export function reverseMove({ from, to, changes, own }: Move): Move {
+  return { from: to, to: from, changes: changes.map(reverse), own };
+}
+
+/** As revisions for Git: the commits that a move leaves behind. */
+function commitsLeftBy({ from, to }: Move): string[] {
+  const [left, kept] = [from, to].map(({ head, tips }) => unique([head, ...Object.values(tips)]).filter(Boolean));
+  return left.some((id) => !kept.includes(id)) ? [...left, ...kept.map((id) => `^${id}`)] : [];
+}
+
+async function isPushed(repo: Git, revisions: string[], commits: string[]): Promise<boolean> {
+  const list = async (...more: string[]): Promise<Set<string>> =>
+    new Set(records(await git(repo, ["rev-list", "--stdin", ...more], { input: terminated(revisions, "\n") }), "\n"));
+  const [all, local] = await together(list(), list("--not", "--remotes"));
+  return commits.some((id) => all.has(id) && !local.has(id));
+}
+
+/** Says why a move must not happen, or else makes it safe. `resuming` allows for one that was cut short. */
+export async function prepareMove(
+  store: Store,
+  move: Move,
+  undoing: boolean,
+  resuming: boolean,
+): Promise<string | undefined> {
+  const { repo } = store;
+  const [found, refs] = await together(survey(repo), listRefs(repo));
+  const now = await positionOf(repo, found, tipsOf(Object.keys(move.from.tips), refs));
+  if (!samePosition(now, move.from) && !(resuming && isHalfway(now, move))) return "they have changed since";
+  const worktrees = move.to.headRef === now.headRef ? "" : await git(repo, ["worktree", "list", "--porcelain"]);
+  if (fromBytes(worktrees).includes(`\nbranch ${move.to.headRef}\n`)) return "that branch is now in another worktree";
+  if (!undoing) return undefined;
+  const left = commitsLeftBy(move);
+  if (left.length > 0 && (await isPushed(repo, left, move.own))) return "its commits are on a remote";
+  const staged = move.changes.flatMap(({ index }) => index?.before ?? []);
+  await keepObjects(store, left, staged);
+  return undefined;
+}
+
+/** The index moves before HEAD, so until HEAD has arrived the two may differ in any way. */
+function isHalfway(now: Position, { from, to }: Move): boolean {
+  const atAnEnd = (part: (position: Position) => string): boolean => [part(from), part(to)].includes(part(now));
+  const tipsAre = Object.keys(from.tips).every((branch) => atAnEnd(({ tips }) => tips[branch]));
+  const headIs = atAnEnd(({ head }) => head) && atAnEnd(({ headRef }) => headRef);
+  return tipsAre && headIs && (atAnEnd(({ staged }) => staged) || now.head !== to.head);
+}
+
+/** Packs commits and staged files into the run's store, out of the reach of `git gc`. */
+export async function keepObjects({ repo, folder }: Store, revisions: string[], stages: Stages): Promise<void> {
+  const blobs = stages.flatMap((entry) => /^1[02]0\d+ (\w+)/.exec(entry)?.[1] ?? []);
+  if (revisions.length + blobs.length === 0) return;
+  makeFolder(join(folder, "pack"));
+  // A partial clone lacks objects that its remote still has.
+  const flags = ["-q", "--revs", "--missing=allow-any", "--window=0", "--compression=1", join(folder, "pack", "pack")];
+  const input = terminated([...revisions, ...blobs], "\n");
+  await git(repo, ["pack-objects", ...flags], { ...privately(repo, folder, join(folder, "index")), input });
+}
+
+export async function moveGit({ repo, folder }: Store, { from, to, changes }: Move): Promise<void> {
+  for (const name of listFolder(join(folder, "pack")).filter((file) => file.endsWith(".pack"))) {
+    await git(repo, ["unpack-objects", "-q"], { input: fs.createReadStream(join(folder, "pack", name)) });
+  }
+  const entries = changes.flatMap(({ path, index }): [Path, Stages][] => (index ? [[path, index.after]] : []));
+  await moveIndex(repo, entries);
+  const logged = (command: string, ...args: string[]): Promise<string> =>
+    git(repo, [command, "-m", `${NAME}: restore ${basename(folder)}`, ...args]);
+  const moved = Object.entries(to.tips).filter(([branch, tip]) => tip !== from.tips[branch]);
+  for (const [branch, tip] of moved) if (tip) await logged("update-ref", "--", branch, tip);
+  if (!to.headRef) await logged("update-ref", "--no-deref", "--", "HEAD", to.head);
+  else if (to.headRef !== from.headRef) await logged("symbolic-ref", "--", "HEAD", to.headRef);
+  for (const [branch, tip] of moved) if (!tip) await logged("update-ref", "-d", "--", branch);
+  await movePending(repo, from.pending, to.pending);
+}
+
+async function movePending(repo: Git, from: Dictionary, to: Dictionary): Promise<void> {
+  const refs = pendingRefsOf(repo);
+  const isFile = (path: Path): boolean => PENDING.test(path) && isSafePath(path) && !refs.includes(path);
+  for (const path of Object.keys(from).filter(isFile)) removeAll(join(repo.gitDir, path.split("/")[0]));
+  for (const path of Object.keys(to).filter(isFile)) {
+    makeFolder(onDisk(repo.gitDir, parentOf(path)));
+    fs.writeFileSync(onDisk(repo.gitDir, path), to[path], "latin1");
+  }
+  for (const ref of refs.filter((name) => from[name] !== to[name])) {
+    await git(repo, ["update-ref", ...(to[ref] ? ["--", ref, to[ref]] : ["-d", "--", ref])]);
+  }
+}
+
+/** Puts back the entries that a worker popped or dropped. Returns those that Git has since pruned. */
+export async function restoreStash(repo: Git, dropped: Commit[]): Promise<Commit[]> {
+  const lost: Commit[] = [];
+  for (const entry of dropped.length > 0 ? await missingFromStash(repo, dropped, await listRefs(repo)) : []) {
+    const store = ["update-ref", "--create-reflog", "-m", entry.subject || "restored", "--", "refs/stash", entry.id];
+    if ((await tryGit(repo, store)).exitCode !== 0) lost.push(entry);
+  }
+  return lost;
+}
+
+async function moveIndex(repo: Git, entries: [Path, Stages][]): Promise<void> {
+  if (entries.length === 0) return;
+  const sparse = new Set(records(await git(repo, ["ls-files", "-z", "-t"])).filter((row) => row.startsWith("S ")));
+  await setIndex(repo, entries);
+  // Otherwise a path outside a sparse checkout would look deleted.
+  const outside = entries.filter(([path, stages]) => sparse.has(`S ${path}`) && stages.length === 1);
+  const input = terminated(outside.map(([path]) => path));
+  if (input.length > 0) await git(repo, ["update-index", "--skip-worktree", "-z", "--stdin"], { input });
+  // The new entries have no file times yet. If this fails, Git merely rereads those files.
+  await tryGit(repo, ["update-index", "-q", "--unmerged", "--ignore-submodules", "--refresh"]);
+}

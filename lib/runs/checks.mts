@@ -1,0 +1,39 @@
+// A setup or check runs contained, in the system's shell, and all that it prints is in the `check` log.
+
+import { join } from "../basics/runtime.mts";
+import type { TypeOf } from "../basics/shapes.mts";
+import type { Ending } from "../process-tree/containment.mts";
+import { type Command, shellCommand } from "../process-tree/programs.mts";
+import { throughFifo } from "../process-tree/spawning.mts";
+import { type Job, logOf, markLog, runFor, saveJob, setActivity } from "./job.mts";
+import { logSink, noteCut } from "./logs.mts";
+import type { CHECK } from "./record.mts";
+
+type ShellEnding = Ending & { tail: string; cut: boolean };
+
+/** Both a setup and a check write to the `check` log. */
+export async function runShell(job: Job, kind: string, line: string, cwd: string): Promise<ShellEnding> {
+  const { record } = job;
+  const log = logOf(job, "check");
+  const [stdout, stderr] = [logSink(record, log), logSink(record, log)];
+  setActivity(job, `Running the ${kind}: ${line}`);
+  stdout.write(Buffer.from(`$ ${line}\n`));
+  const readOutput = markLog(job, "check", 6000);
+  const fifo = join(record.owner.folder, `output-${record.run.runId}`);
+  const run = (command: Command): Promise<Ending> => runFor(job, command, "", [[stdout], [stderr]]);
+  const ending = await throughFifo(fifo, logSink(record, log), shellCommand(line, cwd), run);
+  return { ...ending, ...readOutput() };
+}
+
+export async function runCheck(job: Job, command: string, cwd: string, rounds: number): Promise<TypeOf<typeof CHECK>> {
+  job.record.checking = true;
+  saveJob(job); // If the server dies now, what the check wrote must not be measured as the worker's.
+  const { exitCode, stopped, tail, cut } = await runShell(job, "check", command, cwd);
+  noteCut(job.record, "check.outputTail", cut);
+  job.record.run.check = { passed: exitCode === 0 && !stopped, command, exitCode, outputTail: tail, rounds };
+  return job.record.run.check;
+}
+
+export const repairTask = ({ command, exitCode, outputTail }: TypeOf<typeof CHECK>): string =>
+  `The check failed after your changes. Fix the cause.\n\nCommand: ${command}\nExit status: ${exitCode}\n` +
+  `The end of its output:\n${outputTail.replaceAll("\0", "")}`;

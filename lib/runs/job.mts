@@ -1,0 +1,81 @@
+// A live run's record is kept in memory and stored often enough for any other server to follow it.
+
+import { oneLine, RESULT_BYTES } from "../basics/budget.mts";
+import { succeeds } from "../basics/errors.mts";
+import { writeWhole } from "../basics/files.mts";
+import { mask, type Sink } from "../basics/secrets.mts";
+import { type Ending, type Role, runContained } from "../process-tree/containment.mts";
+import type { Command } from "../process-tree/programs.mts";
+import type { Report } from "../workers/events.mts";
+import { type Log, tailOf } from "./logs.mts";
+import type { Order } from "./order.mts";
+import { type RunRecord, runPath, saveRecord, warn } from "./record.mts";
+import { noteSurvivors } from "./recovery.mts";
+
+/** A live run of this server. */
+export type Job = {
+  record: RunRecord;
+  order: Order;
+  /** One signal carries the deadline, a cancel and shutdown. */
+  stop: AbortController;
+  logs: Record<string, Log>;
+  report?: Report;
+  /** The report's answer when it was last stored. */
+  storedAnswer?: string;
+  /** The record in memory is ahead of the one on disk. */
+  ahead?: boolean;
+  /** Its own workers changed a file or a ref. */
+  changed?: boolean;
+  /** Resolve once processes that outlived a KILL are gone. */
+  lingering: Promise<void>[];
+  done?: Promise<void>;
+};
+
+export function setActivity(job: Job, text: string): void {
+  job.record.activity = { text: oneLine(text), at: Date.now() };
+  job.ahead = true;
+}
+
+export function saveJob(job: Job): void {
+  keepAnswer(job);
+  saveRecord(job.record);
+  job.ahead = false;
+}
+
+export function keepAnswer(job: Job): void {
+  const { record, report: { answer } = {} } = job;
+  if (answer === undefined || answer === job.storedAnswer) return;
+  const masked = mask(answer);
+  job.storedAnswer = answer;
+  record.answerIsStdout = false;
+  record.run.answer = masked.slice(0, 2 * RESULT_BYTES);
+  const stored = succeeds(() => writeWhole(runPath(record.run.runId, "answer"), masked));
+  if (!stored) warn(record, "The whole answer was not stored.");
+}
+
+export function logOf({ logs, record }: Job, name: string): Log {
+  logs[name] ??= { path: runPath(record.run.runId, name), size: 0, cursor: 0 };
+  return logs[name];
+}
+
+/** Returns a way to read the last `most` bytes of whatever a log gains from now on. */
+export function markLog(job: Job, name: string, most: number): () => { tail: string; cut: boolean } {
+  const log = logOf(job, name);
+  const mark = log.size;
+  return () => ({ tail: tailOf(job.record, name, Math.min(log.size - mark, most)).text, cut: log.size - mark > most });
+}
+
+/** Runs a command contained. `sinks` has a list for stdout and one for stderr. */
+export async function runFor(job: Job, command: Command, input: string, sinks: Sink[][], role?: Role): Promise<Ending> {
+  const { record, stop } = job;
+  const [stdout, stderr] = sinks.map((list) => (chunk: Buffer) => {
+    for (const sink of list) sink.write(chunk);
+  });
+  const ending = await runContained(command, { input, stdout, stderr }, stop.signal, role);
+  for (const sink of sinks.flat()) sink.flush();
+  record.run.strayProcesses += ending.strays;
+  if (ending.weakened) record.run.containment = "sweep";
+  if (ending.survivors.length > 0) job.lingering.push(ending.gone);
+  noteSurvivors(record, ending.survivors);
+  return ending;
+}

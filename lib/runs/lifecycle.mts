@@ -1,0 +1,203 @@
+// Check the order, record it, queue, work, conclude, unlock. A run ends with its server; any server can follow it.
+
+import { livenessOf, type Owner } from "../../workspace-lock.mts";
+import { oneLine } from "../basics/budget.mts";
+import { attempt, diagnose, Failure, succeeds } from "../basics/errors.mts";
+import { stateFolder, writeWhole } from "../basics/files.mts";
+import { DAY_MS, fs, join } from "../basics/runtime.mts";
+import { abortable, atMost, newController, sleep, together, withDeadline } from "../basics/waits.mts";
+import { type Containment, chooseLeader } from "../process-tree/leaders.mts";
+import { becomeOwner } from "../process-tree/owners.mts";
+import { READ_ONLY } from "../workers/configuration.mts";
+import { type Job, saveJob, setActivity } from "./job.mts";
+import { lockOf, runLock, stateLock } from "./locks.mts";
+import { type Delegation, type Order, prepareOrder } from "./order.mts";
+import {
+  fail,
+  isLive,
+  newRunId,
+  RECORD_FORMAT,
+  type Run,
+  type RunRecord,
+  readRecord,
+  runPath,
+  saveRecord,
+} from "./record.mts";
+import { conclude, recoverDeadOwners, recoverOwner, saveFinalRecord, takeLock } from "./recovery.mts";
+import { expireRuns } from "./retention.mts";
+import { runRounds } from "./rounds.mts";
+import { sessionKey } from "./turns.mts";
+
+const MOST_WORKERS = 8;
+export const DEFAULT_TIMEOUT_MS = 3_600_000;
+const POLL_MS = 25;
+export const CANCELLED = new Failure("cancelled", "The run was cancelled. Its edits so far are kept.");
+
+export type Call = { signal: AbortSignal; progress(text: string): void };
+
+export const jobs = new Map<string, Job>();
+/** The jobs that hold their locks, in order of arrival. The first MOST_WORKERS of them run. */
+const seated = new Set<Job>();
+const endingListeners = new Set<() => void>();
+export const shutdown = newController();
+let lastHousekeeping = 0;
+/** A terminal command would otherwise exit before this had removed anything. */
+export let expiring: Promise<void> | undefined;
+
+/** The run as it stands. One whose server and watchdog both died is finished first. */
+export async function findRun(runId: string, signal: AbortSignal): Promise<RunRecord> {
+  const record = jobs.get(runId)?.record ?? readRecord(runId);
+  if (jobs.has(runId) || !isLive(record) || livenessOf(record.owner) !== "dead") return record;
+  await abortable(recoverOwner(record.owner, signal, [runId]), signal);
+  return readRecord(runId);
+}
+
+export async function startRun(request: Delegation, caller: AbortSignal): Promise<Job> {
+  const { timeoutMs = DEFAULT_TIMEOUT_MS, continueRunId } = request;
+  const createdAt = Date.now();
+  const late = new Failure("timed_out", `The run timed out after ${timeoutMs} ms (timeoutMs). Any edits are kept.`);
+  const [order, { containment }] = await withDeadline(caller, timeoutMs, late, async (signal) => {
+    const previous = continueRunId === undefined ? undefined : await findRun(continueRunId, signal);
+    return together(prepareOrder(request, previous, signal), abortable(chooseLeader(), signal));
+  });
+  const owner = await becomeOwner();
+  for (const signal of [caller, shutdown.signal]) signal.throwIfAborted();
+  const stop = newController();
+  const record = createRecord(order, newRun(order, containment), owner, createdAt);
+  const job: Job = { record, order, stop, logs: {}, lingering: [] };
+  const deadline = setTimeout(() => stop.abort(late), createdAt + timeoutMs - Date.now());
+  jobs.set(record.run.runId, job);
+  job.done = execute(job).finally(() => clearTimeout(deadline));
+  return job;
+}
+
+function newRun({ checkout, turn: { backend, mode, session } }: Order, containment: Containment): Run {
+  const output = { exitCode: null, answer: "", stderrTail: "", sessionId: session };
+  const evidence = { changes: null, commits: null, gitBefore: null, git: null };
+  const tree = { containment, treeTerminated: true, strayProcesses: 0 };
+  const runId = newRunId(checkout.root);
+  return { runId, status: "queued", backend, mode, ...output, ...evidence, ...tree, warnings: [], truncated: [] };
+}
+
+/** A record that cannot be written stops the launch. */
+function createRecord(order: Order, run: Run, owner: Owner, createdAt: number): RunRecord {
+  const { request, backend, turn, checkout, previous } = order;
+  const record: RunRecord = {
+    format: RECORD_FORMAT,
+    run,
+    state: request.isolate ? "unapplied" : "applied",
+    title: oneLine(turn.task, 80),
+    createdAt,
+    activity: { text: "Starting", at: createdAt },
+    owner,
+    workspacePath: turn.cwd,
+    checkout,
+    resumable: backend.resumeArgs !== undefined,
+    model: turn.model,
+    effort: turn.effort,
+    worktree: request.isolate ? (previous?.worktree ?? run.runId) : undefined,
+  };
+  const note = join(owner.folder, `run-${run.runId}`);
+  try {
+    fs.writeFileSync(note, "", { flag: "wx" });
+    fs.mkdirSync(join(stateFolder("runs"), run.runId), { mode: 0o700 });
+    saveRecord(record);
+  } catch (error) {
+    attempt(() => fs.rmdirSync(runPath(run.runId)));
+    attempt(() => fs.unlinkSync(note));
+    throw error;
+  }
+  return record;
+}
+
+/** Whatever goes wrong becomes the run's outcome. */
+async function execute(job: Job): Promise<void> {
+  const { record, stop } = job;
+  const releases: (() => void)[] = [];
+  let ticks = 0;
+  // Other servers follow a run through its record, and stop it with a file.
+  const ticker = setInterval(() => {
+    if (fs.existsSync(runPath(record.run.runId, "cancel"))) stop.abort(CANCELLED);
+    if (++ticks % 10 === 0 && job.ahead) attempt(() => saveJob(job));
+  }, POLL_MS);
+  try {
+    await queueUp(job, releases);
+    await runRounds(job);
+  } catch (error) {
+    fail(record, error);
+  }
+  clearInterval(ticker);
+  await conclude(record, job.changed === true);
+  void letGo(job, releases);
+  seated.delete(job);
+  for (const wake of endingListeners) wake();
+  keepHouse();
+}
+
+/** Always in this order, so that two runs cannot wait for each other: session, worktree, a seat. */
+async function queueUp(job: Job, releases: (() => void)[]): Promise<void> {
+  const { record, order, stop } = job;
+  const { backend, mode, resume, session, cwd } = order.turn;
+  const tell = (holder: string): void => {
+    if (record.activity?.text !== oneLine(`Queued behind ${holder}`)) setActivity(job, `Queued behind ${holder}`);
+  };
+  const claim = { label: `run ${record.run.runId}`, signal: stop.signal, tell };
+  if (resume) releases.push(await takeLock(stateLock(`session-${sessionKey(backend, session ?? cwd)}`), claim));
+  if (record.worktree) releases.push(await takeLock(runLock(record.worktree), claim));
+  else if (mode !== READ_ONLY) releases.push(await takeLock(lockOf(order.checkout), claim));
+  seated.add(job);
+  while ([...seated].indexOf(job) >= MOST_WORKERS) {
+    tell(`the ${MOST_WORKERS} workers that this server already runs`);
+    await nextEnding(1000, stop.signal);
+  }
+  record.run.status = "running";
+  setActivity(job, "Starting");
+}
+
+/** The locks go once the final record is stored and no process is left. Until then this server answers from memory. */
+async function letGo({ record, lingering }: Job, releases: (() => void)[]): Promise<void> {
+  const { runId } = record.run;
+  while (!succeeds(() => saveFinalRecord(record)) && fs.existsSync(runPath(runId))) await sleep(500);
+  jobs.delete(runId);
+  for (const gone of lingering) await gone;
+  for (const release of releases) release();
+}
+
+function keepHouse(): void {
+  if (Date.now() - lastHousekeeping < DAY_MS / 24 || shutdown.signal.aborted) return;
+  lastHousekeeping = Date.now();
+  expiring = expireRuns().catch((error) => diagnose("expiry", error));
+  recoverDeadOwners().catch((error) => diagnose("recovery", error));
+}
+
+/** Resolves when a run of this server ends, or after `ms`. */
+async function nextEnding(ms: number, signal: AbortSignal): Promise<void> {
+  let wake = (): void => {};
+  const ending = new Promise((resolve) => {
+    wake = () => resolve(endingListeners.delete(wake));
+  });
+  endingListeners.add(wake);
+  await atMost(ms, abortable(ending, signal)).finally(wake); // Which also takes its listener off the signal.
+}
+
+/** Returns the runs once all, or any, have ended, or when the time is up. It never affects them. */
+export async function waitForRuns(runIds: string[], waitMs: number, call: Call, until = "all"): Promise<RunRecord[]> {
+  const end = Date.now() + waitMs;
+  const found: RunRecord[] = [];
+  for (;;) {
+    for (const [at, runId] of runIds.entries()) {
+      if (!found[at] || isLive(found[at])) found[at] = await findRun(runId, call.signal);
+    }
+    const live = found.filter(isLive);
+    if (live.length === 0 || (until === "any" && live.length < found.length) || Date.now() >= end) return found;
+    call.progress(live.map(({ run, activity }) => `${run.backend}: ${activity?.text ?? run.status}`).join("\n"));
+    await nextEnding(Math.min(POLL_MS, end - Date.now()), call.signal);
+  }
+}
+
+/** Asks whichever server has the run to stop it. */
+export function requestStop(record: RunRecord): void {
+  const job = jobs.get(record.run.runId);
+  if (job) job.stop.abort(CANCELLED);
+  else if (isLive(record)) writeWhole(runPath(record.run.runId, "cancel"), "");
+}

@@ -1,0 +1,93 @@
+// A request is checked in full, and its configuration frozen, before anything is recorded or started.
+
+import { nameArgument, nameSwitch, nameTool } from "../basics/advice.mts";
+import { attempt, invalid, refuse } from "../basics/errors.mts";
+import { realPath } from "../basics/files.mts";
+import { fs, isAbsolute, MIB } from "../basics/runtime.mts";
+import { abortable, together } from "../basics/waits.mts";
+import { openRepo, type Repo } from "../git/calls.mts";
+import { backendCommand } from "../process-tree/spawning.mts";
+import { isInsideWorker } from "../process-tree/teardown.mts";
+import { type Backend, findBackend, findWorkspace, loadConfig, READ_ONLY, uses } from "../workers/configuration.mts";
+import { invocationOf, type Turn } from "../workers/invocation.mts";
+import { isLive, listLiveRuns, type RunRecord, readRecord, withoutLimits } from "./record.mts";
+
+export type Delegation = { task: string } & Partial<
+  Record<"backend" | "workspacePath" | "mode" | "model" | "effort" | "continueRunId" | "resumeSessionId", string> &
+    Record<"allowDirty" | "isolate" | "check", boolean> &
+    Record<"repairs" | "timeoutMs" | "waitMs", number>
+>;
+export type Order = {
+  request: Delegation;
+  backend: Backend;
+  turn: Turn;
+  checkout: Repo;
+  previous?: RunRecord;
+  setup?: string;
+  check?: string;
+};
+
+export async function prepareOrder(
+  given: Delegation,
+  previous: RunRecord | undefined,
+  signal: AbortSignal,
+): Promise<Order> {
+  if (isInsideWorker()) refuse("nested_delegation", "A worker cannot delegate in turn. Do the task yourself.");
+  const request = previous ? followUp(given, previous) : given;
+  const { task, backend: name, workspacePath: cwd, mode = "edit", model, effort, resumeSessionId: session } = request;
+  if (!name || !cwd) invalid("backend and workspacePath are required, unless continueRunId is given.");
+  const config = loadConfig();
+  const backend = findBackend(config, name);
+  const turn = { backend: name, task, mode, model, effort, session, resume: Boolean(previous || session), cwd };
+  const { args, env } = invocationOf(backend, turn);
+  checkRequest(request, backend, turn);
+  if (turn.resume) checkResume(backend, turn, previous);
+  const lookUp = abortable(backendCommand(backend.command, args, cwd, env), signal);
+  const folder = previous && !fs.existsSync(cwd) ? previous.checkout.root : cwd; // The worker may have moved it.
+  const [checkout] = await together(openRepo(folder, { signal }), lookUp);
+  const { setup, check } = findWorkspace(config, checkout.root);
+  if (request.check && !check) {
+    const lines = JSON.stringify({ workspaces: { [checkout.root]: { check: "npm test" } } });
+    refuse("config", `This checkout has no check. The user can add one to ${config.file}: ${lines}`);
+  }
+  turn.cwd = realPath(cwd) ?? cwd;
+  const commands = { setup, check: request.check ? check : undefined };
+  return { request, backend, turn, checkout: withoutLimits(checkout), previous, ...commands };
+}
+
+/** A follow-up keeps the backend, folder and isolation, and by default the mode, model and effort. */
+function followUp(request: Delegation, previous: RunRecord): Delegation {
+  const { run, model, effort, workspacePath } = previous;
+  const kept = { backend: run.backend, workspacePath, isolate: previous.worktree !== undefined };
+  const given = { ...kept, ...request };
+  if (isAbsolute(given.workspacePath)) given.workspacePath = realPath(given.workspacePath) ?? given.workspacePath;
+  const changed = (["backend", "workspacePath", "isolate"] as const).find((key) => given[key] !== kept[key]);
+  if (changed) invalid(`A follow-up cannot change ${changed} from ${kept[changed]}. Leave it out, or start a new run.`);
+  if (request.resumeSessionId) invalid("Give continueRunId or resumeSessionId, not both.");
+  if (isLive(previous))
+    refuse("busy", `Run ${run.runId} is still ${run.status}. Wait for it with ${nameTool("wait_runs")} first.`);
+  return { mode: run.mode, model, effort, ...given, allowDirty: true, resumeSessionId: run.sessionId };
+}
+
+function checkRequest({ task, check, repairs, isolate }: Delegation, backend: Backend, turn: Turn): void {
+  const mayWrite = turn.mode !== READ_ONLY || isolate;
+  if (Buffer.byteLength(task) > MIB) invalid("task is over 1 MiB. Put the material in a file and name that.");
+  if (repairs && !check) invalid(`${nameArgument("repairs")} needs ${nameSwitch("check")}.`);
+  if (check && !mayWrite) invalid("A check may write, so an in-place read-only run cannot have one.");
+  if (repairs && !backend.resumeArgs) {
+    refuse("unsupported", `${turn.backend} cannot resume a session, which repairs need.`);
+  }
+}
+
+function checkResume(backend: Backend, { backend: name, mode, session }: Turn, previous?: RunRecord): void {
+  const usesSession = (runId: string): boolean => attempt(() => readRecord(runId).run.sessionId) === session;
+  if (!previous && !uses(backend.resumeArgs, "session")) {
+    refuse("unsupported", `${name} cannot be told which session to resume. Leave resumeSessionId out.`);
+  }
+  if (!previous && listLiveRuns().some(usesSession)) {
+    refuse("busy", `A live run is using that session. Wait for it with ${nameTool("wait_runs")} first.`);
+  }
+  if (backend.fixedMode && mode !== (previous?.run.mode ?? "edit")) {
+    refuse("unsupported", `A ${name} session keeps the mode it began with. Leave mode out, or start a new run.`);
+  }
+}

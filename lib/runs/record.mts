@@ -1,0 +1,151 @@
+// A run is a private folder, found only by its whole id. Its record is versioned, replaced whole and checked when
+// it is read, so a damaged one harms no other run.
+
+import { nameTool } from "../basics/advice.mts";
+import { fit, oneLine, RESULT_BYTES } from "../basics/budget.mts";
+import { asFailure, refuse } from "../basics/errors.mts";
+import { statePath, writeWhole } from "../basics/files.mts";
+import { fs } from "../basics/runtime.mts";
+import {
+  BOOLEAN,
+  having,
+  mapOf,
+  NUMBER,
+  oneOf,
+  orNull,
+  readStored,
+  type Shape,
+  TEXT,
+  TEXTS,
+  type TypeOf,
+  WORDS,
+} from "../basics/shapes.mts";
+import type { Data } from "../basics/values.mts";
+import { type Git, REPO, type Repo } from "../git/calls.mts";
+import type { Store } from "../git/changes.mts";
+import { COMMITS } from "../git/commits.mts";
+import { SUMMARY } from "../git/patch.mts";
+import { SNAPSHOT } from "../git/status.mts";
+import { CONTAINMENT } from "../process-tree/leaders.mts";
+import { listOwnerFolders, notesOf, OWNER } from "../process-tree/owners.mts";
+import { PLAIN_VALUE } from "../workers/invocation.mts";
+
+export const RECORD_FORMAT = 1;
+/** The time, so that ids sort, then a tag of the checkout, so that its runs are listed without opening the others. */
+export const RUN_ID = /^[0-9a-z]{8,9}-[0-9a-f]{10}$/;
+const ID: Shape<string> = { type: "string", pattern: RUN_ID.source };
+const TIME: Shape<number> = { type: "number", minimum: 0, maximum: 8.64e15 };
+export const CHECK = having({
+  passed: BOOLEAN,
+  command: TEXT,
+  exitCode: orNull(NUMBER),
+  outputTail: TEXT,
+  rounds: NUMBER,
+});
+/** Stored cut to about the size of a result. The whole of each long part is in a file beside the record. */
+const RUN = having(
+  {
+    runId: ID,
+    status: oneOf("queued", "running", "succeeded", "no_changes", "failed", "timed_out", "cancelled", "interrupted"),
+    backend: TEXT,
+    mode: TEXT,
+    exitCode: orNull(NUMBER),
+    answer: TEXT,
+    stderrTail: TEXT,
+    changes: orNull(SUMMARY),
+    commits: orNull(COMMITS),
+    gitBefore: orNull(SNAPSHOT),
+    git: orNull(SNAPSHOT),
+    containment: CONTAINMENT,
+    treeTerminated: BOOLEAN,
+    strayProcesses: NUMBER,
+    warnings: TEXTS,
+    truncated: TEXTS,
+  },
+  { code: TEXT, error: TEXT, signal: TEXT, sessionId: PLAIN_VALUE, usage: mapOf(NUMBER), denials: TEXTS, check: CHECK },
+);
+const RECORD = having(
+  {
+    format: { ...NUMBER, minimum: RECORD_FORMAT, maximum: RECORD_FORMAT },
+    run: RUN,
+    state: oneOf("applied", "unapplied", "undone", "discarded"),
+    title: TEXT,
+    createdAt: TIME,
+    owner: OWNER,
+    workspacePath: WORDS,
+    checkout: REPO,
+    resumable: BOOLEAN,
+  },
+  {
+    endedAt: TIME,
+    /** The last apply, undo or discard. A run's time to expire counts from it. */
+    decidedAt: TIME,
+    activity: having({ text: TEXT, at: TIME }),
+    model: PLAIN_VALUE,
+    effort: PLAIN_VALUE,
+    /** The earlier run in the same worktree whose changes this one's include. */
+    includes: ID,
+    /** An isolated worktree is named after the first run in it. */
+    worktree: ID,
+    madeWorktree: BOOLEAN,
+    /** Where the worker runs: the checkout, or the worktree. It is set just before the first one starts. */
+    repo: REPO,
+    appliedTo: WORDS,
+    answerIsStdout: BOOLEAN,
+    /** A worker was let loose on the baseline, and its changes have yet to be measured. */
+    unmeasured: BOOLEAN,
+    /** The same for a check. */
+    checking: BOOLEAN,
+  },
+);
+export type Run = TypeOf<typeof RUN>;
+export type RunRecord = TypeOf<typeof RECORD>;
+
+export const isUnderWay = ({ status }: Data): boolean => status === "queued" || status === "running";
+export const isLive = ({ run }: RunRecord): boolean => isUnderWay(run);
+export const isOk = (record: RunRecord): boolean => isLive(record) || record.run.code === undefined;
+export const runPath = (runId: string, ...names: string[]): string => statePath("runs", runId, ...names);
+export const worktreePath = (name: string): string => statePath("worktrees", name);
+export const rescuePath = (runId: string): string => runPath(runId, "rescued");
+export const storeOf = ({ run }: RunRecord, repo: Git): Store => ({ repo, folder: runPath(run.runId) });
+export const withoutLimits = ({ signal: _signal, stop: _stop, ...repo }: Git): Repo => repo;
+export const tailsOf = (record: RunRecord): string[] => (record.answerIsStdout ? ["answer"] : []);
+
+const hex = (number: number, digits: number): string => Math.floor(number).toString(16).padStart(digits, "0");
+const checksum = (text: string): number => Buffer.from(text).reduce((sum, byte) => (sum * 31 + byte) % 65521);
+export const tagOf = (root: string): string => `-${hex(checksum(root), 4)}`;
+export const newRunId = (root: string): string =>
+  Date.now().toString(36) + tagOf(root) + hex(Math.random() * 16 ** 6, 6);
+
+export const listLiveRuns = (): string[] => listOwnerFolders().flatMap((folder) => notesOf(folder, "run"));
+
+export function readRecord(runId: string): RunRecord {
+  const folder = RUN_ID.test(runId) && fs.lstatSync(runPath(runId), { throwIfNoEntry: false });
+  const hint = `Give the whole id, as ${nameTool("workspace_status")} lists it. Finished runs are removed after 14 days.`;
+  if (!folder) refuse("unknown_run", `There is no run "${oneLine(runId)}". ${hint}`);
+  const record = folder.isDirectory() ? readStored(runPath(runId, "record.json"), RECORD) : undefined;
+  if (record?.run.runId === runId) return record;
+  refuse("unreadable_run", `${runPath(runId)} is damaged: it is not that run's folder.`);
+}
+
+export function saveRecord(record: RunRecord): void {
+  const run = fit(record.run, RESULT_BYTES + 2000, tailsOf(record));
+  writeWhole(runPath(run.runId, "record.json"), JSON.stringify({ ...record, run }));
+}
+
+/** Stores what an apply, undo or discard has done to a finished run. */
+export function recordDecision(record: RunRecord, decided: Pick<RunRecord, "state" | "appliedTo">): void {
+  const news = { ...decided, decidedAt: Date.now() };
+  saveRecord({ ...record, ...news });
+  Object.assign(record, news);
+}
+
+export function warn({ run }: RunRecord, warning: string): void {
+  if (!run.warnings.includes(warning)) run.warnings.push(warning);
+}
+
+/** The first cause wins. */
+export function fail({ run }: RunRecord, cause: unknown): void {
+  const { code, message } = asFailure(cause);
+  if (run.code === undefined) [run.code, run.error] = [code, message];
+}

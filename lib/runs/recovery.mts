@@ -1,0 +1,167 @@
+// Every run is concluded once: by its server, else by that server's watchdog, else by whoever finds both dead.
+// A lock passes on from a dead owner only after that.
+
+import {
+  acquire,
+  describeSelf,
+  type Liveness,
+  type Lock,
+  livenessOf,
+  type Owner,
+  type Ticket,
+} from "../../workspace-lock.mts";
+import { RESULT_BYTES } from "../basics/budget.mts";
+import { asFailure, attempt, Failure } from "../basics/errors.mts";
+import { exists, isOlder, removeAll, statePath } from "../basics/files.mts";
+import { basename, DAY_MS, fs, join, NAME } from "../basics/runtime.mts";
+import { readStored } from "../basics/shapes.mts";
+import { digest } from "../basics/values.mts";
+import { abortable, NEVER, sleep } from "../basics/waits.mts";
+import { loadBaseline } from "../git/baseline.mts";
+import { type Git, patient } from "../git/calls.mts";
+import {
+  becomeOwner,
+  isOurOwner,
+  listOwnerFolders,
+  notesOf,
+  readOwner,
+  removeOwner,
+  takeOverFrom,
+  WITNESS_IN_WATCHDOG,
+} from "../process-tree/owners.mts";
+import { endTree, TREE } from "../process-tree/teardown.mts";
+import { loadConfig, READ_ONLY } from "../workers/configuration.mts";
+import { removeWorktree } from "./copies.mts";
+import { giveUpMeasuring, measure, type Site } from "./evidence.mts";
+import { describeHolder, stateLock } from "./locks.mts";
+import { noteCut, tailOf } from "./logs.mts";
+import { fail, isLive, RUN_ID, type RunRecord, readRecord, runPath, saveRecord, warn } from "./record.mts";
+import { absorbCheck, noteCheckedFiles } from "./side-effects.mts";
+
+export const INTERRUPTED = new Failure(
+  "interrupted",
+  "The server stopped before the run ended. Its edits so far are kept.",
+);
+export const STOPS = ["timed_out", "cancelled", "interrupted"] as const;
+
+/** Gives a run its final status. `changed` says whether its own workers changed anything. */
+export async function conclude(record: RunRecord, changed: boolean): Promise<void> {
+  const { run, worktree } = record;
+  // If no worker started, the run holds no work, and neither does a worktree that was made for it.
+  if (worktree && !record.repo) {
+    record.state = "discarded";
+    if (record.madeWorktree) await removeWorktree(record.checkout, worktree).catch(() => {});
+  }
+  if (record.answerIsStdout) run.answer = tailOf(record, "stdout", 2 * RESULT_BYTES).text;
+  const stderr = tailOf(record, "stderr", 2000);
+  run.stderrTail = stderr.text;
+  noteCut(record, "stderrTail", stderr.cut);
+  if (run.status === "queued") run.error += ` No worker had started: ${record.activity?.text}.`;
+  if (run.code) run.status = STOPS.find((status) => status === run.code) ?? "failed";
+  else run.status = changed || run.mode === READ_ONLY ? "succeeded" : "no_changes";
+  record.endedAt = Date.now();
+  record.activity = undefined;
+}
+
+/** The baseline stays if a worktree is compared with it, or if it is all that is left of the user's earlier files. */
+export function saveFinalRecord(record: RunRecord): void {
+  const { run, owner, worktree } = record;
+  saveRecord(record);
+  if (!worktree && !record.unmeasured) attempt(() => removeAll(runPath(run.runId, "baseline")));
+  attempt(() => fs.unlinkSync(statePath("owners", basename(owner.folder), `run-${run.runId}`)));
+}
+
+export function noteSurvivors(record: RunRecord, survivors: number[]): void {
+  if (survivors.length === 0) return;
+  record.run.treeTerminated = false;
+  warn(record, `Could not confirm the end of process ${survivors.join(", ")}. The lock is held until it is gone.`);
+}
+
+async function finishOrphan(runId: string, survivors: number[], late: boolean): Promise<void> {
+  if (RUN_ID.test(runId) && !exists(runPath(runId, "record.json"))) removeAll(runPath(runId)); // It never began.
+  const record = attempt(() => readRecord(runId));
+  if (!record || !isLive(record)) return;
+  attempt(loadConfig); // Only to learn which secrets to mask.
+  fail(record, INTERRUPTED);
+  noteSurvivors(record, survivors);
+  if (record.repo) await measureOrphan(record, patient(record.repo, AbortSignal.abort()), late);
+  await conclude(record, true);
+  saveFinalRecord(record);
+}
+
+async function measureOrphan(record: RunRecord, repo: Git, late: boolean): Promise<void> {
+  const { run, worktree, unmeasured, checking } = record;
+  const loadSite = (): Site => ({ repo, baseline: loadBaseline(runPath(run.runId)) });
+  const caveat = "The evidence was taken some time after the server died, so it may include other edits.";
+  if (unmeasured && late) warn(record, caveat);
+  try {
+    if (unmeasured) await measure(record, loadSite());
+    // Any later, and what looks like the check's writing may be the user's.
+    if (checking && !late) await (worktree ? absorbCheck(record, loadSite()) : noteCheckedFiles(repo, run.runId));
+  } catch (error) {
+    if (asFailure(error).code === "disk_full") throw error; // Left unfinished, for a later try.
+    if (unmeasured) await giveUpMeasuring(record, error);
+  }
+}
+
+/** Ends the trees that a dead owner noted, and returns what survives. Those of an earlier boot are gone. */
+async function endTreesOf(folder: string): Promise<number[]> {
+  if (readOwner(folder)?.boot !== describeSelf("").boot) return [];
+  const notes = notesOf(folder, "tree").map((marker) => join(folder, `tree-${marker}`));
+  const trees = notes.flatMap((note) => attempt(() => readStored(note, TREE)) ?? []);
+  // A note outside this state folder could be anyone's, so its leader is not believed: only its marker counts.
+  const doubt = isOurOwner(folder) ? {} : { pid: NaN };
+  const endings = await Promise.all(trees.map((tree) => endTree({ ...tree, ...doubt })));
+  return endings.flatMap(({ survivors }) => survivors);
+}
+
+/** Cleans up after a dead owner, and says whether nothing of it runs any more. `known` are runs known to be its. */
+export async function recoverOwner({ folder }: Owner, signal: AbortSignal, known: string[] = []): Promise<boolean> {
+  const noted = readOwner(folder);
+  // Tickets and records are not trusted to say who is dead.
+  if (noted && livenessOf(noted) !== "dead") return false;
+  const survivors = await endTreesOf(folder);
+  const ours = isOurOwner(folder); // The runs of another state folder are left to the servers that use it.
+  const runIds = ours ? [...known, ...notesOf(folder, "run")] : known;
+  await withLock(stateLock(`finish-${digest(folder)}`), { label: "recovery", signal }, async () => {
+    for (const runId of runIds) await finishOrphan(runId, survivors, true);
+    if (ours && survivors.length === 0) removeOwner(folder);
+  });
+  return survivors.length === 0;
+}
+
+/** The watchdog's work. It inherited the witness, so it is the owner now, and needs no lock. */
+export async function watchOver(name: string): Promise<void> {
+  await new Promise((resolve) => process.stdin.on("error", resolve).on("end", resolve).resume());
+  const owner = readOwner(statePath("owners", basename(name)));
+  if (!owner) return;
+  takeOverFrom(owner);
+  let survivors = await endTreesOf(owner.folder);
+  for (const runId of notesOf(owner.folder, "run")) await finishOrphan(runId, survivors, false);
+  while (survivors.length > 0) survivors = await sleep(1000).then(() => endTreesOf(owner.folder));
+  removeOwner(owner.folder, WITNESS_IN_WATCHDOG);
+}
+
+export async function recoverDeadOwners(): Promise<void> {
+  for (const folder of listOwnerFolders()) {
+    const owner = readOwner(folder);
+    if (owner && livenessOf(owner) === "dead") await recoverOwner(owner, NEVER);
+    if (!exists(join(folder, "owner.json")) && isOlder(folder, DAY_MS)) removeAll(folder); // Killed while making it.
+  }
+}
+
+/** `tell` hears who holds the lock, for as long as there is a wait. */
+type Claim = { label: string; signal: AbortSignal; tell?: (holder: string) => void };
+
+export async function takeLock(lock: Lock, { label, signal, tell }: Claim): Promise<() => void> {
+  const owner = await becomeOwner();
+  const recover = (dead: Owner): Promise<boolean> => abortable(recoverOwner(dead, signal), signal);
+  const onWait = (ticket: Ticket, liveness: Liveness): void =>
+    tell?.(describeHolder(ticket) + (liveness === "unknown" ? `; if that is gone for good, run "${NAME} unlock"` : ""));
+  return acquire(lock, { owner, label, signal, recover, onWait });
+}
+
+export async function withLock<T>(lock: Lock, claim: Claim, work: () => Promise<T>): Promise<T> {
+  const release = await takeLock(lock, claim);
+  return work().finally(release);
+}

@@ -1,0 +1,176 @@
+// Lays out the tools' results for a person. Nothing that a worker wrote can drive the terminal.
+
+import { escapeCharacter, UNSAFE } from "../basics/budget.mts";
+import { NAME, require } from "../basics/runtime.mts";
+import { type Data, type Dictionary, plural, unique } from "../basics/values.mts";
+import type { FileChange } from "../git/patch.mts";
+import type { Call } from "../runs/lifecycle.mts";
+import type { Run } from "../runs/record.mts";
+import { READ_ONLY } from "../workers/configuration.mts";
+
+const COLOURS = { bold: 1, dim: 2, red: 31, green: 32, yellow: 33, cyan: 36 };
+type Colour = keyof typeof COLOURS | undefined;
+export type ShownRun = Run & {
+  changes: { state: string } | null;
+  durationMs: number;
+  activity?: { text: string };
+  task?: string;
+};
+type ShownBackend = {
+  name: string;
+  available: boolean;
+  version: string;
+  error: string;
+  modes: Dictionary;
+  experimental: boolean;
+};
+
+export const printable = (value: string): string =>
+  value
+    .replace(/\r(?=\n|$)/g, "")
+    .replace(/[^\P{Cc}\n\t]/gu, escapeCharacter)
+    .replace(UNSAFE, escapeCharacter);
+const cell = (value: unknown): string => printable(String(value ?? "")).replace(/[\n\t]/g, escapeCharacter);
+const withoutColours = (text: string): string => require("node:util").stripVTControlCharacters(text);
+
+function showTroubles({ warnings = [], error }: { warnings?: string[]; error?: string } & Data, prefix = ""): string[] {
+  const lines = warnings.map((warning) => paint("yellow", printable(prefix + warning)));
+  return error ? [...lines, paint("red", printable(prefix + error))] : lines;
+}
+
+function paint(colour: Colour, value: string, stream: NodeJS.WriteStream = process.stdout): string {
+  const wanted = colour && value && stream.isTTY && !process.env.NO_COLOR && process.env.TERM !== "dumb";
+  return wanted ? `\x1b[${COLOURS[colour]}m${value}\x1b[0m` : value;
+}
+
+function colourOf(word: string): Colour {
+  if (/^(succeeded|passed|yes|added)$/.test(word)) return "green";
+  if (/^(failed|timed_out|no|deleted)$/.test(word)) return "red";
+  return /^(queued|running|cancelled|interrupted|no_changes)$/.test(word) ? "yellow" : undefined;
+}
+
+function showDuration(ms: number): string {
+  const seconds = String(Math.floor(ms / 1000) % 60).padStart(2, "0");
+  return ms < 60_000 ? `${(ms / 1000).toFixed(1)}s` : `${Math.floor(ms / 60_000)}m${seconds}s`;
+}
+
+/** Aligned columns under a heading, without those that are empty. On a terminal the last one is cut to fit. */
+function showTable(body: Data[]): string[] {
+  if (body.length === 0) return [];
+  const names = Object.keys(body[0]).filter((name) => body.some((row) => cell(row[name]) !== ""));
+  const rows = [names.map((name) => name.toUpperCase()), ...body.map((row) => names.map((name) => cell(row[name])))];
+  const widths = names.map((_name, column) => Math.max(...rows.map((row) => row[column].length)) + 2);
+  const taken = widths.slice(0, -1).reduce((sum, width) => sum + width, 0);
+  const room = (process.stdout.columns || Infinity) - taken;
+  const shorten = (value: string): string =>
+    value.length <= Math.max(room, 8) ? value : room < 8 ? "" : `${value.slice(0, room - 3)}...`;
+  return rows.map((row, at) => {
+    const cells = row.map((value, column) => {
+      const shown = column === names.length - 1 ? shorten(value) : value;
+      return paint(at === 0 ? "bold" : colourOf(value), shown) + " ".repeat(widths[column] - value.length);
+    });
+    return cells.join("").trimEnd();
+  });
+}
+
+export function showRows(runs: ShownRun[]): string[] {
+  const rows = runs.map(({ runId, backend, status, changes, check, durationMs, usage, activity, task, code }) => ({
+    run: runId,
+    backend,
+    status,
+    files: changes?.fileCount,
+    lines: changes && `+${changes.added} -${changes.deleted}`,
+    check: check && (check.passed ? "passed" : "failed"),
+    state: changes?.fileCount ? changes.state : "",
+    time: showDuration(durationMs),
+    cost: usage?.costUsd === undefined ? "" : `$${usage.costUsd.toFixed(4)}`,
+    note: activity?.text ?? task ?? (code === status ? "" : code),
+  }));
+  return runs.length > 0 ? showTable(rows) : ["No runs."];
+}
+
+function showFiles(files: FileChange[]): string[] {
+  const rows = files.map(({ status, added, deleted, path, from }) => ({
+    change: status,
+    lines: added === null ? "" : `+${added} -${deleted}`,
+    file: from ? `${from} -> ${path}` : path,
+  }));
+  return showTable(rows);
+}
+
+function showNextCommands({ runId, mode, changes }: ShownRun): string[] {
+  const decide = changes?.state === "applied" ? "undo" : "apply";
+  const verbs = changes?.fileCount && mode !== READ_ONLY ? ["diff", decide] : [];
+  if (changes?.state === "unapplied") verbs.push("discard");
+  return verbs.map((verb) => paint("dim", `${NAME} ${verb} ${runId}`));
+}
+
+function showRun(run: ShownRun): string[] {
+  const { runId, answer, changes, check, commits, truncated } = run;
+  const more = (field: string, part: string): string[] =>
+    truncated.includes(field) ? [paint("dim", `(cut; see ${NAME} diff ${runId} --part ${part})`)] : [];
+  const blocks = [
+    showRows([run]),
+    answer.trim() ? [printable(answer.trim()), ...more("answer", "answer")] : [],
+    [...showFiles(changes?.files ?? []), ...more("changes.files", "files")],
+    showTable((commits?.created ?? []).map(({ id, subject }) => ({ commit: id.slice(0, 10), subject }))),
+    check && !check.passed
+      ? [printable(withoutColours(check.outputTail).trim()), ...more("check.outputTail", "check")]
+      : [],
+    showTroubles(run),
+    showNextCommands(run),
+  ];
+  return blocks.flatMap((block) => (block.length > 0 ? ["", ...block] : [])).slice(1);
+}
+
+export function showRuns(result: Data): string[] {
+  const runs = (result.runs ?? [result]) as ShownRun[];
+  if (runs.length < 2) return runs.length > 0 ? showRun(runs[0]) : ["No run is live."];
+  const troubles = runs.flatMap((run) => showTroubles(run, `${run.backend}: `));
+  return [...showRows(runs), ...troubles, "", paint("dim", `${NAME} watch|diff|apply|discard RUN`)];
+}
+
+export function showDecision(result: Data): string[] {
+  const { runId, state, files, fileCount } = result as Data & { files: string[]; fileCount: number };
+  const heading = `Run ${runId} is ${state}${fileCount > 0 ? `: ${plural(fileCount, "file")} changed` : ""}.`;
+  const rest = fileCount > files.length ? [`and ${fileCount - files.length} more`] : [];
+  return [heading, ...[...files, ...rest].map((file) => `  ${cell(file)}`), ...showTroubles(result)];
+}
+
+export function showBackends(result: Data): string[] {
+  const backends = result.backends as ShownBackend[];
+  const rows = backends.map(({ name, available, version, error, modes, experimental }) => ({
+    backend: name,
+    ready: available ? "yes" : "no",
+    modes: Object.keys(modes).join(", ") + (experimental ? " (experimental)" : ""),
+    version: version ?? error.split(". ")[0],
+  }));
+  if (backends.length !== 1) return showTable(rows);
+  const [{ error, modes }] = backends;
+  const details = [error, ...Object.entries(modes).map((mode) => mode.join(": "))];
+  return [...showTable(rows), ...details.filter(Boolean).map(printable)];
+}
+
+export function showUnlocked({ cleared }: Data): string[] {
+  const lines = (cleared as string[]).map((holder) => `Cleared the lock of ${cell(holder)}.`);
+  return [...lines, "The checkout is not locked."];
+}
+
+export function showPart({ text: content, part }: Data): string[] {
+  const colours: Record<string, Colour> = { "+": "green", "-": "red", "@": "cyan" };
+  const colour = (line: string): Colour => (/^(diff|---|\+\+\+) /.test(line) ? "bold" : colours[line[0]]);
+  const lines = content ? printable(String(content)).replace(/\n$/, "").split("\n") : [];
+  return part === "patch" ? lines.map((line) => paint(colour(line), line)) : lines;
+}
+
+/** Prints each new line of activity to stderr, after the time since the command began. */
+export function showProgress(): Call["progress"] {
+  const began = Date.now();
+  let shown: string[] = [];
+  return (latest) => {
+    const time = paint("dim", showDuration(Date.now() - began).padStart(6), process.stderr);
+    const lines = unique(latest.split("\n"));
+    for (const line of lines) if (!shown.includes(line)) process.stderr.write(`${time}  ${cell(line)}\n`);
+    shown = lines;
+  };
+}
