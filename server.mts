@@ -1,11 +1,4 @@
 #!/usr/bin/env node
-import { toJson } from "./lib/basics/budget.mts";
-import { asFailure, attempt, codeOf, diagnose, Failure } from "./lib/basics/errors.mts";
-import { splitLines } from "./lib/basics/lines.mts";
-import { MIB } from "./lib/basics/runtime.mts";
-import { type Data, isData } from "./lib/basics/values.mts";
-import { atMost, newController } from "./lib/basics/waits.mts";
-import { retireOwner } from "./lib/process-tree/owners.mts";
 /**
  * cli-agent-bridge: an MCP server that runs a local coding CLI in a Git checkout and returns evidence.
  *
@@ -37,6 +30,14 @@ import { retireOwner } from "./lib/process-tree/owners.mts";
  *     HEAD, branches, stash and reflogs, and Git's notes of an unfinished merge, pick or rebase.
  * IT OPENS no network connection. A worker does, and a filter such as Git LFS may, as it may write to its own store.
  */
+
+import { toJson } from "./lib/basics/budget.mts";
+import { asFailure, attempt, codeOf, diagnose, Failure } from "./lib/basics/errors.mts";
+import { splitLines } from "./lib/basics/lines.mts";
+import { MIB } from "./lib/basics/runtime.mts";
+import { type Data, isData } from "./lib/basics/values.mts";
+import { atMost, newController } from "./lib/basics/waits.mts";
+import { retireOwner } from "./lib/process-tree/owners.mts";
 import { CANCELLED, type Call, expiring, jobs, shutdown } from "./lib/runs/lifecycle.mts";
 import { INTERRUPTED, watchOver } from "./lib/runs/recovery.mts";
 import { runTerminal } from "./lib/terminal/commands.mts";

@@ -2,15 +2,20 @@
 /**
  * cli-agent-bridge: an MCP server that runs a local coding CLI in a Git checkout and returns evidence.
  *
- * CONTENTS. Each section opens with its guarantee and uses only earlier ones. To follow one run, start at `execute`.
- *   Groundwork   Errors and waits, Files, Shapes, Secrets, Size budget, Lines
- *   Backends     Configuration, Invocation, Output events
- *   Processes    Programs, Windows scripts, Spawning, Ownership, Teardown, Leaders, Containment: nothing survives
- *   Git          Checkout files, Git calls, Surveys, Baselines, Changes, Patches, Commits: the patch is exact
- *   Restoring    Positions, Restoring files, Restoring Git: no work is lost
- *   Runs         Records, Logs, Retention, Evidence, Side effects, Worktrees, Locks, Recovery, Orders, Turns,
- *                Rounds, Lifecycle
- *   Interface    Results, Pages, Transfers, Decisions, Tools, MCP, JSON-RPC, Terminal output, Terminal commands, Main
+ * CONTENTS. Each module opens with its guarantee, and uses only earlier ones.
+ *   lib/basics          runtime, advice, values, secrets, budget, errors, files, lines, shapes, waits
+ *   workspace-lock.mts
+ *   lib/process-tree    programs, windows-scripts, spawning, teardown, leaders, owners, containment
+ *   lib/git             checkout-files, calls, status, baseline, changes, commits, patch, position, restore-files,
+ *                       restore-git
+ *   lib/workers         configuration, invocation, events
+ *   lib/runs            migration, record, logs, order, evidence, retention, copies, locks, side-effects, recovery,
+ *                       job, checks, turns, rounds, lifecycle, transfer, decisions
+ *   lib/tools           results, pages, table, mcp
+ *   lib/terminal        output, commands
+ *   server.mts
+ *
+ * To follow one run, start at `execute` in lib/runs/lifecycle.mts.
  *
  * WORDS. A request, once checked, is an order. It becomes a run, which has a record on disk and, while it is live, a
  * job in its server. Each start of a worker is a turn. A survey is what `git status` says; a baseline adds the bytes
@@ -32,84 +37,260 @@
  *   - the state folder, ~/.cli-agent-bridge: runs/, worktrees/, owners/, locks/, sessions/ and trash/;
  *   - in the Git directory, lock tickets; and for an isolated run, Git's entry for the worktree and at most an empty
  *     commit and an empty blob;
- *   - only in the two Restoring sections: the checkout's files (by way of a staging folder in it), index, objects,
+ *   - only in the two restore modules: the checkout's files (by way of a staging folder in it), index, objects,
  *     HEAD, branches, stash and reflogs, and Git's notes of an unfinished merge, pick or rebase.
  * IT OPENS no network connection. A worker does, and a filter such as Git LFS may, as it may write to its own store.
  */
-
+// ==== lib/basics/runtime.mts ====
+// Node's own modules and where this package is. Nothing else is ever loaded.
 
 import { createRequire } from "node:module";
 
-
-
 // Hosts give a server little time to start: `require` skips the cost of `import`, and the rest loads on first use.
 const require = createRequire(import.meta.url);
-const fs                           = require("node:fs");
-const paths                             = require("node:path");
-const crypto = ()                               => require("node:crypto");
-const zlib = ()                             => require("node:zlib");
-const os = ()                           => require("node:os");
-const locking = ()                                                 => import("./workspace-lock.mjs");
+const fs = require("node:fs");
+const paths = require("node:path");
+const crypto = () => require("node:crypto");
+const zlib = () => require("node:zlib");
+const os = () => require("node:os");
 const { basename, dirname, isAbsolute, join } = paths;
 
 const NAME = "cli-agent-bridge";
 const VERSION = "0.1.0";
-const ENTRY         = require("node:url").fileURLToPath(import.meta.url);
-const PACKAGE = ENTRY.endsWith(".mjs") ? dirname(dirname(ENTRY)) : dirname(ENTRY);
+const THIS_FILE = require("node:url").fileURLToPath(import.meta.url);
+const PACKAGE = join(THIS_FILE, THIS_FILE.endsWith(".mjs") ? "../.." : "../../..");
+const ENTRY = THIS_FILE.endsWith(".mjs") ? THIS_FILE : join(PACKAGE, "server.mts");
 const WINDOWS = process.platform === "win32";
 const MIB = 1024 * 1024;
 const DAY_MS = 86_400_000;
 
+// ==== lib/basics/advice.mts ====
+// A message names a tool or an argument through this module, so that a terminal shows its own command or flag.
 
+/** The terminal's command for each tool. */
+const COMMAND_FOR = {
+  list_backends: "backends",
+  workspace_status: "runs",
+  delegate_task: "run",
+  wait_runs: "watch",
+  read_run: "diff",
+  steer_run: "steer",
+  cancel_run: "cancel",
+  apply_run: "apply",
+  undo_run: "undo",
+  discard_run: "discard",
+};
+// type ToolName = keyof typeof COMMAND_FOR;
+let readerIsPerson = false;
 
+function adviseInCommands() {
+  readerIsPerson = true;
+}
 
-const isData = (value         )                => typeof value === "object" && value !== null && !Array.isArray(value);
-const unique =     (items             )      => [...new Set(items)];
-const digest = (text        )         => crypto().createHash("sha256").update(text).digest("hex").slice(0, 32);
-const plural = (count        , noun        )         => `${count} ${noun}${count === 1 ? "" : "s"}`;
-const aFew = (names          )         =>
-  names.slice(0, 5).join(", ") + (names.length > 5 ? ` and ${names.length - 5} more` : "");
+const flagOf = (name) =>
+  name === "workspacePath" ? "workspace" : name.replace(/[A-Z]/g, (letter) => `-${letter.toLowerCase()}`);
+const commandFor = (tool) => `${NAME} ${COMMAND_FOR[tool]}`;
+const nameTool = (tool) => (readerIsPerson ? `"${commandFor(tool)}"` : tool);
+const nameArgument = (name) => (readerIsPerson ? `--${flagOf(name)}` : name);
+/** A boolean argument, switched on. */
+const nameSwitch = (name) => (readerIsPerson ? nameArgument(name) : `${name}: true`);
+
+// ==== lib/basics/values.mts ====
+// Small helpers for plain data and for sentences. None of them has an effect.
+
+// /** The variables of a process. */
+// type Env = Record<string, string>;
+// type Dictionary = Record<string, string>;
+// type Data = Record<string, unknown>;
+
+const isData = (value) => typeof value === "object" && value !== null && !Array.isArray(value);
+const unique = (items) => [...new Set(items)];
+const digest = (text) => crypto().createHash("sha256").update(text).digest("hex").slice(0, 32);
+const plural = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
+const aFew = (names) => names.slice(0, 5).join(", ") + (names.length > 5 ? ` and ${names.length - 5} more` : "");
 /** A sentence for each text whose list is not empty. */
-const describeLists = (lists                          )           =>
+const describeLists = (lists) =>
   Object.entries(lists).flatMap(([text, names]) => (names.length > 0 ? `${text}: ${aFew(names)}.` : []));
 
-// ==== Errors and waits ====
-// Every error that reaches a caller has a stable code. Where a wait is aborted, the first cause wins.
+// ==== lib/basics/secrets.mts ====
+// Values of secret-looking variables, and credentials in URLs, are masked however a stream is split into chunks.
+
+const MASK = "[masked]";
+const SECRET_WORDS = /(KEY|TOKEN|SECRET|PASSW(OR)?D|PASSPHRASE|CREDENTIAL|AUTHORIZATION|SSHPASS|_PWD)S?(_|\d|$)/i;
+const SHORT_SECRET_WORDS = /(^|_)(AUTH|PASS|PAT|COOKIE)(_|$)/i;
+/** These leave out the punctuation that ends an address in prose, code or a table. */
+const URL_USER = /[^\0- /@:"?#,|[\]]{0,256}/.source;
+const URL_TOKEN = /[^\0- /@:"?#,|[\]'`<>(){}]{1,2048}/.source;
+/** Neither a port nor a `${placeholder}` is a password. */
+const URL_PASSWORD = /(?!\d{1,5}[?#'`\]]|\$\{[^}@]{1,256}\}@)[^\0- /"]{1,2048}/.source;
+const URL_CREDENTIALS = RegExp(`://(?:${URL_USER}:${URL_PASSWORD}|(?<=https?://)${URL_TOKEN})@`, "g");
+const LONGEST_SECRET = 8192;
+let knownSecrets;
+
+/** Each line of 8 characters or more (shorter ones are words like "true"): as text, as JSON, and as bytes. */
+function secretsIn(env) {
+  return Object.entries(env)
+    .filter(([name]) => SECRET_WORDS.test(name) || SHORT_SECRET_WORDS.test(name))
+    .flatMap(([, value = ""]) => (isAbsolute(value) && fs.existsSync(value) ? [] : value.split("\n")))
+    .map((line) => line.trim())
+    .filter((line) => line.length >= 8)
+    .flatMap((line) => [line, JSON.stringify(line).slice(1, -1), Buffer.from(line).toString("latin1")]);
+}
+
+/** Longest first, so that a secret that contains another is masked whole. */
+function learnSecrets(env = {}) {
+  const all = [...(knownSecrets ?? secretsIn(process.env)), ...secretsIn(env)];
+  knownSecrets = unique(all).sort((a, b) => b.length - a.length);
+  return knownSecrets;
+}
+
+const secrets = () => knownSecrets ?? learnSecrets();
+const mask = (text) =>
+  secrets()
+    .reduce((rest, secret) => rest.replaceAll(secret, MASK), text)
+    .replace(URL_CREDENTIALS, `://${MASK}@`);
+
+function maskBytes(bytes) {
+  const suspect = bytes.includes("://") || secrets().some((secret) => bytes.includes(secret, 0, "latin1"));
+  return suspect ? Buffer.from(mask(bytes.toString("latin1")), "latin1") : bytes;
+}
+
+// type Sink = { write(chunk: Buffer): void; flush(): void };
+
+/** Passes on whole lines. Of an endless one it holds back enough for the start of any secret. */
+function maskStream(pass) {
+  let held = Buffer.alloc(0);
+  const write = (chunk) => {
+    const bytes = held.length > 0 ? Buffer.concat([held, chunk]) : chunk;
+    const whole = bytes.lastIndexOf("\n") + 1;
+    if (whole > 0) pass(maskBytes(bytes.subarray(0, whole)));
+    held = bytes.subarray(whole);
+    if (held.length <= 4 * LONGEST_SECRET) return;
+    const masked = maskBytes(held);
+    pass(masked.subarray(0, -LONGEST_SECRET));
+    held = masked.subarray(-LONGEST_SECRET);
+  };
+  const flush = () => {
+    if (held.length > 0) pass(maskBytes(held));
+    held = Buffer.alloc(0);
+  };
+  return { write, flush };
+}
+
+// ==== lib/basics/budget.mts ====
+// Any result can be made to fit: texts and lists are cut, numbers never are, and `truncated` names each cut field.
+
+// /** What a tool returns. */
+// type Result = Data & { ok: boolean };
+
+const RESULT_BYTES = 10_000;
+const LINE_BYTES = 210;
+/** How many times the room of an ordinary field each of these gets. */
+const WEIGHTS = { answer: 8, patch: 8, conflicts: 8, error: 4, files: 3, outputTail: 3, warnings: 3 };
+/** What a caller passes back or acts on: cut last, and never masked, should a secret be an ordinary word. */
+const HANDLES = /^(runId|sessionId|status|state|code|backends?|name|mode|runs|next|truncated|\w+Path|worktreeRoot)$/;
+/** Beyond what JSON escapes: the other characters that drive a terminal, or break or reorder a line. */
+const UNSAFE = /[\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]/g;
+
+const escapeCharacter = (character) => `\\u${character.charCodeAt(0).toString(16).padStart(4, "0")}`;
+const toJson = (value, gap = 0) => JSON.stringify(value, null, gap).replace(UNSAFE, escapeCharacter);
+const sizeOf = (value) => Buffer.byteLength(toJson(value));
+const oneLine = (text, bytes = LINE_BYTES) =>
+  cutText(mask(text.slice(0, LONGEST_SECRET)).replace(/\s+/g, " ").trim(), bytes);
+
+/** About the longest start, or end, of `text` that takes at most `bytes` as JSON. No character is split. */
+function cutText(text, bytes, keepEnd = false) {
+  if (text.length * 6 + 2 <= bytes) return text;
+  for (let length = Math.min(text.length, bytes); ; ) {
+    const part = keepEnd ? text.slice(text.length - length) : text.slice(0, length);
+    const size = sizeOf(part);
+    if (size <= bytes) return part === text ? text : part.replace(/^[\udc00-\udfff]|[\ud800-\udbff]$/g, "");
+    length = Math.floor((length * bytes) / size);
+  }
+}
+
+/** Gives each text and list in `whole` its weight times `share` bytes. */
+function cutTo(whole, share, tails) {
+  const cut = new Set(whole.truncated);
+  const shrink = (value, field, key) => {
+    if (isData(value)) {
+      const inside = (name) => (field ? `${field}.${name}` : name);
+      return Object.fromEntries(Object.entries(value).map(([name, item]) => [name, shrink(item, inside(name), name)]));
+    }
+    if (typeof value !== "string" && !Array.isArray(value)) return value;
+    const room = share * (HANDLES.test(key) ? 1000 : Number(WEIGHTS[key]) || 1);
+    const kept = Array.isArray(value)
+      ? takeWithin(value, room, (item) => shrink(item, field, key))
+      : cutText(value, Math.max(room, LINE_BYTES), key.endsWith("Tail") || tails.includes(key));
+    if (kept.length < value.length) cut.add(field);
+    return kept;
+  };
+  return { ...shrink(whole, "", ""), truncated: [...cut] };
+}
+
+function takeWithin(list, bytes, shrink) {
+  const kept = [];
+  for (let used = 0; kept.length < list.length; ) {
+    const item = shrink(list[kept.length]);
+    used += sizeOf(item) + 1;
+    if (used > bytes) break;
+    kept.push(item);
+  }
+  return kept;
+}
+
+/** Masks a result, then finds the largest share at which it fits. The fields named in `tails` keep their ends. */
+function fit(value, bytes = RESULT_BYTES, tails = []) {
+  const maskText = (key, item) => (typeof item === "string" && !HANDLES.test(key) ? mask(item) : item);
+  // Cut generously first, so that megabytes need not be masked, and so that no secret is cut in two and missed.
+  const whole = JSON.parse(JSON.stringify(cutTo(value, bytes + LONGEST_SECRET, tails), maskText));
+  if (sizeOf(whole) <= bytes) return whole;
+  let [low, high] = [0, bytes];
+  while (high - low > 4) {
+    const share = (low + high) >> 1;
+    if (sizeOf(cutTo(whole, share, tails)) > bytes) high = share;
+    else low = share;
+  }
+  return cutTo(whole, low, tails);
+}
+
+// ==== lib/basics/errors.mts ====
+// Every error that reaches a caller has a stable code.
 
 class Failure extends Error {
-  code        ;
-  details      ;
-  constructor(code        , message        , details       = {}) {
+  code;
+  details;
+  constructor(code, message, details = {}) {
     super(message);
     this.code = code;
     this.details = details;
   }
 }
 
-function refuse(code        , message        , details       )        {
+function refuse(code, message, details) {
   throw new Failure(code, message, details);
 }
 
-function invalid(message        )        {
+function invalid(message) {
   refuse("invalid_argument", message);
 }
 
-const codeOf = (error         )                     => (error                                     )?.code;
-const messageOf = (error         )         => (error instanceof Error ? error.message : String(error));
+const codeOf = (error) => error?.code;
+const messageOf = (error) => (error instanceof Error ? error.message : String(error));
 
-function asFailure(error         )          {
+function asFailure(error) {
   if (error instanceof Failure) return error;
   if (!/ENOSPC|EDQUOT/.test(codeOf(error) ?? "")) return new Failure("system_error", messageOf(error));
   return new Failure("disk_full", `${messageOf(error)}. Free some space and try again.`);
 }
 
 /** Kinds only: a message could hold a task, a path or a secret. */
-function diagnose(where        , error         )       {
-  attempt(() => fs.writeSync(2, `${NAME}: ${where} failed (${codeOf(error) ?? (error         )?.name})\n`));
+function diagnose(where, error) {
+  attempt(() => fs.writeSync(2, `${NAME}: ${where} failed (${codeOf(error) ?? (error)?.name})\n`));
 }
 
 /** For steps whose failure changes nothing that the caller relies on. */
-function attempt   (action         )                {
+function attempt(action) {
   try {
     return action();
   } catch {
@@ -117,83 +298,12 @@ function attempt   (action         )                {
   }
 }
 
-const succeeds = (action               )          => attempt(() => [action()]) !== undefined;
+const succeeds = (action) => attempt(() => [action()]) !== undefined;
 
-const NEVER = new AbortController().signal;
-const sleep = (ms        )                => new Promise((resolve) => setTimeout(resolve, ms));
-
-function newController()                  {
-  const controller = new AbortController();
-  require("node:events").setMaxListeners(0, controller.signal); // Side-by-side steps share one signal.
-  return controller;
-}
-
-/** Stops waiting for `work` when the signal aborts. The work itself goes on. */
-function abortable   (work            , signal             )             {
-  if (signal === NEVER) return work;
-  return new Promise((resolve, reject) => {
-    const abort = ()       => reject(signal.reason);
-    if (signal.aborted) abort();
-    signal.addEventListener("abort", abort);
-    work.then(resolve, reject).finally(() => signal.removeEventListener("abort", abort));
-  });
-}
-
-
-
-/** Gives `work` a signal that follows `parent`, and also aborts with `late` after `ms`. */
-async function withDeadline   (parent             , ms        , late         , work              )             {
-  parent.throwIfAborted();
-  const clock = newController();
-  const follow = ()       => clock.abort(parent.reason);
-  const timer = setTimeout(() => clock.abort(late), ms);
-  if (parent !== NEVER) parent.addEventListener("abort", follow);
-  try {
-    return await work(clock.signal);
-  } finally {
-    clearTimeout(timer);
-    parent.removeEventListener("abort", follow);
-  }
-}
-
-/** For clean-up: `work` outlives `stop`, but by no more than `ms`. */
-async function withGrace   (stop             , ms        , late         , work              )             {
-  const clock = newController();
-  const running = work(clock.signal);
-  await abortable(running, stop).catch(() => atMost(ms, running));
-  clock.abort(late);
-  return running;
-}
-
-/** Waits for `event`, but no longer than `ms`. */
-function atMost(ms        , event                  )                   {
-  return new Promise((resolve, reject) => {
-    const timer = setTimeout(resolve, ms);
-    event.then(resolve, reject).finally(() => clearTimeout(timer));
-  });
-}
-
-/** Like `Promise.all`, but a failure is thrown only once all have settled. */
-async function together                     (...work                                          )             {
-  await Promise.allSettled(work);
-  return Promise.all(work)              ;
-}
-
-/** Synchronous file calls are several times faster than asynchronous ones. This keeps a long series from blocking. */
-async function forEachGently   (items             , visit                   )                {
-  let since = Date.now();
-  for (const item of items) {
-    visit(item);
-    if (Date.now() - since < 20) continue;
-    await new Promise(setImmediate);
-    since = Date.now();
-  }
-}
-
-// ==== Files ====
+// ==== lib/basics/files.mts ====
 // State is private. Its files are replaced whole, and are read without following a link or waiting on a FIFO.
 
-function withFile   (path          , flags                 , use                           )    {
+function withFile(path, flags, use) {
   const descriptor = fs.openSync(path, flags, 0o600);
   try {
     return use(descriptor);
@@ -202,11 +312,11 @@ function withFile   (path          , flags                 , use                
   }
 }
 
-/** `size` is that of the whole. */
-
+// /** `size` is that of the whole. */
+// type Excerpt = { bytes: Buffer; size: number };
 
 /** A negative `start` counts from the end. */
-function readRange(path          , start        , length = Infinity)          {
+function readRange(path, start, length = Infinity) {
   const { O_RDONLY, O_NOFOLLOW = 0, O_NONBLOCK = 0 } = fs.constants;
   return withFile(path, O_RDONLY | O_NOFOLLOW | O_NONBLOCK, (descriptor) => {
     const stats = fs.fstatSync(descriptor);
@@ -217,23 +327,22 @@ function readRange(path          , start        , length = Infinity)          {
   });
 }
 
-function readWhole(path          , limit = MIB)         {
+function readWhole(path, limit = MIB) {
   const { bytes, size } = readRange(path, 0, limit);
   if (size > limit) throw new Error(`it is larger than ${limit / MIB} MiB`);
   return bytes;
 }
 
-const readJson = (path        , limit = MIB)          => JSON.parse(readWhole(path, limit).toString());
-const listFolder = (path        )           => attempt(() => fs.readdirSync(path)) ?? [];
-const exists = (path        )          => fs.lstatSync(path, { throwIfNoEntry: false }) !== undefined;
-const realPath = (path        )                     => attempt(() => fs.realpathSync.native(path));
-const isOlder = (path        , ms        )          =>
-  (attempt(() => fs.lstatSync(path).mtimeMs) ?? NaN) < Date.now() - ms;
-const makeFolder = (path          )       => void fs.mkdirSync(path, { recursive: true });
-const removeAll = (path          )       => fs.rmSync(path, { recursive: true, force: true, maxRetries: 3 });
+const readJson = (path, limit = MIB) => JSON.parse(readWhole(path, limit).toString());
+const listFolder = (path) => attempt(() => fs.readdirSync(path)) ?? [];
+const exists = (path) => fs.lstatSync(path, { throwIfNoEntry: false }) !== undefined;
+const realPath = (path) => attempt(() => fs.realpathSync.native(path));
+const isOlder = (path, ms) => (attempt(() => fs.lstatSync(path).mtimeMs) ?? NaN) < Date.now() - ms;
+const makeFolder = (path) => void fs.mkdirSync(path, { recursive: true });
+const removeAll = (path) => fs.rmSync(path, { recursive: true, force: true, maxRetries: 3 });
 
 /** On Windows a virus scanner or another reader can hold a file for a moment. */
-function rename(from          , to          , tries = WINDOWS ? 40 : 1)       {
+function rename(from, to, tries = WINDOWS ? 40 : 1) {
   try {
     fs.renameSync(from, to);
   } catch (error) {
@@ -243,7 +352,7 @@ function rename(from          , to          , tries = WINDOWS ? 40 : 1)       {
   }
 }
 
-function writeWhole(path        , data                 )       {
+function writeWhole(path, data) {
   const draft = `${path}.${Math.random().toString(36).slice(2)}.new`;
   try {
     fs.writeFileSync(draft, data, { flag: "wx", mode: 0o600 });
@@ -255,71 +364,121 @@ function writeWhole(path        , data                 )       {
 }
 
 /** A relative path would be found in whichever folder the host started the server, perhaps a stranger's repository. */
-function pathFromEnvironment(name        )                     {
+function pathFromEnvironment(name) {
   const path = process.env[name] || undefined;
   if (path && !isAbsolute(path)) refuse("config", `${name} must be an absolute path, not "${path}".`);
   return path;
 }
 
-const statePath = (...names          )         =>
+const statePath = (...names) =>
   join(pathFromEnvironment("CLI_AGENT_BRIDGE_HOME") ?? join(os().homedir(), `.${NAME}`), ...names);
 
 /** Makes a part of the state folder. It ignores itself, in case the home folder is a Git checkout. */
-function stateFolder(name        )         {
+function stateFolder(name) {
   const folder = statePath(name);
   if (fs.mkdirSync(folder, { recursive: true, mode: 0o700 })) writeWhole(join(folder, ".gitignore"), "*\n");
   return folder;
 }
 
-// ==== Shapes ====
+// ==== lib/basics/lines.mts ====
+// However long a line is, and however it is split into chunks, reading it takes bounded memory.
+
+/** A line over `limit` is reported once, as null. Neither it, nor one whose first byte is not `wanted`, is kept. */
+function splitLines(limit, onLine, wanted = (_first) => true) {
+  let parts;
+  let length = 0;
+  const add = (chunk, start, end) => {
+    if (length === 0 && end > start && wanted(chunk[start])) parts = [];
+    length += end - start;
+    parts?.push(chunk.subarray(start, end));
+    if (!parts || length <= limit) return;
+    parts = undefined;
+    onLine(null);
+  };
+  const flush = () => {
+    const line = parts && (parts.length === 1 ? parts[0] : Buffer.concat(parts)).toString();
+    parts = undefined;
+    length = 0;
+    if (line) onLine(line);
+  };
+  const write = (chunk) => {
+    let start = 0;
+    for (let end = chunk.indexOf(10); end >= 0; start = end + 1, end = chunk.indexOf(10, start)) {
+      add(chunk, start, end);
+      flush();
+    }
+    add(chunk, start, chunk.length);
+  };
+  return { write, flush };
+}
+
+/** Each call resolves to the stream's next line, or to "" once it has closed. */
+function lineReader(stream) {
+  const lines = [];
+  const waiting = [];
+  const wake = () => {
+    for (const resolve of waiting.splice(0)) resolve();
+  };
+  stream.on("data", splitLines(MIB, (line) => lines.push(line?.trim() ?? "")).write);
+  stream.on("data", wake).on("close", wake);
+  return async () => {
+    while (lines.length === 0 && !stream.closed) await new Promise((resolve) => waiting.push(resolve));
+    return lines.shift() ?? "";
+  };
+}
+
+// ==== lib/basics/shapes.mts ====
 // One checker, over a subset of JSON Schema, for arguments, configuration and stored files. It never coerces.
 // A shape also gives its TypeScript type, so that each structure is written down once.
 
+// type Shape<T = unknown> = {
+//   type: "string" | "integer" | "number" | "boolean" | "array" | "object";
+//   description?: string;
+//   nullable?: boolean;
+//   enum?: readonly string[];
+//   pattern?: string;
+//   minLength?: number;
+//   minimum?: number;
+//   maximum?: number;
+//   items?: Shape;
+//   minItems?: number;
+//   maxItems?: number;
+//   properties?: Fields;
+//   required?: string[];
+//   additionalProperties?: Shape | boolean;
+//   /** Never set: it only carries the type. */
+//   value?: T;
+// };
+// type Fields = Record<string, Shape>;
+// type TypeOf<S> = S extends Shape<infer T> ? T : never;
+// type ObjectOf<Needed, Optional> = { [K in keyof Needed]: TypeOf<Needed[K]> } & {
+//   [K in keyof Optional]?: TypeOf<Optional[K]>;
+// };
 
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-const TEXT                = { type: "string" };
-const WORDS                = { type: "string", minLength: 1 };
-const NUMBER                = { type: "number" };
-const BOOLEAN                 = { type: "boolean" };
-const oneOf =                         (...choices     )           => ({ type: "string", enum: choices });
-const orNull =     (shape          )                  => ({ ...shape, nullable: true });
-const listOf =     (items          )             => ({ type: "array", items });
-const mapOf =     (values          )                           => ({ type: "object", additionalProperties: values });
-const atLeast = (minimum        )                => ({ type: "integer", minimum });
+const TEXT = { type: "string" };
+const WORDS = { type: "string", minLength: 1 };
+const NUMBER = { type: "number" };
+const BOOLEAN = { type: "boolean" };
+const oneOf = (...choices) => ({ type: "string", enum: choices });
+const orNull = (shape) => ({ ...shape, nullable: true });
+const listOf = (items) => ({ type: "array", items });
+const mapOf = (values) => ({
+  type: "object",
+  additionalProperties: values,
+});
+const atLeast = (minimum) => ({ type: "integer", minimum });
 const TEXTS = listOf(TEXT);
 
 /** For stored files, to which a later release may add keys. */
-function having                                             (needed   , optional    )                        {
+function having(needed, optional) {
   return { type: "object", properties: { ...needed, ...optional }, required: Object.keys(needed) };
 }
 
 /** For what people and models write, where an unknown key is a mistake. */
-const only                = (needed, optional) => ({ ...having(needed, optional), additionalProperties: false });
+const only = (needed, optional) => ({ ...having(needed, optional), additionalProperties: false });
 
 /** Says what is wrong with a value, naming the key but never quoting the value, which may be a secret. */
-function findFault(value         , shape       , name = "")                     {
+function findFault(value, shape, name = "") {
   if (value === null && shape.nullable) return undefined;
   const kind = value === null ? "null" : Array.isArray(value) ? "array" : typeof value;
   const fits = shape.type === "integer" ? Number.isSafeInteger(value) : kind === shape.type;
@@ -337,7 +496,7 @@ function findFault(value         , shape       , name = "")                     
   return items && value.map((item, index) => findFault(item, items, `${name}[${index}]`)).find(Boolean);
 }
 
-function findKeyFault(data      , shape       , prefix        )                     {
+function findKeyFault(data, shape, prefix) {
   const { properties = {}, required = [], additionalProperties = true } = shape;
   for (const [key, value] of Object.entries(data)) {
     const inner = Object.hasOwn(properties, key) ? properties[key] : additionalProperties;
@@ -349,495 +508,291 @@ function findKeyFault(data      , shape       , prefix        )                 
   return missing && `${prefix}${missing} is required`;
 }
 
-function readStored   (path        , shape          , limit = MIB)    {
-  let fault                    ;
+function readStored(path, shape, limit = MIB, migrate = (value) => value) {
+  let fault;
   try {
-    const value = readJson(path, limit);
+    const value = migrate(readJson(path, limit));
     fault = findFault(value, shape);
-    if (!fault) return value     ;
+    if (!fault) return value;
   } catch (error) {
     fault = error instanceof SyntaxError ? "it is not valid JSON" : messageOf(error);
   }
   refuse("unreadable_run", `${path} is damaged, or was written by a newer release: ${fault}.`);
 }
 
-// ==== Secrets ====
-// Values of secret-looking variables, and credentials in URLs, are masked however a stream is split into chunks.
+// ==== lib/basics/waits.mts ====
+// Any wait can be given a deadline or be aborted, and the first cause wins.
 
-const MASK = "[masked]";
-const SECRET_WORDS = /(KEY|TOKEN|SECRET|PASSW(OR)?D|PASSPHRASE|CREDENTIAL|AUTHORIZATION|SSHPASS|_PWD)S?(_|\d|$)/i;
-const SHORT_SECRET_WORDS = /(^|_)(AUTH|PASS|PAT|COOKIE)(_|$)/i;
-/** These leave out the punctuation that ends an address in prose, code or a table. */
-const URL_USER = /[^\0- /@:"?#,|[\]]{0,256}/.source;
-const URL_TOKEN = /[^\0- /@:"?#,|[\]'`<>(){}]{1,2048}/.source;
-/** Neither a port nor a `${placeholder}` is a password. */
-const URL_PASSWORD = /(?!\d{1,5}[?#'`\]]|\$\{[^}@]{1,256}\}@)[^\0- /"]{1,2048}/.source;
-const URL_CREDENTIALS = RegExp(`://(?:${URL_USER}:${URL_PASSWORD}|(?<=https?://)${URL_TOKEN})@`, "g");
-const LONGEST_SECRET = 8192;
-let knownSecrets                      ;
+const NEVER = new AbortController().signal;
+const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
-/** Each line of 8 characters or more (shorter ones are words like "true"): as text, as JSON, and as bytes. */
-function secretsIn(env                   )           {
-  return Object.entries(env)
-    .filter(([name]) => SECRET_WORDS.test(name) || SHORT_SECRET_WORDS.test(name))
-    .flatMap(([, value = ""]) => (isAbsolute(value) && fs.existsSync(value) ? [] : value.split("\n")))
-    .map((line) => line.trim())
-    .filter((line) => line.length >= 8)
-    .flatMap((line) => [line, JSON.stringify(line).slice(1, -1), Buffer.from(line).toString("latin1")]);
+function newController() {
+  const controller = new AbortController();
+  require("node:events").setMaxListeners(0, controller.signal); // Side-by-side steps share one signal.
+  return controller;
 }
 
-/** Longest first, so that a secret that contains another is masked whole. */
-function learnSecrets(env      = {})           {
-  const all = [...(knownSecrets ?? secretsIn(process.env)), ...secretsIn(env)];
-  knownSecrets = unique(all).sort((a, b) => b.length - a.length);
-  return knownSecrets;
-}
-
-const secrets = ()           => knownSecrets ?? learnSecrets();
-const mask = (text        )         =>
-  secrets()
-    .reduce((rest, secret) => rest.replaceAll(secret, MASK), text)
-    .replace(URL_CREDENTIALS, `://${MASK}@`);
-
-function maskBytes(bytes        )         {
-  const suspect = bytes.includes("://") || secrets().some((secret) => bytes.includes(secret, 0, "latin1"));
-  return suspect ? Buffer.from(mask(bytes.toString("latin1")), "latin1") : bytes;
-}
-
-
-
-/** Passes on whole lines. Of an endless one it holds back enough for the start of any secret. */
-function maskStream(pass                          )       {
-  let held         = Buffer.alloc(0);
-  const write = (chunk        )       => {
-    const bytes = held.length > 0 ? Buffer.concat([held, chunk]) : chunk;
-    const whole = bytes.lastIndexOf("\n") + 1;
-    if (whole > 0) pass(maskBytes(bytes.subarray(0, whole)));
-    held = bytes.subarray(whole);
-    if (held.length <= 4 * LONGEST_SECRET) return;
-    const masked = maskBytes(held);
-    pass(masked.subarray(0, -LONGEST_SECRET));
-    held = masked.subarray(-LONGEST_SECRET);
-  };
-  const flush = ()       => {
-    if (held.length > 0) pass(maskBytes(held));
-    held = Buffer.alloc(0);
-  };
-  return { write, flush };
-}
-
-// ==== Size budget ====
-// Any result can be made to fit: texts and lists are cut, numbers never are, and `truncated` names each cut field.
-
-const RESULT_BYTES = 10_000;
-const LINE_BYTES = 210;
-/** How many times the room of an ordinary field each of these gets. */
-const WEIGHTS       = { answer: 8, patch: 8, conflicts: 8, error: 4, files: 3, outputTail: 3, warnings: 3 };
-/** What a caller passes back or acts on: cut last, and never masked, should a secret be an ordinary word. */
-const HANDLES = /^(runId|sessionId|status|state|code|backends?|name|mode|runs|next|truncated|\w+Path|worktreeRoot)$/;
-/** Beyond what JSON escapes: the other characters that drive a terminal, or break or reorder a line. */
-const UNSAFE = /[\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]/g;
-
-const escapeCharacter = (character        )         => `\\u${character.charCodeAt(0).toString(16).padStart(4, "0")}`;
-const toJson = (value         , gap = 0)         => JSON.stringify(value, null, gap).replace(UNSAFE, escapeCharacter);
-const sizeOf = (value         )         => Buffer.byteLength(toJson(value));
-const oneLine = (text        , bytes = LINE_BYTES)         =>
-  cutText(mask(text.slice(0, LONGEST_SECRET)).replace(/\s+/g, " ").trim(), bytes);
-
-/** About the longest start, or end, of `text` that takes at most `bytes` as JSON. No character is split. */
-function cutText(text        , bytes        , keepEnd = false)         {
-  if (text.length * 6 + 2 <= bytes) return text;
-  for (let length = Math.min(text.length, bytes); ; ) {
-    const part = keepEnd ? text.slice(text.length - length) : text.slice(0, length);
-    const size = sizeOf(part);
-    if (size <= bytes) return part === text ? text : part.replace(/^[\udc00-\udfff]|[\ud800-\udbff]$/g, "");
-    length = Math.floor((length * bytes) / size);
-  }
-}
-
-/** Gives each text and list in `whole` its weight times `share` bytes. */
-function cutTo                (whole   , share        , tails          )    {
-  const cut = new Set(whole.truncated                        );
-  const shrink = (value         , field        , key        )          => {
-    if (isData(value)) {
-      const inside = (name        )         => (field ? `${field}.${name}` : name);
-      return Object.fromEntries(Object.entries(value).map(([name, item]) => [name, shrink(item, inside(name), name)]));
-    }
-    if (typeof value !== "string" && !Array.isArray(value)) return value;
-    const room = share * (HANDLES.test(key) ? 1000 : Number(WEIGHTS[key]) || 1);
-    const kept = Array.isArray(value)
-      ? takeWithin(value, room, (item) => shrink(item, field, key))
-      : cutText(value, Math.max(room, LINE_BYTES), key.endsWith("Tail") || tails.includes(key));
-    if (kept.length < value.length) cut.add(field);
-    return kept;
-  };
-  return { ...(shrink(whole, "", "")     ), truncated: [...cut] };
-}
-
-function takeWithin(list           , bytes        , shrink                            )            {
-  const kept            = [];
-  for (let used = 0; kept.length < list.length; ) {
-    const item = shrink(list[kept.length]);
-    used += sizeOf(item) + 1;
-    if (used > bytes) break;
-    kept.push(item);
-  }
-  return kept;
-}
-
-/** Masks a result, then finds the largest share at which it fits. The fields named in `tails` keep their ends. */
-function fit                (value   , bytes = RESULT_BYTES, tails           = [])    {
-  const maskText = (key        , item         )          =>
-    typeof item === "string" && !HANDLES.test(key) ? mask(item) : item;
-  // Cut generously first, so that megabytes need not be masked, and so that no secret is cut in two and missed.
-  const whole    = JSON.parse(JSON.stringify(cutTo(value, bytes + LONGEST_SECRET, tails), maskText));
-  if (sizeOf(whole) <= bytes) return whole;
-  let [low, high] = [0, bytes];
-  while (high - low > 4) {
-    const share = (low + high) >> 1;
-    if (sizeOf(cutTo(whole, share, tails)) > bytes) high = share;
-    else low = share;
-  }
-  return cutTo(whole, low, tails);
-}
-
-// ==== Lines ====
-// However long a line is, and however it is split into chunks, reading it takes bounded memory.
-
-/** A line over `limit` is reported once, as null. Neither it, nor one whose first byte is not `wanted`, is kept. */
-function splitLines(limit        , onLine                               , wanted = (_first        ) => true)       {
-  let parts                      ;
-  let length = 0;
-  const add = (chunk        , start        , end        )       => {
-    if (length === 0 && end > start && wanted(chunk[start])) parts = [];
-    length += end - start;
-    parts?.push(chunk.subarray(start, end));
-    if (!parts || length <= limit) return;
-    parts = undefined;
-    onLine(null);
-  };
-  const flush = ()       => {
-    const line = parts && (parts.length === 1 ? parts[0] : Buffer.concat(parts)).toString();
-    parts = undefined;
-    length = 0;
-    if (line) onLine(line);
-  };
-  const write = (chunk        )       => {
-    let start = 0;
-    for (let end = chunk.indexOf(10); end >= 0; start = end + 1, end = chunk.indexOf(10, start)) {
-      add(chunk, start, end);
-      flush();
-    }
-    add(chunk, start, chunk.length);
-  };
-  return { write, flush };
-}
-
-/** Each call resolves to the stream's next line, or to "" once it has closed. */
-function lineReader(stream          )                        {
-  const lines           = [];
-  const waiting                 = [];
-  const wake = ()       => {
-    for (const resolve of waiting.splice(0)) resolve();
-  };
-  stream.on("data", splitLines(MIB, (line) => lines.push(line?.trim() ?? "")).write);
-  stream.on("data", wake).on("close", wake);
-  return async () => {
-    while (lines.length === 0 && !stream.closed) await new Promise      ((resolve) => waiting.push(resolve));
-    return lines.shift() ?? "";
-  };
-}
-
-// ==== Configuration ====
-// Commands come only from the bundled file and the user's own. A wrong setting fails with file, key and cause.
-
-const READ_ONLY = "read-only";
-const PLACEHOLDER = /<(task|session|model|effort|cwd|files|options)>/g;
-const COUNTERS = ["inputTokens", "outputTokens", "costUsd"]         ;
-const EFFECTS = ["session", "answer", "answerPart", "activity", "error", "denial", ...COUNTERS]         ;
-
-const TEMPLATES = Object.fromEntries(EFFECTS.map((effect) => [effect, TEXT]))                                 ;
-const WHEN              = { type: "object" };
-const RULE = only(
-  {},
-  { when: WHEN, match: mapOf(TEXT), each: WORDS, problem: oneOf("auth", "rate_limited"), ...TEMPLATES },
-);
-const MODE = only({ description: WORDS }, { args: TEXTS, env: mapOf(TEXT) });
-/** docs/backends.md explains each key. */
-const BACKEND = only(
-  { command: WORDS, buildArgs: TEXTS },
-  {
-    resumeArgs: TEXTS,
-    modelArgs: TEXTS,
-    effortArgs: TEXTS,
-    versionArgs: TEXTS,
-    modes: mapOf(MODE),
-    fixedMode: BOOLEAN,
-    env: mapOf(TEXT),
-    files: mapOf(TEXT),
-    taskPrefix: WORDS,
-    sessionPattern: WORDS,
-    events: listOf(RULE),
-    cumulative: listOf(oneOf(...COUNTERS)),
-    label: TEXT,
-    notes: TEXT,
-    signIn: TEXT,
-    experimental: BOOLEAN,
-  },
-);
-const WORKSPACE = only({}, { check: WORDS, setup: WORDS });
-const CONFIG = only({}, { backends: mapOf(BACKEND), workspaces: mapOf(WORKSPACE) });
-
-
-
-
-
-
-const uses = (args                      , name        )          =>
-  (args ?? []).some((arg) => arg.includes(`<${name}>`));
-const modesOf = (backend         )                                      =>
-  backend.modes ?? { edit: { description: "Whatever the configured command allows." } };
-
-function loadConfig()         {
-  const replacement = pathFromEnvironment("CLI_AGENT_BRIDGE_BACKENDS");
-  const file = replacement ?? statePath("backends.json");
-  const own = replacement || exists(file) ? readConfigFile(file) : {};
-  const merged = replacement ? own : overlay(readConfigFile(join(PACKAGE, "backends.json")), own);
-  const config         = { backends: {}, workspaces: {}, ...(merged          ), file };
-  const fault = findFault(merged, CONFIG) ?? findConfigFault(config);
-  if (fault) refuse("config", `${file}: ${fault}. Correct the file and call again.`);
-  for (const backend of Object.values(config.backends)) {
-    for (const { env } of [backend, ...Object.values(modesOf(backend))]) if (env) learnSecrets(env);
-  }
-  return config;
-}
-
-function readConfigFile(file        )          {
-  try {
-    const json = new TextDecoder("utf-8", { fatal: true }).decode(readWhole(fs.realpathSync(file)));
-    const value = JSON.parse(json);
-    checkKeysAreUnique(json);
-    return value;
-  } catch (error) {
-    // Some of V8's messages quote the text around the fault, which may hold a key.
-    const cause = messageOf(error).replace(/, (\.\.\.)?".*is not valid JSON$/s, "");
-    const advice = "It must be JSON, saved as UTF-8, with straight double quotes and no comments or trailing commas.";
-    refuse("config", `${file} cannot be read: ${cause}. ${advice}`);
-  }
-}
-
-/** `JSON.parse` would silently drop the first of two blocks that were pasted in. */
-function checkKeysAreUnique(json        )       {
-  const open                = [];
-  for (const [token, key, colon] of json.matchAll(/("(?:[^"\\]|\\.)*")\s*(:)?|[{}]/g)) {
-    if (token === "{") open.unshift(new Set());
-    if (token === "}") open.shift();
-    if (colon && open[0].has(key)) throw new Error(`the key ${key} is given twice in one object`);
-    if (colon) open[0].add(key);
-  }
-}
-
-/** Objects merge by key, `null` removes a key, and anything else replaces. */
-function overlay(base         , own         )          {
-  if (!isData(base) || !isData(own)) return own;
-  const merged = new Map(Object.entries(base));
-  for (const [key, value] of Object.entries(own)) {
-    if (value !== null || !merged.delete(key)) merged.set(key, overlay(merged.get(key), value));
-  }
-  return Object.fromEntries(merged);
-}
-
-function findConfigFault({ backends, workspaces }        )                     {
-  for (const [name, backend] of Object.entries(backends)) {
-    if (!/^\w[\w.-]{0,63}$/.test(name)) return `the backend name "${name}" must be up to 64 letters, digits, . _ or -`;
-    const fault = findBackendFault(backend);
-    if (fault) return `backends.${name}.${fault}`;
-  }
-  const relative = Object.keys(workspaces).find((path) => !isAbsolute(path));
-  return relative === undefined ? undefined : `the key "${relative}" in workspaces must be an absolute path`;
-}
-
-function findBackendFault(backend         )                     {
-  const { command, sessionPattern = "", events = [], files = {} } = backend;
-  const isBroken = (pattern        )          => !attempt(() => RegExp(pattern));
-  if (!isAbsolute(command) && basename(command) !== command) return "command must be a bare name or an absolute path";
-  for (const key of ["buildArgs", "resumeArgs", "modelArgs", "effortArgs"]         ) {
-    const misspelt = backend[key]?.find((arg) => /(^|=)< *\w+ *>$/.test(arg) && !arg.match(PLACEHOLDER));
-    if (misspelt) return `${key} has the unknown placeholder ${misspelt.slice(misspelt.lastIndexOf("<"))}`;
-  }
-  if (uses(backend.buildArgs, "session")) return "buildArgs cannot use <session>, which belongs in resumeArgs";
-  if (backend.modelArgs && !uses(backend.modelArgs, "model")) return "modelArgs must use <model>";
-  if (backend.effortArgs && !uses(backend.effortArgs, "effort")) return "effortArgs must use <effort>";
-  if (Object.keys(files).some((name) => !/^\w[\w.-]*$/.test(name))) return "files must have plain file names as keys";
-  if (isBroken(sessionPattern)) return "sessionPattern is not a regular expression";
-  const broken = events.findIndex(({ match = {} }) => Object.values(match).some(isBroken));
-  return broken < 0 ? undefined : `events[${broken}].match holds a text that is not a regular expression`;
-}
-
-function findBackend({ backends }        , name        )          {
-  if (Object.hasOwn(backends, name)) return backends[name];
-  invalid(`There is no backend "${name}". Configured: ${Object.keys(backends).join(", ") || "none"}.`);
-}
-
-const findWorkspace = ({ workspaces }        , root        )                           =>
-  Object.entries(workspaces).find(([path]) => realPath(path) === root)?.[1] ?? {};
-
-// ==== Invocation ====
-// A caller's text is substituted once and never becomes a flag. What a backend cannot pass on is refused.
-
-/** A session, model or effort: no leading dash, and nothing that a shell or TOML would read. */
-const PLAIN_VALUE                = { type: "string", pattern: "^\\w[\\w.:/@+=,\\[\\]-]{0,199}$" };
-const LONGEST_ARGUMENT = 128_000; // Linux allows 128 KiB.
-
-/** One start of a worker. Apart from `backend` and `resume`, the keys are the placeholders' names. */
-
-
-
-
-
-
-
-
-
-
-
-
-function checkTurn(backend         , { backend: name, mode, model, effort, resume, session }      )       {
-  const modes = Object.keys(modesOf(backend));
-  const afresh = "Start a new run with a self-contained task.";
-  if (!modes.includes(mode)) refuse("unsupported", `${name} has no mode "${mode}". Use: ${modes.join(", ")}.`);
-  if (model && !backend.modelArgs) refuse("unsupported", `${name} has no model flag. Leave model out.`);
-  if (effort && !backend.effortArgs) refuse("unsupported", `${name} has no effort flag. Leave effort out.`);
-  if (!resume) return;
-  if (!backend.resumeArgs) refuse("unsupported", `${name} cannot resume a session. ${afresh}`);
-  if (!session && uses(backend.resumeArgs, "session")) refuse("unsupported", `${name} reported no session. ${afresh}`);
-  if (session && !RegExp(backend.sessionPattern ?? "").test(session)) {
-    invalid(`"${session}" is not a ${name} session id, which must match ${backend.sessionPattern}.`);
-  }
-}
-
-function invocationOf(backend         , turn      )                                              {
-  checkTurn(backend, turn);
-  const mode = modesOf(backend)[turn.mode];
-  const modeArgs = turn.resume && backend.fixedMode ? [] : mode.args;
-  const options = [modeArgs, turn.model && backend.modelArgs, turn.effort && backend.effortArgs];
-  const own = (turn.resume && backend.resumeArgs) || backend.buildArgs;
-  // A mode's flags are never dropped, even from arguments that a user replaced.
-  const at = own.includes("<options>") ? own.indexOf("<options>") : own.length;
-  const template = own.toSpliced(at, 1, ...options.flatMap((args) => args || []));
-  const task = backend.taskPrefix ? `${backend.taskPrefix}\n${turn.task}` : turn.task;
-  const values       = { ...turn, task };
-  const fill = (text        )         => text.replace(PLACEHOLDER, (_all, name) => String(values[name] ?? ""));
-  const env = Object.entries({ ...backend.env, ...mode.env }).map(([name, value]) => [name, fill(value)]);
-  if (uses(template, "task")) checkTaskArgument(template, task);
-  return { args: template.map(fill), env: Object.fromEntries(env), input: uses(template, "task") ? "" : task };
-}
-
-function checkTaskArgument(template          , task        )       {
-  const because = "This backend takes the task as an argument, so";
-  const at = template.findIndex((arg) => arg.startsWith("<task>"));
-  if (task.includes("\0")) invalid(`${because} task cannot hold a NUL character.`);
-  if (Buffer.byteLength(task) > LONGEST_ARGUMENT) {
-    invalid(`${because} a task over ${LONGEST_ARGUMENT} bytes is too long. Put it in a file and name that.`);
-  }
-  if (at >= 0 && task.startsWith("-") && !template.slice(0, at).includes("--")) {
-    invalid(`${because} this one would be read as an option. Start it with a word, or configure "--" before <task>.`);
-  }
-}
-
-// ==== Output events ====
-// A backend's rules turn its output into a report. No output, however long or malformed, makes this throw.
-
-const LONGEST_EVENT = 8 * MIB;
-
-
-
-
-
-
-
-
-
-
-const valueAt = (event      , path        )          =>
-  path.split(".").reduce         ((value, key) => (value instanceof Object ? (value        )[key] : undefined), event);
-const textOf = (value         )         =>
-  typeof value === "string" ? value : (attempt(() => JSON.stringify(value)) ?? "");
-
-/** Fills in `{path|other}`. Undefined when the template has paths and the event has none of them. */
-function render(template        , event      )                     {
-  let found                     ;
-  const text = template.replace(/\{([\w.|-]+)\}/g, (_all, choices        ) => {
-    const value = choices.split("|").reduce         ((first, path) => first ?? valueAt(event, path), undefined);
-    found ||= value !== undefined && value !== null;
-    return textOf(value ?? "");
+/** Stops waiting for `work` when the signal aborts. The work itself goes on. */
+function abortable(work, signal) {
+  if (signal === NEVER) return work;
+  return new Promise((resolve, reject) => {
+    const abort = () => reject(signal.reason);
+    if (signal.aborted) abort();
+    signal.addEventListener("abort", abort);
+    work.then(resolve, reject).finally(() => signal.removeEventListener("abort", abort));
   });
-  return found === false ? undefined : text;
 }
 
-function applyRule(report        , rule      , event      )       {
-  const { when = {}, match = {} } = rule;
-  if (!Object.keys(when).every((path) => valueAt(event, path) === when[path])) return;
-  if (!Object.keys(match).every((path) => RegExp(match[path]).test(textOf(valueAt(event, path))))) return;
-  for (const effect of EFFECTS) {
-    const text = rule[effect] === undefined ? undefined : render(rule[effect], event);
-    if (text !== undefined) applyEffect(report, effect, text);
-  }
-  if (rule.problem && report.problem !== "auth") report.problem = rule.problem;
-}
+// type Abortable<T> = (signal: AbortSignal) => Promise<T>;
 
-function applyEffect(report        , effect        , text        )       {
-  if (effect === "answer" || effect === "activity" || effect === "error") {
-    report[effect] = text;
-    if (effect === "activity" && report.problem === "rate_limited") report.problem = undefined;
-  } else if (effect === "session") {
-    if (!findFault(text, PLAIN_VALUE)) report.session = text;
-  } else if (effect === "answerPart") {
-    if ((report.answer ?? "").length > LONGEST_EVENT) report.overflowed = true;
-    else report.answer = (report.answer ?? "") + text;
-  } else if (effect === "denial") {
-    if (report.denials.length < 500) report.denials.push(oneLine(text));
-  } else {
-    const terms = text.split(/(?<!e)\+/).map(Number);
-    const amounts = terms.filter((amount) => amount >= 0 && amount < 1e15);
-    report.usage[effect] = amounts.reduce((sum, amount) => sum + amount, report.usage[effect] ?? 0);
+/** Gives `work` a signal that follows `parent`, and also aborts with `late` after `ms`. */
+async function withDeadline(parent, ms, late, work) {
+  parent.throwIfAborted();
+  const clock = newController();
+  const follow = () => clock.abort(parent.reason);
+  const timer = setTimeout(() => clock.abort(late), ms);
+  if (parent !== NEVER) parent.addEventListener("abort", follow);
+  try {
+    return await work(clock.signal);
+  } finally {
+    clearTimeout(timer);
+    parent.removeEventListener("abort", follow);
   }
 }
 
-const expectsJson = (rules         = [])          => rules.some((rule) => !rule.match?.stderr);
+/** For clean-up: `work` outlives `stop`, but by no more than `ms`. */
+async function withGrace(stop, ms, late, work) {
+  const clock = newController();
+  const running = work(clock.signal);
+  await abortable(running, stop).catch(() => atMost(ms, running));
+  clock.abort(late);
+  return running;
+}
 
-function readEvents(rules        , report        )                                 {
-  const apply = (event      )       => {
-    for (const rule of rules) {
-      const list = rule.each && valueAt(event, rule.each);
-      if (!rule.each) applyRule(report, rule, event);
-      else if (Array.isArray(list)) for (const each of list) applyRule(report, rule, { ...event, each });
+/** Waits for `event`, but no longer than `ms`. */
+function atMost(ms, event) {
+  return new Promise((resolve, reject) => {
+    const timer = setTimeout(resolve, ms);
+    event.then(resolve, reject).finally(() => clearTimeout(timer));
+  });
+}
+
+/** Like `Promise.all`, but a failure is thrown only once all have settled. */
+async function together(...work) {
+  await Promise.allSettled(work);
+  return Promise.all(work);
+}
+
+/** Synchronous file calls are several times faster than asynchronous ones. This keeps a long series from blocking. */
+async function forEachGently(items, visit) {
+  let since = Date.now();
+  for (const item of items) {
+    visit(item);
+    if (Date.now() - since < 20) continue;
+    await new Promise(setImmediate);
+    since = Date.now();
+  }
+}
+
+// ==== workspace-lock.mts ====
+// A fair lock between processes, made of plain files. It knows nothing of MCP, Git or backends.
+//
+// - A lock is a folder and a name. Each process that wants it publishes a ticket, `<name>.<number>.<nonce>`, and the
+//   earliest ticket holds it. There are no hard links, heartbeats or clocks, so a slow owner is never displaced.
+// - A ticket names its owner: a process with a private folder. That folder holds a witness, which the kernel drops when
+//   the owner dies, and a stub for each ticket that the owner still means.
+// - A dead owner's ticket is removed once the caller's `recover` has cleaned up after it.
+// - An owner that cannot be observed (another user, machine or PID namespace) is "unknown", and is waited for.
+// - Releasing twice is harmless, and a release that fails strands nobody: the missing stub voids the ticket.
+
+// type Lock = { folder: string; name: string };
+// type Owner = { folder: string; pid: number; user: number; host: string; boot: string; namespace: string };
+// type Liveness = "alive" | "dead" | "unknown";
+// /** `owner` is missing from a ticket that cannot be read. */
+// type Ticket = { path: string; label: string; owner?: Owner };
+// type LockRequest = {
+//   owner: Owner;
+//   /** Tells waiters what they queue behind. */
+//   label: string;
+//   signal: AbortSignal;
+//   /** Cleans up after a dead owner. False means that it is not yet safe to go on. */
+//   recover(owner: Owner): Promise<boolean>;
+//   onWait(holder: Ticket, liveness: Liveness): void;
+// };
+
+const { O_RDONLY, O_RDWR, O_CREAT, O_NONBLOCK = 0 } = fs.constants;
+const WINDOWS_EXCLUSIVE = 0x10000000; // libuv's UV_FS_O_EXLOCK
+const TICKET = /^\.(\d{12})\.[0-9a-z]+(\.new)?$/;
+const LONGEST_POLL_MS = 25;
+
+// ---- Owners ----
+
+let thisProcess;
+
+function describeSelf(folder) {
+  const onLinux = (read) => (process.platform === "linux" && attempt(read)) || "";
+  thisProcess ??= {
+    pid: process.pid,
+    user: process.getuid?.() ?? 0,
+    host: os().hostname(),
+    boot: onLinux(() => fs.readFileSync("/proc/sys/kernel/random/boot_id", "utf8").trim()),
+    namespace: onLinux(() => fs.readlinkSync("/proc/self/ns/pid")),
+  };
+  return { folder, ...thisProcess };
+}
+
+const witnessOf = (folder) => join(folder, "witness");
+
+/** The owner lives while any process holds this descriptor. Except on Windows, the witness must already be a FIFO. */
+function holdWitness(folder) {
+  const flags = process.platform === "win32" ? O_CREAT | WINDOWS_EXCLUSIVE : O_NONBLOCK;
+  return fs.openSync(witnessOf(folder), O_RDWR | flags, 0o600);
+}
+
+function livenessOf(owner) {
+  const self = describeSelf("");
+  if (owner.boot !== self.boot) return owner.host === self.host && owner.boot && self.boot ? "dead" : "unknown";
+  const sameMachine = self.boot !== "" || owner.host === self.host;
+  if (!sameMachine || owner.user !== self.user || owner.namespace !== self.namespace) return "unknown";
+  try {
+    // Reading a FIFO gives EAGAIN while it has a writer, and the end of the file after. Windows refuses the open.
+    readSome(witnessOf(owner.folder));
+    return "dead";
+  } catch (error) {
+    if (codeOf(error) === "EAGAIN" || codeOf(error) === "EBUSY") return "alive";
+    return codeOf(error) === "ENOENT" && !mayExist(owner.pid) ? "dead" : "unknown";
+  }
+}
+
+function mayExist(pid) {
+  try {
+    return process.kill(pid, 0);
+  } catch (error) {
+    return codeOf(error) !== "ESRCH";
+  }
+}
+
+/** Never blocks, whatever kind of file it is given. */
+function readSome(path) {
+  const descriptor = fs.openSync(path, O_RDONLY | O_NONBLOCK);
+  try {
+    const buffer = Buffer.allocUnsafe(8192);
+    return buffer.toString("utf8", 0, fs.readSync(descriptor, buffer, 0, buffer.length, null));
+  } finally {
+    fs.closeSync(descriptor);
+  }
+}
+
+// ---- Tickets ----
+
+const stubOf = (owner, ticket) => join(owner.folder, `stub-${basename(ticket)}`);
+const unlink = (path) => attempt(() => fs.unlinkSync(path));
+
+/** The lock's files in queue order, half-published ones included. */
+function listLockFiles({ folder, name }) {
+  const files = fs.readdirSync(folder).filter((file) => file.startsWith(name) && TICKET.test(file.slice(name.length)));
+  return files.sort().map((file) => join(folder, file));
+}
+
+const listQueue = (lock) => listLockFiles(lock).filter((path) => !path.endsWith(".new"));
+
+function readTicket(path) {
+  const { label, owner } = attempt(() => JSON.parse(readSome(path))) ?? {};
+  const sound = typeof label === "string" && typeof owner?.folder === "string" && owner.pid > 0;
+  return sound ? { path, label, owner } : { path, label: `the unreadable ticket ${basename(path)}` };
+}
+
+/** The holder first, then those who wait. */
+const listTickets = (lock) => listQueue(lock).map(readTicket);
+
+/** Removes every ticket of an owner that is dead and has been cleaned up after. */
+function dropTickets(folder) {
+  for (const stub of (attempt(() => fs.readdirSync(folder)) ?? []).filter((name) => name.startsWith("stub-"))) {
+    const ticket = attempt(() => readSome(join(folder, stub))) ?? "";
+    if (readTicket(ticket).owner?.folder === folder) unlink(ticket);
+  }
+}
+
+function withdraw(owner, ticket) {
+  unlink(ticket);
+  unlink(stubOf(owner, ticket));
+}
+
+/** Joins the queue. If another ticket sorts later, its owner may not have seen this one, so the place is given up. */
+function tryToQueue(lock, { owner, label }) {
+  const last = listQueue(lock).at(-1);
+  const number = last ? Number(basename(last).slice(lock.name.length + 1, lock.name.length + 13)) + 1 : 1;
+  const nonce = process.pid.toString(36) + Math.random().toString(36).slice(2);
+  const ticket = join(lock.folder, `${lock.name}.${String(number).padStart(12, "0")}.${nonce}`);
+  try {
+    fs.writeFileSync(stubOf(owner, ticket), ticket, { flag: "wx", mode: 0o600 });
+    fs.writeFileSync(`${ticket}.new`, JSON.stringify({ label, owner }), { flag: "wx" });
+    attempt(() => fs.chmodSync(`${ticket}.new`, 0o644)); // Other users of a shared folder need to see who holds it.
+    fs.renameSync(`${ticket}.new`, ticket);
+    const files = listLockFiles(lock);
+    // A killed process can leave a half-published ticket. One that is only slow finds it gone, and tries again.
+    for (const path of files) if (path.endsWith(".new") && path < ticket) unlink(path);
+    if (files.findLast((path) => !path.endsWith(".new")) === ticket) return ticket;
+  } catch (error) {
+    unlink(`${ticket}.new`);
+    withdraw(owner, ticket);
+    if (codeOf(error) !== "ENOENT" || error.syscall !== "rename") throw error;
+  }
+  withdraw(owner, ticket);
+  return undefined;
+}
+
+/** Whether a ticket no longer counts: it was released, or its owner died and has been cleaned up after. */
+async function isVoid({ path, owner }, liveness, claim) {
+  if (owner && liveness === "dead") return claim.recover(owner);
+  const stats = fs.lstatSync(owner && liveness === "alive" ? stubOf(owner, path) : path, { throwIfNoEntry: false });
+  // Only a power cut leaves a ticket empty.
+  return !stats || (!owner && stats.size === 0 && stats.mtimeMs < Date.now() - os().uptime() * 1000);
+}
+
+async function waitInQueue(lock, mine, claim) {
+  const queue = listQueue(lock);
+  let pause = 1;
+  // Nobody can get ahead of a queued ticket, so the tickets seen now are all that there is to wait for.
+  for (const path of queue.filter((other) => other < mine)) {
+    for (;;) {
+      claim.signal.throwIfAborted();
+      const ticket = readTicket(path);
+      const liveness = ticket.owner ? livenessOf(ticket.owner) : "unknown";
+      if (await isVoid(ticket, liveness, claim)) break;
+      claim.onWait(ticket, liveness);
+      await sleep(Math.min(pause++, LONGEST_POLL_MS));
     }
-  };
-  const onJson = (line               )       => {
-    const text = line?.trim() ?? "";
-    // A parse that throws costs many times what this test does.
-    const event = /^\{\s*"/.test(text) && text.endsWith("}") && attempt(() => JSON.parse(text));
-    if (line === null) report.overflowed = true;
-    if (!isData(event)) return;
-    report.understood = true;
-    apply(event);
-  };
-  const readsJson = expectsJson(rules);
-  // A brace, or the white space or byte-order mark before one.
-  const mayBeJson = (first        )          => readsJson && [0x7b, 0x20, 0x09, 0xef].includes(first);
-  const onText = (line               )       => void (line && apply({ stderr: line }));
-  return {
-    stdout: splitLines(LONGEST_EVENT, onJson, mayBeJson),
-    stderr: splitLines(64 * 1024, onText, () => rules.length > 0),
-  };
+    unlink(path);
+  }
+  claim.signal.throwIfAborted();
+  if (!fs.existsSync(mine)) throw new Error(`the lock in ${lock.folder} was moved or cleared during the wait`);
 }
 
-// ==== Programs ====
+/** Resolves, once the lock is held, to the function that releases it. */
+async function acquire(lock, claim) {
+  let queued = tryToQueue(lock, claim);
+  while (!queued) {
+    await sleep(Math.random() * 4);
+    claim.signal.throwIfAborted();
+    queued = tryToQueue(lock, claim);
+  }
+  const ticket = queued;
+  const release = () => withdraw(claim.owner, ticket);
+  try {
+    await waitInQueue(lock, ticket, claim);
+  } catch (error) {
+    release();
+    throw error;
+  }
+  return release;
+}
+
+// ==== lib/process-tree/programs.mts ====
 // A program is found on absolute PATH entries only, so that a repository cannot supply one, and inherits neither
 // Git's routing nor the host's own session.
 
-
+// type Command = { file: string; args: string[]; cwd: string; env: Env; verbatim?: boolean };
 
 const WITHHELD = String.raw`
   GIT_(COMMON_)?DIR GIT_(IMPLICIT_)?WORK_TREE GIT_(INDEX|GRAFT|SHALLOW)_FILE GIT_\w*OBJECT_DIRECTOR\w+ GIT_NAMESPACE
@@ -846,18 +801,18 @@ const WITHHELD = String.raw`
   CODEX_(THREAD_ID|SESSION_ID|CI|SANDBOX\w*) COPILOT_(AGENT_SESSION_ID|LOADER_PID|CLI|CLI_\w+) OPENCODE(_PID)?
   GEMINI_CLI(_NO_RELAUNCH|_TRUST_WORKSPACE)? KIMI_CODE_SESSION_ID PLUGIN_(ROOT|DATA)
   QWEN_CODE_(SESSION_ID|PROJECT_DIR|LAUNCHER_PID|NO_RELAUNCH|PRIVATE_\w+|MODEL(_IDENTITY)?|STARTUP_VERSION|CLI)`;
-let inherited                 ;
+let inherited;
 
 /** On Windows, a path with no drive depends on the current one. */
 const ROOTED = WINDOWS ? /^([a-z]:[\\/]|[\\/]{2})/i : /^\//;
-const searchPath = (list = "")           =>
+const searchPath = (list = "") =>
   (WINDOWS ? list.replaceAll('"', "") : list).split(paths.delimiter).filter((entry) => ROOTED.test(entry));
 
 /** Windows ignores the case of variable names, so there they are all spelt in capitals. */
-const toEnv = (variables                                )      =>
+const toEnv = (variables) =>
   Object.fromEntries(variables.map(([name, value = ""]) => [WINDOWS ? name.toUpperCase() : name, value]));
 
-function childEnvironment(cwd        , extra      = {})      {
+function childEnvironment(cwd, extra = {}) {
   if (!inherited) {
     const withheld = RegExp(`^(${WITHHELD.trim().split(/\s+/).join("|")})$`, "i");
     inherited = toEnv(Object.entries(process.env).filter(([name]) => !withheld.test(name)));
@@ -867,7 +822,7 @@ function childEnvironment(cwd        , extra      = {})      {
   return { ...env, PATH: searchPath(env.PATH).join(paths.delimiter) || dirname(process.execPath), PWD: cwd };
 }
 
-async function findProgram(name        , folders          )                              {
+async function findProgram(name, folders) {
   const endings = WINDOWS && !/\.(exe|com|cmd|bat|ps1)$/i.test(name) ? [".exe", ".com", ".cmd", ".bat", ".ps1"] : [""];
   const stems = isAbsolute(name) ? [name] : folders.map((folder) => join(folder, name));
   for (const file of stems.flatMap((stem) => endings.map((ending) => stem + ending))) {
@@ -878,48 +833,48 @@ async function findProgram(name        , folders          )                     
   return undefined;
 }
 
-const helpers = new Map                            ();
+const helpers = new Map();
 
 /** Unlike a backend, one of the bridge's own helpers is looked for again only if it has gone. */
-async function findHelper(name        , also           = [])                              {
+async function findHelper(name, also = []) {
   const known = helpers.get(name);
   if (known && fs.existsSync(known)) return known;
   helpers.set(name, await findProgram(name, [...searchPath(process.env.PATH), ...also]));
   return helpers.get(name);
 }
 
-async function helperCommand(name        , args          , env      = {})                   {
+async function helperCommand(name, args, env = {}) {
   const file = await findHelper(name, name === "git" ? [] : ["/usr/bin", "/bin"]);
   if (!file) refuse("system_error", `${name} was not found. Install it, or add its folder to PATH.`);
   return { file, args, cwd: dirname(file), env: childEnvironment(dirname(file), env) };
 }
 
 /** Runs Node outside any checkout, and without the user's preloads. */
-function nodeCommand(script        , args           = [])          {
+function nodeCommand(script, args = []) {
   const [file, cwd] = [process.execPath, dirname(process.execPath)];
   return { file, args: ["-e", script, ...args], cwd, env: childEnvironment(cwd, { NODE_OPTIONS: "" }) };
 }
 
-const system32 = (...names          )         => join(process.env.SystemRoot ?? "C:\\Windows", "System32", ...names);
+const system32 = (...names) => join(process.env.SystemRoot ?? "C:\\Windows", "System32", ...names);
 
-function shellCommand(line        , cwd        , env = childEnvironment(cwd))          {
+function shellCommand(line, cwd, env = childEnvironment(cwd)) {
   if (!WINDOWS) return { file: "/bin/sh", args: ["-c", line], cwd, env };
   return { file: system32("cmd.exe"), args: ["/d", "/s", "/c", `"${line}"`], cwd, env, verbatim: true };
 }
 
 /** A stale PSModulePath or LIB breaks Windows PowerShell 5.1. */
-function powerShell(args          , cwd        , { PSMODULEPATH: _modules, LIB: _lib, ...env }     )          {
+function powerShell(args, cwd, { PSMODULEPATH: _modules, LIB: _lib, ...env }) {
   const file = system32("WindowsPowerShell", "v1.0", "powershell.exe");
   return { file, args: ["-NoProfile", "-NonInteractive", "-ExecutionPolicy", "Bypass", ...args], cwd, env };
 }
 
-// ==== Windows scripts ====
+// ==== lib/process-tree/windows-scripts.mts ====
 // cmd.exe and PowerShell would read a task as shell text, so no argument ever goes on their command lines.
 
 /** How an npm, pnpm or yarn shim calls its target: the interpreter if any, its flags, and a path from the shim. */
 const SHIM_CALL = /(?:("%_prog%"|\bnode(?:\.exe)?"?) +((?:-\S+ +)*))?"(?:%dp0%|%~dp0)\\?([^"%]+)" +%\*/i;
 
-async function unwrapScript(command         )                   {
+async function unwrapScript(command) {
   const { file, args, cwd, env } = command;
   if ([file, ...args].map((word) => `"${word.replace(/\\+|"/g, "$&$&")}"`).join(" ").length > 32_700) {
     const remedy = "Shorten the task, or leave <task> out of the backend's arguments so that it goes on stdin.";
@@ -939,7 +894,7 @@ async function unwrapScript(command         )                   {
   refuse("backend_unavailable", `${file} is a batch file, which cannot take arguments safely. ${remedy}`);
 }
 
-async function readShim(command         )                               {
+async function readShim(command) {
   const text = attempt(() => readWhole(fs.realpathSync(command.file)).toString()) ?? "";
   const [call, interpreter, flags = "", name = ""] = SHIM_CALL.exec(text) ?? [];
   const file = join(dirname(command.file), name);
@@ -953,17 +908,17 @@ async function readShim(command         )                               {
   return { ...command, file: node ?? process.execPath, args, env };
 }
 
-// ==== Spawning ====
+// ==== lib/process-tree/spawning.mts ====
 // Every process starts in `startProcess`, by absolute path. A failure to start is reported as what it is.
 
+// type Exit = { exitCode: number | null; signal?: string };
+// type Output = Exit & { stdout: Buffer; stderr: string };
+// type Input = string | Buffer | Readable;
+// type Streams = { input: Input; stdout(chunk: Buffer): void; stderr(chunk: Buffer): void };
+// /** `limit` is how much of stdout to keep. */
+// type Capture = { run?: typeof runPlain; signal?: AbortSignal; input?: Input; limit?: number };
 
-
-
-
-/** `limit` is how much of stdout to keep. */
-
-
-async function backendCommand(name        , args          , cwd        , extra      )                   {
+async function backendCommand(name, args, cwd, extra) {
   const env = childEnvironment(cwd, extra);
   const file = await findProgram(name, searchPath(env.PATH));
   if (file) return WINDOWS ? unwrapScript({ file, args, cwd, env }) : { file, args, cwd, env };
@@ -973,11 +928,11 @@ async function backendCommand(name        , args          , cwd        , extra  
 }
 
 /** Except on Windows, the process leads a session of its own. */
-async function startProcess(command         , options               = {})                        {
+async function startProcess(command, options = {}) {
   const { file, args, cwd, env, verbatim } = command;
   const settings = { cwd, env, detached: !WINDOWS, windowsHide: true, windowsVerbatimArguments: verbatim, ...options };
   try {
-    const child               = require("node:child_process").spawn(file, args, settings);
+    const child = require("node:child_process").spawn(file, args, settings);
     if (child.pid === undefined) await new Promise((_resolve, reject) => child.once("error", reject));
     for (const emitter of [child, ...child.stdio]) emitter?.on("error", () => {}); // It may not read its input.
     return child;
@@ -986,20 +941,20 @@ async function startProcess(command         , options               = {})       
   }
 }
 
-function refuseToStart(file        , code = "unknown error")        {
-  const causes      = {
+function refuseToStart(file, code = "unknown error") {
+  const causes = {
     E2BIG: "its argument list is too long (E2BIG). Shorten the task",
     ENOENT: "it, its interpreter or its working folder is missing (ENOENT)",
   };
   refuse("backend_unavailable", `${file} could not start: ${causes[code] ?? code}.`);
 }
 
-const exitOf = (child              , event = "exit")                =>
+const exitOf = (child, event = "exit") =>
   new Promise((resolve) => child.once(event, (exitCode, signal) => resolve({ exitCode, signal: signal ?? undefined })));
-const describeExit = ({ exitCode, signal }      )         =>
+const describeExit = ({ exitCode, signal }) =>
   signal ? `was killed by ${signal}` : `exited with status ${exitCode ?? "unknown"}`;
 
-function connect({ stdin, stdout, stderr }              , streams         )       {
+function connect({ stdin, stdout, stderr }, streams) {
   const { input } = streams;
   stdout?.on("data", streams.stdout);
   stderr?.on("data", streams.stderr);
@@ -1007,12 +962,12 @@ function connect({ stdin, stdout, stderr }              , streams         )     
   else if (stdin) input.on("error", () => stdin.end()).pipe(stdin);
 }
 
-function closePipes(child              )       {
+function closePipes(child) {
   for (const stream of child.stdio) stream?.destroy();
 }
 
 /** For programs that start nothing of anyone else's. */
-async function runPlain(command         , streams         , signal             )                {
+async function runPlain(command, streams, signal) {
   signal.throwIfAborted();
   const child = await startProcess(command, { stdio: [streams.input === "" ? "ignore" : "pipe", "pipe", "pipe"] });
   connect(child, streams);
@@ -1020,23 +975,23 @@ async function runPlain(command         , streams         , signal             )
 }
 
 /** Collects stdout, and the masked end of stderr. */
-async function capture(command         , options          = {})                  {
+async function capture(command, options = {}) {
   const { run = runPlain, signal = NEVER, input = "", limit = Infinity } = options;
-  const chunks           = [];
+  const chunks = [];
   let size = 0;
   let errors = Buffer.alloc(0);
-  const stdout = (chunk        )       => {
+  const stdout = (chunk) => {
     if (size < limit) chunks.push(chunk);
     size += chunk.length;
   };
-  const stderr = (chunk        )       => {
+  const stderr = (chunk) => {
     errors = Buffer.concat([errors, chunk]).subarray(-2 * LONGEST_SECRET);
   };
   const exit = await run(command, { input, stdout, stderr }, signal);
   return { ...exit, stdout: Buffer.concat(chunks), stderr: mask(errors.toString()).trim().slice(-2000) };
 }
 
-async function makeFifo(path        )                {
+async function makeFifo(path) {
   const { exitCode, stderr } = await capture(await helperCommand("mkfifo", [path]));
   if (exitCode !== 0) refuse("system_error", `The state folder is unusable: ${stderr}`);
 }
@@ -1044,15 +999,15 @@ async function makeFifo(path        )                {
 /** Node's pipes are sockets, which Linux cannot reopen, as a script's `> /dev/stderr` does. A FIFO it can. */
 const REDIRECT = 'out=$1; shift; exec "$@" </dev/null >"$out" 2>&1';
 
-
+// type Runner<T> = (command: Command) => Promise<T>;
 
 /** Has `run` run a command whose output goes to `sink` by way of a FIFO at `path`. */
-async function throughFifo   (path        , sink      , command         , run           )             {
+async function throughFifo(path, sink, command, run) {
   if (process.platform !== "linux") return run(command);
   await makeFifo(path);
   const fd = fs.openSync(path, fs.constants.O_RDONLY | fs.constants.O_NONBLOCK);
   const writer = fs.openSync(path, "w"); // Or the reader could meet the end before the command has begun.
-  const reader           = new (require("node:net").Socket)({ fd, writable: false });
+  const reader = new (require("node:net").Socket)({ fd, writable: false });
   const closed = new Promise((resolve) => reader.on("data", sink.write).on("error", resolve).on("close", resolve));
   try {
     const args = ["-c", REDIRECT, "sh", path, command.file, ...command.args];
@@ -1066,89 +1021,7 @@ async function throughFifo   (path        , sink      , command         , run   
   }
 }
 
-// ==== Ownership ====
-// Before this process starts a tree or takes a lock, it has a folder that lists them, a witness that shows whether it
-// is alive, and a watchdog that cleans up if it is killed.
-
-/** Waits for the server's end of a pipe to close. It shares the witness, so nobody else cleans up at the same time. */
-const WATCHDOG = 'read -r line; exec "$@"';
-const OWNER               = having({
-  folder: TEXT,
-  pid: NUMBER,
-  user: NUMBER,
-  host: TEXT,
-  boot: TEXT,
-  namespace: TEXT,
-});
-
-
-let ownership                                ;
-
-async function becomeOwner()                 {
-  const current = ownership;
-  const held = await current?.catch(() => undefined);
-  if (held && fs.existsSync(held.owner.folder)) return held.owner;
-  if (!ownership || ownership === current) ownership = createOwnership();
-  return (await ownership).owner;
-}
-
-async function createOwnership()                     {
-  const { describeSelf, holdWitness, witnessOf } = await locking();
-  const owner = describeSelf(fs.mkdtempSync(join(stateFolder("owners"), `${process.pid}-`)));
-  try {
-    if (!WINDOWS) await makeFifo(witnessOf(owner.folder));
-    const held            = { owner, witness: holdWitness(owner.folder) };
-    writeWhole(join(owner.folder, "owner.json"), JSON.stringify(owner));
-    await startWatchdog(held);
-    return held;
-  } catch (error) {
-    attempt(() => removeAll(owner.folder));
-    throw error;
-  }
-}
-
-async function startWatchdog(held           )                {
-  const finish = [process.execPath, ENTRY, "--finish", basename(held.owner.folder)];
-  const [file, ...args] = WINDOWS ? finish : ["/bin/sh", "-c", WATCHDOG, "watchdog", ...finish];
-  const command = { file, args, cwd: dirname(file), env: process.env        };
-  held.watchdog = await startProcess(command, { stdio: ["pipe", "ignore", "ignore", held.witness], detached: true });
-  held.watchdog.once("exit", async (_code, signal) => {
-    if (!signal) await sleep(1000); // One that cannot start must not spin.
-    if (held.watchdog) await startWatchdog(held).catch((error) => diagnose("watchdog", error));
-  });
-}
-
-function readOwner(folder        )                    {
-  const owner = attempt(() => readStored(join(folder, "owner.json"), OWNER));
-  return owner && { ...owner, folder };
-}
-
-const listOwnerFolders = ()           =>
-  listFolder(statePath("owners")).flatMap((name) => (/^\d+-\w{6}$/.test(name) ? statePath("owners", name) : []));
-
-const isOurOwner = (folder        )          => listOwnerFolders().includes(folder);
-
-/** An owner keeps a note, a file named `<kind>-<id>`, for each run or tree that it has not finished with. */
-const notesOf = (folder        , kind                )           =>
-  listFolder(folder).flatMap((name) => RegExp(`^${kind}-([\\w-]+)$`).exec(name)?.[1] ?? []);
-
-/** On the way out. Anything unfinished is left to the watchdog. */
-async function retireOwner()                {
-  const held = await ownership?.catch(() => undefined);
-  if (!held || notesOf(held.owner.folder, "run").length + notesOf(held.owner.folder, "tree").length > 0) return;
-  const { watchdog } = held;
-  held.watchdog = undefined;
-  if (watchdog?.kill("SIGKILL") && WINDOWS) await atMost(1000, exitOf(watchdog)); // An open witness cannot be removed.
-  await removeOwner(held.owner.folder, held.witness);
-}
-
-async function removeOwner(folder        , witness         )                {
-  (await locking()).dropTickets(folder);
-  if (witness !== undefined) attempt(() => fs.closeSync(witness));
-  attempt(() => removeAll(folder));
-}
-
-// ==== Teardown ====
+// ==== lib/process-tree/teardown.mts ====
 // Finds a tree's processes by ancestry and by marker, and ends them. A reused process id is never signalled.
 
 const GRACE_MS = 3000;
@@ -1161,25 +1034,24 @@ const MARKER_BASE = { helper: 6 * MARKER_RANGE, worker: 7 * MARKER_RANGE };
 /** `pid` and `start` identify the leader, which is either a reaper or the command itself. */
 const TREE = having({ marker: atLeast(MARKER_BASE.helper), pid: atLeast(2), start: TEXT, reaper: BOOLEAN });
 
-
-
-
+// type Tree = TypeOf<typeof TREE>;
+// type Process = { pid: number; parent: number; group: number; start: string; dead: boolean; marked: boolean };
+// type Cleared = { strays: number; survivors: number[] };
 
 /** Files under /proc report no size, and one read gets the whole. */
-function readProc(name        )         {
+function readProc(name) {
   const buffer = Buffer.allocUnsafe(2048);
-  const read = (descriptor        )         => buffer.toString("latin1", 0, fs.readSync(descriptor, buffer));
+  const read = (descriptor) => buffer.toString("latin1", 0, fs.readSync(descriptor, buffer));
   return attempt(() => withFile(`/proc/${name}`, "r", read)) ?? "";
 }
 
-const markerOf = (pid                 )         =>
-  Number(/^Max resident set +(\d+)/m.exec(readProc(`${pid}/limits`))?.[1]) / 1024;
+const markerOf = (pid) => Number(/^Max resident set +(\d+)/m.exec(readProc(`${pid}/limits`))?.[1]) / 1024;
 
-const marksAWorker = (marker        )          => marker - (marker % MARKER_RANGE) === MARKER_BASE.worker;
+const marksAWorker = (marker) => marker - (marker % MARKER_RANGE) === MARKER_BASE.worker;
 /** The limit gives a worker away even when its CLI filtered the environment. */
-const isInsideWorker = ()          => [Number(process.env[MARK]), markerOf("self")].some(marksAWorker);
+const isInsideWorker = () => [Number(process.env[MARK]), markerOf("self")].some(marksAWorker);
 
-function readLinuxProcess(pid        , tree       )            {
+function readLinuxProcess(pid, tree) {
   const stat = readProc(`${pid}/stat`);
   const fields = stat.slice(stat.lastIndexOf(")") + 2).split(" ");
   const { 0: state, 1: parent, 2: group, 17: threads, 19: start } = fields;
@@ -1189,8 +1061,8 @@ function readLinuxProcess(pid        , tree       )            {
   return [{ pid, parent: Number(parent), group: Number(group), start, dead, marked }];
 }
 
-function listWithProc(tree      )            {
-  const newestPid = ()         => Number(readProc("loadavg").split(" ")[4]);
+function listWithProc(tree) {
+  const newestPid = () => Number(readProc("loadavg").split(" ")[4]);
   let visited = newestPid();
   const table = fs.readdirSync("/proc").flatMap((name) => (/^\d+$/.test(name) ? readLinuxProcess(+name, tree) : []));
   // A chain of forks outruns a listing, so also visit each id that was handed out meanwhile.
@@ -1200,7 +1072,7 @@ function listWithProc(tree      )            {
   return table;
 }
 
-async function listWithPs(selection          , marker = 0)                     {
+async function listWithPs(selection, marker = 0) {
   const columns = ["pid=", "ppid=", "pgid=", "stat=", "lstart=", "command="].flatMap((column) => ["-o", column]);
   const output = await capture(await helperCommand("ps", [...selection, ...columns], { LC_ALL: "C", TZ: "UTC" }));
   const rows = [...output.stdout.toString().matchAll(/^ *(\d+) +(\d+) +(\d+) +(\S+) +(\w+ \w+ +\d+ [\d:]+ \d+)(.*)/gm)];
@@ -1211,11 +1083,11 @@ async function listWithPs(selection          , marker = 0)                     {
   });
 }
 
-
-
-
-
-const PROCESS_TABLES                               = {
+// type ProcessTable = {
+//   find(pid: number): Process[] | Promise<Process[]>;
+//   list(tree: Tree): Process[] | Promise<Process[]>;
+// };
+const PROCESS_TABLES = {
   linux: { find: readLinuxProcess, list: listWithProc },
   // A job closes with its holder, and that kills all that is in it. There is never a process to look for.
   win32: { find: () => [], list: () => [] },
@@ -1223,35 +1095,33 @@ const PROCESS_TABLES                               = {
 };
 const processTable = PROCESS_TABLES[process.platform] ?? PROCESS_TABLES.other;
 
-const identify = ({ pid, start }                )         => `${pid} ${start}`;
-const isReaperOf = (tree      , { pid }         )          => tree.reaper && pid === tree.pid;
-const signalProcess = (target        , signal        )          => attempt(() => process.kill(target, signal));
+const identify = ({ pid, start }) => `${pid} ${start}`;
+const isReaperOf = (tree, { pid }) => tree.reaper && pid === tree.pid;
+const signalProcess = (target, signal) => attempt(() => process.kill(target, signal));
 
 /** Whatever is `known` or marked, and their descendants. Only a `fresh` tree's group id cannot have been reused. */
-function membersOf(tree      , table           , known             , fresh         )            {
+function membersOf(tree, table, known, fresh) {
   const ownsGroup = fresh && !table.some(({ pid, start }) => pid === tree.pid && start !== tree.start);
-  const isRoot = (each         )          =>
-    each.marked || known.has(identify(each)) || (ownsGroup && each.group === tree.pid);
+  const isRoot = (each) => each.marked || known.has(identify(each)) || (ownsGroup && each.group === tree.pid);
   const members = new Set(table.filter(isRoot));
-  const children = new Map                   (table.map(({ pid }) => [pid, []]));
+  const children = new Map(table.map(({ pid }) => [pid, []]));
   for (const each of table) children.get(each.parent)?.push(each);
   for (const member of members) for (const child of children.get(member.pid) ?? []) members.add(child);
   return [...members].filter(({ pid }) => pid > 1 && pid !== process.pid);
 }
 
 /** Whole groups, and the newest first: a chain of forks cannot outrun that. A reaper and its group are spared. */
-function targetsOf(tree      , members           )           {
-  const targetOf = ({ pid, group }         )         =>
-    group > 1 && !(tree.reaper && group === tree.pid) ? -group : pid;
+function targetsOf(tree, members) {
+  const targetOf = ({ pid, group }) => (group > 1 && !(tree.reaper && group === tree.pid) ? -group : pid);
   return unique(members.filter((each) => !isReaperOf(tree, each)).map(targetOf)).reverse();
 }
 
 /** TERM, the grace, then KILL, until two looks in a row find nothing. */
-async function endTree(tree      , fresh = false)                   {
+async function endTree(tree, fresh = false) {
   const began = Date.now();
   const known = new Set([identify(tree)]);
-  const asked = new Set        ();
-  let live            = [];
+  const asked = new Set();
+  let live = [];
   let [looks, cleanLooks, kills] = [0, 0, 0];
   // It gives up only after both a time and many rounds of KILL, so that a starved machine raises no false alarm.
   while (cleanLooks < 2 && (kills < 200 || Date.now() - began < GRACE_MS + KILL_MS)) {
@@ -1272,19 +1142,19 @@ async function endTree(tree      , fresh = false)                   {
   return { strays: known.size - 1, survivors: (others.length > 0 ? others : live).map(({ pid }) => pid) };
 }
 
-// ==== Leaders ====
+// ==== lib/process-tree/leaders.mts ====
 // A leader is the first process of a tree. It starts the command only when told to, and exits if the server dies first.
 
 const CONTAINMENT = oneOf("kernel", "sweep", "best-effort");
-
-
-
-
-
-
-
-
-
+// type Containment = TypeOf<typeof CONTAINMENT>;
+// type Leader = {
+//   child: ChildProcess;
+//   reaper: boolean;
+//   /** Lets the command start, and resolves when it ends. `weakened` says that the reaper failed or was killed. */
+//   open(signal: AbortSignal): Promise<Exit & { weakened?: boolean }>;
+//   /** Ends what is left. It may also withdraw an exit status that turns out to mean nothing. */
+//   end(tree: Tree): Promise<Cleared & { exitCode?: null }>;
+// };
 
 /** Adopts every orphan, so its exit is the kernel's proof that none is left. Descriptor 3 is its line to the server. */
 const REAPER = String.raw`
@@ -1316,7 +1186,7 @@ while ((my $pid = wait) > 0) {
   syswrite $line, "exit $status " . (!$adopts ? "unsure" : $pid < 0 ? "alone" : "more") . "\n";
 }`;
 /** The numbers of prctl and setrlimit. */
-const SYSCALLS                           = { x64: ["157", "160"], arm64: ["167", "164"] };
+const SYSCALLS = { x64: ["157", "160"], arm64: ["167", "164"] };
 const GATE = 'read -r go <&3 || exit; exec 3<&-; [ -z "$1" ] || ulimit -S -m "$1" 2>/dev/null; shift; exec "$@"';
 const LAUNCHER = `
 process.once("disconnect", () => process.exit(125));
@@ -1330,16 +1200,16 @@ process.once("message", ({ file, args, cwd, env, verbatim }) => {
     report(error);
   }
 });`;
-const FOUR_PIPES               = { stdio: ["pipe", "pipe", "pipe", "pipe"] };
+const FOUR_PIPES = { stdio: ["pipe", "pipe", "pipe", "pipe"] };
 
-async function startReaper(command         , marker        )                  {
+async function startReaper(command, marker) {
   const perl = await helperCommand("perl", ["-e", REAPER, ...SYSCALLS[process.arch], `${marker}`]);
   // Perl gets no environment, so no PERL5OPT or locale can upset it. The command's own goes down the line.
   const child = await startProcess({ ...perl, cwd: command.cwd, env: {} }, FOUR_PIPES);
-  const line = child.stdio[3]          ;
+  const line = child.stdio[3];
   const nextLine = lineReader(line);
   let alone = false;
-  const open                 = async () => {
+  const open = async () => {
     const variables = Object.entries(command.env).map(([name, value]) => `${name}=${value}`);
     const order = [command.args.length + 1, command.file, ...command.args, ...variables].join("\0");
     line.write(`${Buffer.byteLength(order)}\n${order}`);
@@ -1351,46 +1221,45 @@ async function startReaper(command         , marker        )                  {
     const exitCode = signal === 0 ? Number(status) >> 8 : null;
     return { exitCode, signal: nameIn(os().constants.signals, signal), weakened: rest === "unsure" };
   };
-  const end                = async (tree) => (alone ? { strays: 0, survivors: [] } : endTree(tree, true));
+  const end = async (tree) => (alone ? { strays: 0, survivors: [] } : endTree(tree, true));
   return { child, reaper: true, open, end };
 }
 
-const nameIn = (constants        , number        )                     =>
-  Object.entries(constants).find(([, value]) => value === number)?.[0];
+const nameIn = (constants, number) => Object.entries(constants).find(([, value]) => value === number)?.[0];
 
-async function startGate(command         , marker         )                  {
+async function startGate(command, marker) {
   const args = ["-c", GATE, "gate", `${marker ?? ""}`, command.file, ...command.args];
   const child = await startProcess({ ...command, file: "/bin/sh", args }, FOUR_PIPES);
   const exit = exitOf(child);
-  const open = ()                => {
-    (child.stdio[3]          ).write("\n");
+  const open = () => {
+    child.stdio[3].write("\n");
     return exit;
   };
   return { child, reaper: false, open, end: (tree) => endTree(tree, true) };
 }
 
 /** The command reaches the launcher over IPC once the launcher is inside the job. No job means no worker. */
-async function startInJob(command         )                  {
+async function startInJob(command) {
   const child = await startProcess(nodeCommand(LAUNCHER), { stdio: ["pipe", "pipe", "pipe", "ipc"] });
   const died = exitOf(child).then(() => ({ exitCode: null }));
-  const noJob = (cause        )        => {
+  const noJob = (cause) => {
     child.kill();
     const what = "No worker was started, because PowerShell could not create a Job Object to contain it";
     refuse("backend_unavailable", `${what}: ${cause || "it exited without a word"}`);
   };
   const holder = await startJobHolder(child).catch((error) => noJob(messageOf(error)));
-  const nextLine = lineReader(holder.stdout            );
+  const nextLine = lineReader(holder.stdout);
   let opened = false;
-  const open                 = async (signal) => {
+  const open = async (signal) => {
     const word = await abortable(nextLine(), signal);
     if (word !== "ready") noJob(word);
     opened = true;
     child.send(command);
-    const replied = new Promise                           ((resolve) => child.once("message", resolve));
+    const replied = new Promise((resolve) => child.once("message", resolve));
     const reply = await Promise.race([replied, died]);
     return "error" in reply ? refuseToStart(command.file, reply.error) : reply;
   };
-  const end                = async (tree) => {
+  const end = async (tree) => {
     if (opened) holder.stdin?.end();
     else for (const each of [child, holder]) each.kill();
     const [word, count] = opened ? (await nextLine()).split(" ") : ["empty"];
@@ -1401,7 +1270,7 @@ async function startInJob(command         )                  {
   return { child, reaper: true, open, end };
 }
 
-async function startJobHolder(launcher              )                        {
+async function startJobHolder(launcher) {
   const args = ["-File", join(PACKAGE, "ps1-runner.ps1"), `${launcher.pid}`];
   const holder = await startProcess(powerShell(args, system32(), childEnvironment(system32())));
   holder.stderr?.on("data", (chunk) => holder.stdout?.emit("data", chunk));
@@ -1411,22 +1280,110 @@ async function startJobHolder(launcher              )                        {
 }
 
 /** The strongest kind of leader that this machine has. */
-async function chooseLeader()                                                                   {
+async function chooseLeader() {
   if (WINDOWS) return { containment: "kernel", start: startInJob };
   if (process.platform !== "linux") return { containment: "best-effort", start: (command) => startGate(command) };
   const hasReaper = SYSCALLS[process.arch] && (await findHelper("perl"));
   return hasReaper ? { containment: "kernel", start: startReaper } : { containment: "sweep", start: startGate };
 }
 
-// ==== Containment ====
+// ==== lib/process-tree/owners.mts ====
+// Before this process starts a tree or takes a lock, it has a folder that lists them, a witness that shows whether it
+// is alive, and a watchdog that cleans up if it is killed.
+
+/** Waits for the server's end of a pipe to close. It shares the witness, so nobody else cleans up at the same time. */
+const WATCHDOG = 'read -r line; exec "$@"';
+const OWNER = having({
+  folder: TEXT,
+  pid: NUMBER,
+  user: NUMBER,
+  host: TEXT,
+  boot: TEXT,
+  namespace: TEXT,
+});
+
+// type Ownership = { owner: Owner; witness: number; watchdog?: ChildProcess };
+let ownership;
+
+async function becomeOwner() {
+  const current = ownership;
+  const held = await current?.catch(() => undefined);
+  if (held && fs.existsSync(held.owner.folder)) return held.owner;
+  if (!ownership || ownership === current) ownership = createOwnership();
+  return (await ownership).owner;
+}
+
+async function createOwnership() {
+  const owner = describeSelf(fs.mkdtempSync(join(stateFolder("owners"), `${process.pid}-`)));
+  try {
+    if (!WINDOWS) await makeFifo(witnessOf(owner.folder));
+    const held = { owner, witness: holdWitness(owner.folder) };
+    writeWhole(join(owner.folder, "owner.json"), JSON.stringify(owner));
+    await startWatchdog(held);
+    return held;
+  } catch (error) {
+    attempt(() => removeAll(owner.folder));
+    throw error;
+  }
+}
+
+async function startWatchdog(held) {
+  const finish = [process.execPath, ENTRY, "--finish", basename(held.owner.folder)];
+  const [file, ...args] = WINDOWS ? finish : ["/bin/sh", "-c", WATCHDOG, "watchdog", ...finish];
+  const command = { file, args, cwd: dirname(file), env: process.env };
+  held.watchdog = await startProcess(command, { stdio: ["pipe", "ignore", "ignore", held.witness], detached: true });
+  held.watchdog.once("exit", async (_code, signal) => {
+    if (!signal) await sleep(1000); // One that cannot start must not spin.
+    if (held.watchdog) await startWatchdog(held).catch((error) => diagnose("watchdog", error));
+  });
+}
+
+const WITNESS_IN_WATCHDOG = 3;
+
+/** Makes the watchdog the owner, since it has inherited the witness. */
+function takeOverFrom(owner) {
+  ownership = Promise.resolve({ owner, witness: WITNESS_IN_WATCHDOG });
+}
+
+function readOwner(folder) {
+  const owner = attempt(() => readStored(join(folder, "owner.json"), OWNER));
+  return owner && { ...owner, folder };
+}
+
+const listOwnerFolders = () =>
+  listFolder(statePath("owners")).flatMap((name) => (/^\d+-\w{6}$/.test(name) ? statePath("owners", name) : []));
+
+const isOurOwner = (folder) => listOwnerFolders().includes(folder);
+
+/** An owner keeps a note, a file named `<kind>-<id>`, for each run or tree that it has not finished with. */
+const notesOf = (folder, kind) =>
+  listFolder(folder).flatMap((name) => RegExp(`^${kind}-([\\w-]+)$`).exec(name)?.[1] ?? []);
+
+/** On the way out. Anything unfinished is left to the watchdog. */
+async function retireOwner() {
+  const held = await ownership?.catch(() => undefined);
+  if (!held || notesOf(held.owner.folder, "run").length + notesOf(held.owner.folder, "tree").length > 0) return;
+  const { watchdog } = held;
+  held.watchdog = undefined;
+  if (watchdog?.kill("SIGKILL") && WINDOWS) await atMost(1000, exitOf(watchdog)); // An open witness cannot be removed.
+  removeOwner(held.owner.folder, held.witness);
+}
+
+function removeOwner(folder, witness) {
+  dropTickets(folder);
+  if (witness !== undefined) attempt(() => fs.closeSync(witness));
+  attempt(() => removeAll(folder));
+}
+
+// ==== lib/process-tree/containment.mts ====
 // A contained command starts only once its identity is on disk, and returns only when all that it started is gone.
 // This is clean-up, not a sandbox: work handed to Docker, tmux or systemd is not a descendant.
 
-/** `stopped` says that the signal ended it. `gone` resolves when the survivors, if there are any, have ended too. */
+// /** `stopped` says that the signal ended it. `gone` resolves when the survivors, if there are any, have ended too. */
+// type Ending = Exit & Cleared & { stopped: boolean; weakened?: boolean; gone: Promise<void> };
+// type Role = keyof typeof MARKER_BASE;
 
-
-
-async function runContained(command         , streams         , signal             , role       )                  {
+async function runContained(command, streams, signal, role) {
   const [owner, { start }] = await abortable(together(becomeOwner(), chooseLeader()), signal);
   const base = MARKER_BASE[isInsideWorker() ? "worker" : (role ?? "helper")];
   const marker = base + Math.floor(Math.random() * MARKER_RANGE);
@@ -1449,9 +1406,9 @@ async function runContained(command         , streams         , signal          
   return { exitCode: null, ...exit, ...cleared, strays, stopped, gone };
 }
 
-async function noteTree({ child, reaper }        , marker        , note        , signal             )                {
+async function noteTree({ child, reaper }, marker, note, signal) {
   try {
-    const pid = child.pid          ;
+    const pid = child.pid;
     const tree = { marker, pid, start: (await processTable.find(pid))[0]?.start ?? "", reaper };
     signal.throwIfAborted();
     fs.writeFileSync(note, JSON.stringify(tree), { flag: "wx", mode: 0o600 });
@@ -1464,7 +1421,7 @@ async function noteTree({ child, reaper }        , marker        , note        ,
 }
 
 /** Removes a tree's note once nothing of it is left, which is usually at once. */
-async function forgetTree(tree      , survivors          , note        )                {
+async function forgetTree(tree, survivors, note) {
   for (let left = survivors; left.length > 0; ) {
     await sleep(1000);
     left = (await endTree(tree).catch(() => ({ survivors }))).survivors;
@@ -1472,51 +1429,50 @@ async function forgetTree(tree      , survivors          , note        )        
   attempt(() => fs.unlinkSync(note));
 }
 
-// ==== Checkout files ====
+// ==== lib/git/checkout-files.mts ====
 // Paths are looked up as Git does: byte for byte, and never through a symbolic link.
 
 const LARGEST_FILE = 100 * MIB;
 /** For stored files that have an entry for each path. V8 allows no longer text. */
 const LONGEST_LISTING = 500 * MIB;
-/** A path in a checkout, one character a byte, so that every name survives. `showPath` makes it readable. */
+// /** A path in a checkout, one character a byte, so that every name survives. `showPath` makes it readable. */
+// type Path = string;
+// /** A file that is too large, unreadable or unsafely named is "unsaved". `signature` changes whenever the file does. */
+// type FileInfo = { kind: "file" | "link" | "unsaved"; permissions: number; signature: string };
+// type FileMode = { kind: string; permissions: number };
+// type FileContent = FileInfo & { bytes: Buffer };
+// type View = (path: Path) => Stats | undefined;
 
-/** A file that is too large, unreadable or unsafely named is "unsaved". `signature` changes whenever the file does. */
-
-
-
-
-
-const isAscii = (text        )          => !/[\x80-\xff]/.test(text);
-const toBytes = (text        )         => Buffer.from(text, "latin1");
-const fromBytes = (text        )         => (isAscii(text) ? text : toBytes(text).toString());
-const isUtf8 = (path      )          => isAscii(path) || Buffer.from(fromBytes(path)).toString("latin1") === path;
-const octal = (byte        )         => (/["\\]/.test(byte) ? byte : byte.charCodeAt(0).toString(8).padStart(3, "0"));
+const isAscii = (text) => !/[\x80-\xff]/.test(text);
+const toBytes = (text) => Buffer.from(text, "latin1");
+const fromBytes = (text) => (isAscii(text) ? text : toBytes(text).toString());
+const isUtf8 = (path) => isAscii(path) || Buffer.from(fromBytes(path)).toString("latin1") === path;
+const octal = (byte) => (/["\\]/.test(byte) ? byte : byte.charCodeAt(0).toString(8).padStart(3, "0"));
 /** Git's quoted form, which loses nothing. */
-const quotePath = (path      )         => `"${path.replace(/[^ -~]|["\\]/g, (byte) => `\\${octal(byte)}`)}"`;
-const showPath = (path      )         => (isUtf8(path) && path[0] !== '"' ? fromBytes(path) : quotePath(path));
+const quotePath = (path) => `"${path.replace(/[^ -~]|["\\]/g, (byte) => `\\${octal(byte)}`)}"`;
+const showPath = (path) => (isUtf8(path) && path[0] !== '"' ? fromBytes(path) : quotePath(path));
 /** For listings with a path on each line. */
-const showInLine = (path      )         => (/[^ -~\x80-\xff]|^ | $/.test(path) ? quotePath(path) : showPath(path));
-const aFewPaths = (names                )         => aFew([...names].map(showPath));
+const showInLine = (path) => (/[^ -~\x80-\xff]|^ | $/.test(path) ? quotePath(path) : showPath(path));
+const aFewPaths = (names) => aFew([...names].map(showPath));
 
-const onDisk = (root        , path      )           =>
+const onDisk = (root, path) =>
   isAscii(path) ? `${root}/${path}` : Buffer.concat([Buffer.from(`${root}/`), toBytes(path)]);
-const parentOf = (path      )       => path.slice(0, Math.max(0, path.lastIndexOf("/")));
-const ancestorsOf = (path      )         => (parentOf(path) ? [...ancestorsOf(parentOf(path)), parentOf(path)] : []);
-const foldCase = (path      )         => fromBytes(path).toLowerCase();
-const namesIn = (root        , path      )         => fs.readdirSync(onDisk(root, path), "latin1");
-const signatureOf = (stats        )         =>
-  stats ? [stats.ino, stats.mode, stats.size, stats.mtimeMs, stats.ctimeMs].join() : "";
+const parentOf = (path) => path.slice(0, Math.max(0, path.lastIndexOf("/")));
+const ancestorsOf = (path) => (parentOf(path) ? [...ancestorsOf(parentOf(path)), parentOf(path)] : []);
+const foldCase = (path) => fromBytes(path).toLowerCase();
+const namesIn = (root, path) => fs.readdirSync(onDisk(root, path), "latin1");
+const signatureOf = (stats) => (stats ? [stats.ino, stats.mode, stats.size, stats.mtimeMs, stats.ctimeMs].join() : "");
 /** A path in a damaged record could point anywhere, and on another disk a worker's `.GIT` may be `.git`. */
-const isSafePath = (path      )          =>
+const isSafePath = (path) =>
   !path.includes("\0") && !path.split(WINDOWS ? /[\\/:]/ : "/").some((name) => /^(\.?\.?|\.git)$/i.test(name));
 
 /** Tests whether a path is, or lies inside, one of `names`. */
-function within(names                )                          {
+function within(names) {
   const set = new Set(names);
   return (path) => set.size > 0 && (set.has(path) || ancestorsOf(path).some((folder) => set.has(folder)));
 }
 
-function lstat(root        , path      )                    {
+function lstat(root, path) {
   try {
     return fs.lstatSync(onDisk(root, path), { throwIfNoEntry: false });
   } catch (error) {
@@ -1526,16 +1482,15 @@ function lstat(root        , path      )                    {
 }
 
 /** Where `among` spells one name in two ways and the disk ignores case, only the true spelling exists. */
-function viewOf(root        , among         = [])       {
-  const folders = new Map               ([["", true]]);
-  const spellings = new Map                ();
+function viewOf(root, among = []) {
+  const folders = new Map([["", true]]);
+  const spellings = new Map();
   for (const name of among.map(foldCase)) spellings.set(name, (spellings.get(name) ?? 0) + 1);
-  const isFolder = (path      )          => {
+  const isFolder = (path) => {
     if (!folders.has(path)) folders.set(path, isFolder(parentOf(path)) && lstat(root, path)?.isDirectory() === true);
     return folders.get(path) === true;
   };
-  const isSpelt = (path      )          =>
-    namesIn(root, parentOf(path)).includes(path.slice(path.lastIndexOf("/") + 1));
+  const isSpelt = (path) => namesIn(root, parentOf(path)).includes(path.slice(path.lastIndexOf("/") + 1));
   return (path) => {
     const stats = isFolder(parentOf(path)) ? lstat(root, path) : undefined;
     const hasTwin = stats && spellings.size < among.length && spellings.get(foldCase(path)) !== 1;
@@ -1544,11 +1499,11 @@ function viewOf(root        , among         = [])       {
 }
 
 /** Folders and devices count as nothing. */
-function readPath(root        , path      , stats                   )                     {
+function readPath(root, path, stats) {
   if (!stats?.isFile() && !stats?.isSymbolicLink()) return null;
   const place = onDisk(root, path);
-  const [kind, permissions] = stats.isFile() ? (["file", stats.mode & 0o777]         ) : (["link", 0]         );
-  const read = ()         => (kind === "file" ? readWhole(place, LARGEST_FILE) : fs.readlinkSync(place, "buffer"));
+  const [kind, permissions] = stats.isFile() ? ["file", stats.mode & 0o777] : ["link", 0];
+  const read = () => (kind === "file" ? readWhole(place, LARGEST_FILE) : fs.readlinkSync(place, "buffer"));
   const bytes = stats.size <= LARGEST_FILE && isSafePath(path) ? attempt(read) : undefined;
   return {
     kind: bytes ? kind : "unsaved",
@@ -1559,13 +1514,13 @@ function readPath(root        , path      , stats                   )           
 }
 
 /** Fails if anything is already there. */
-function createFile(place          , about          , bytes        )       {
+function createFile(place, about, bytes) {
   if (about.kind === "link") fs.symlinkSync(bytes, place);
   else fs.writeFileSync(place, bytes, { flag: "wx", mode: 0o600 });
   if (about.kind !== "link") fs.chmodSync(place, about.permissions & 0o777);
 }
 
-// ==== Git calls ====
+// ==== lib/git/calls.mts ====
 // They go to a pinned repository, and run no command that a repository or a worker configured.
 // A failed call throws: it is never read as "nothing changed".
 
@@ -1581,13 +1536,13 @@ const REPO = having({
   /** The filters that are switched off. Files under them are saved and compared as they are on disk. */
   muted: TEXTS,
 });
-
-/** When to give up: as soon as `signal` aborts, and for clean-up, when one call has outlived `stop` for too long. */
-
-
-
-/** A path's index entries, each "mode id stage": none, one, or the several of an unfinished merge. */
-
+// type Repo = TypeOf<typeof REPO>;
+// /** When to give up: as soon as `signal` aborts, and for clean-up, when one call has outlived `stop` for too long. */
+// type Limits = { signal: AbortSignal; stop?: AbortSignal };
+// type Git = Repo & Limits;
+// type GitOptions = { input?: Input; env?: Env; settings?: string[] };
+// /** A path's index entries, each "mode id stage": none, one, or the several of an unfinished merge. */
+// type Stages = string[];
 
 const GIT_SETTINGS = `core.hooksPath=${WINDOWS ? "NUL" : "/dev/null"} core.fsmonitor= core.safecrlf=false
   core.useReplaceRefs=false gc.auto=0 maintenance.auto=false submodule.recurse=false log.showSignature=false`;
@@ -1600,21 +1555,16 @@ const RUNS_FILTERS = ["status", "diff-files", "update-index", "checkout-index", 
 const GITLINK = "160000";
 const INTENT_TO_ADD = "intent";
 
-const terminated = (items          , end = "\0")         => toBytes(items.map((item) => item + end).join(""));
-const records = (output        , end = "\0")           => output.split(end).slice(0, -1);
-const stagesOf = (mode        , id        , stage = 0)         => (mode === "000000" ? [] : [`${mode} ${id} ${stage}`]);
-const objectId = (repo      , kind        , bytes         = Buffer.alloc(0))         =>
+const terminated = (items, end = "\0") => toBytes(items.map((item) => item + end).join(""));
+const records = (output, end = "\0") => output.split(end).slice(0, -1);
+const stagesOf = (mode, id, stage = 0) => (mode === "000000" ? [] : [`${mode} ${id} ${stage}`]);
+const objectId = (repo, kind, bytes = Buffer.alloc(0)) =>
   crypto().createHash(repo.hash).update(`${kind} ${bytes.length}\0`).update(bytes).digest("hex");
 
-async function callGit(
-  folder        ,
-  args          ,
-  options                     ,
-  run                 ,
-)                  {
+async function callGit(folder, args, options, run) {
   const { settings = [], env, input, stop } = options;
   const flags = [...GIT_SETTINGS.split(/\s+/), ...settings].flatMap((setting) => ["-c", setting]);
-  const call = async (signal             )                  => {
+  const call = async (signal) => {
     const command = helperCommand("git", ["-C", folder, ...flags, ...args], { ...GIT_ENV, ...env });
     const output = await capture(await abortable(command, signal), { run, signal, input });
     signal.throwIfAborted();
@@ -1627,7 +1577,7 @@ async function callGit(
 }
 
 /** For the few commands whose failure is an answer. */
-function tryGit(repo     , args          , { input, env, settings = [] }             = {})                  {
+function tryGit(repo, args, { input, env, settings = [] } = {}) {
   const pins = { GIT_DIR: repo.gitDir, GIT_COMMON_DIR: repo.commonDir, GIT_WORK_TREE: repo.root };
   const options = { ...repo, input, env: { ...pins, ...env }, settings: [...repo.overrides, ...settings] };
   // A filter may fork or hang, so it is contained; but not on Windows, where a job costs a second or more.
@@ -1636,18 +1586,17 @@ function tryGit(repo     , args          , { input, env, settings = [] }        
 }
 
 /** Returns stdout, one character a byte. `highest` is the highest exit status that is no failure. */
-function stdoutOf(command        , output        , highest = 0)         {
+function stdoutOf(command, output, highest = 0) {
   if (output.exitCode !== null && output.exitCode <= highest) return output.stdout.toString("latin1");
   const code = /No space left|Out of diskspace|quota exceeded/i.test(output.stderr) ? "disk_full" : "git_failed";
   refuse(code, `git ${command} ${describeExit(output)}: ${output.stderr}`);
 }
 
-const git = async (repo     , args          , options             )                  =>
-  stdoutOf(args[0], await tryGit(repo, args, options));
+const git = async (repo, args, options) => stdoutOf(args[0], await tryGit(repo, args, options));
 /** Evidence is taken even after a run was stopped. */
-const patient = (repo      , stop             )      => ({ ...repo, signal: NEVER, stop });
+const patient = (repo, stop) => ({ ...repo, signal: NEVER, stop });
 
-async function openRepo(folder        , { signal, stop, trusted }                        )               {
+async function openRepo(folder, { signal, stop, trusted }) {
   if (!isAbsolute(folder) || folder.includes("\0")) invalid(`workspacePath must be an absolute path, not "${folder}".`);
   const questions = "--show-object-format --is-inside-work-tree --show-toplevel --git-dir --git-common-dir".split(" ");
   const [place, commands] = await together(
@@ -1661,16 +1610,16 @@ async function openRepo(folder        , { signal, stop, trusted }               
     refuse("not_a_repository", `${folder} is not a folder in a usable Git checkout (${cause}). Check the path.`);
   }
   const [root, gitDir, commonDir] = folders.map((path) => fs.realpathSync.native(path));
-  return { root, gitDir, commonDir, hash: hash                , ...pinCommands(commands, trusted), signal, stop };
+  return { root, gitDir, commonDir, hash: hash, ...pinCommands(commands, trusted), signal, stop };
 }
 
 /** Switches off whatever has since been added to any Git configuration, as a worker may have done. */
-async function repin(repo     )               {
+async function repin(repo) {
   return { ...repo, ...pinCommands(await tryGit({ ...repo, overrides: [] }, LIST_COMMANDS), repo.trusted) };
 }
 
-function pinCommands(listing        , pinned      )                                                {
-  const [trusted, overrides, muted] = [{ ...pinned }, []            , []            ];
+function pinCommands(listing, pinned) {
+  const [trusted, overrides, muted] = [{ ...pinned }, [], []];
   const row = RegExp(String.raw`(\w+)\0((${COMMAND_SECTIONS})\.([^\n\0]*)\.([\w-]+))\n?([^\0]*)\0`, "g");
   // Git lists the user's own files before the repository's.
   for (const [, scope, setting, section, name, key, value] of fromBytes(stdoutOf("config", listing, 1)).matchAll(row)) {
@@ -1687,7 +1636,7 @@ function pinCommands(listing        , pinned      )                             
 }
 
 /** Options under which Git uses a scratch index, and writes objects only to `objects`. */
-function privately(repo      , objects        , index        )             {
+function privately(repo, objects, index) {
   const alternate = JSON.stringify(join(repo.commonDir, "objects")); // Quoted, as it may hold the list separator.
   const env = { GIT_INDEX_FILE: index, GIT_OBJECT_DIRECTORY: objects, GIT_ALTERNATE_OBJECT_DIRECTORIES: alternate };
   const off = ["sparseCheckout", "splitIndex", "untrackedCache", "ignoreCase", "ignoreStat"];
@@ -1696,7 +1645,7 @@ function privately(repo      , objects        , index        )             {
 }
 
 /** Replaces whatever the index has for these paths. */
-async function setIndex(repo     , entries                  , options             = {})                {
+async function setIndex(repo, entries, options = {}) {
   if (entries.length === 0) return;
   const removals = entries.map(([path]) => `0 ${"0".repeat(repo.hash === "sha256" ? 64 : 40)} 0\t${path}`);
   const real = entries.filter(([, stages]) => stages[0] !== INTENT_TO_ADD);
@@ -1707,28 +1656,28 @@ async function setIndex(repo     , entries                  , options           
   if (intended.length > 0) await git(repo, add, { ...options, input: terminated(intended.map(([path]) => path)) });
 }
 
-async function readIndex(repo     , options             )                             {
+async function readIndex(repo, options) {
   const rows = records(await git(repo, ["ls-files", "-z", "--stage"], options));
   return new Map(rows.map((row) => [row.slice(row.indexOf("\t") + 1), row.slice(0, row.indexOf("\t"))]));
 }
 
-// ==== Surveys ====
+// ==== lib/git/status.mts ====
 // A survey is Git's view of a checkout, from one `git status`. Taking it writes nothing to the user's files.
 
-/** `head` is the path's entry in HEAD, where Git gave it. */
-
-
-
-
-
-
-
-
-
-
-
-
-
+// /** `head` is the path's entry in HEAD, where Git gave it. */
+// type Listed = { code: string; head: Stages; index: Stages; untracked?: boolean };
+// type Survey = {
+//   head: string;
+//   headRef: string;
+//   listed: Map<Path, Listed>;
+//   ignored: Path[];
+//   /** A fingerprint of each submodule and nested repository. */
+//   nested: Map<Path, string>;
+//   /** Files that may differ from Git's copy though they are not listed, such as those under a muted filter. */
+//   special: Path[];
+//   /** The permissions of tracked files that fewer users may read than a new one, if they were looked for. */
+//   closed?: [Path, number][];
+// };
 const SNAPSHOT = having({
   head: TEXT,
   headRef: TEXT,
@@ -1739,15 +1688,15 @@ const SNAPSHOT = having({
 });
 
 /** `refresh` lets Git update the index, which spares later surveys from rereading files. Only a worktree's is ours. */
-async function survey(repo     , { refresh = false, ignored = "matching" } = {})                  {
+async function survey(repo, { refresh = false, ignored = "matching" } = {}) {
   const flags = `--porcelain=v2 -z --branch --no-ahead-behind --no-renames -uall --ignored=${ignored}`.split(" ");
   // Left to itself, Git would look inside each submodule under that submodule's own configuration.
   const status = git(repo, ["status", ...flags, "--ignore-submodules=dirty"], {
     env: { GIT_OPTIONAL_LOCKS: refresh ? "1" : "0" },
   });
-  const index = lstat(repo.root, ".gitmodules") ? readIndex(repo) : new Map              ();
+  const index = lstat(repo.root, ".gitmodules") ? readIndex(repo) : new Map();
   const [output, tracked, special] = await together(status, index, listUnfiltered(repo));
-  const found         = { head: "", headRef: "", listed: new Map(), ignored: [], nested: new Map(), special };
+  const found = { head: "", headRef: "", listed: new Map(), ignored: [], nested: new Map(), special };
   for (const row of records(output)) readStatusRow(found, row);
   await dropFalseAlarms(repo, found);
   const submodules = [...tracked].flatMap(([path, entry]) => (entry.startsWith(GITLINK) ? path : []));
@@ -1762,7 +1711,7 @@ async function survey(repo     , { refresh = false, ignored = "matching" } = {})
 }
 
 /** The formats are in git-status(1), under "Porcelain Format Version 2". */
-function readStatusRow(found        , row        )       {
+function readStatusRow(found, row) {
   const [kind, ...fields] = row.split(" ");
   const name = fields.slice(kind === "1" ? 7 : kind === "u" ? 9 : 0).join(" ");
   const path = name.replace(/\/$/, "");
@@ -1784,7 +1733,7 @@ function readStatusRow(found        , row        )       {
   if (/^[1u] .. S/.test(row) || (kind === "?" && name !== path)) found.nested.set(path, "");
 }
 
-async function listUnfiltered(repo     )                  {
+async function listUnfiltered(repo) {
   if (repo.muted.length === 0) return [];
   const input = toBytes(await git(repo, ["ls-files", "-z"]));
   const listing = await git(repo, ["check-attr", "-z", "--stdin", "filter"], { input });
@@ -1793,7 +1742,7 @@ async function listUnfiltered(repo     )                  {
 }
 
 /** Without its filter, a file looks modified whenever Git rereads it. One whose size and time still match is not. */
-async function dropFalseAlarms(repo     , { listed, special }        )                {
+async function dropFalseAlarms(repo, { listed, special }) {
   const suspects = new Set(special.filter((path) => listed.get(path)?.code === " M"));
   const listing = suspects.size > 0 ? await git(repo, ["ls-files", "-z", "--debug"]) : "";
   const rows = listing.matchAll(/([^\0]*)\0.*\n +mtime: (\d+):(\d+)\n.*\n.*\n +size: (\d+).*\n/gy);
@@ -1805,10 +1754,10 @@ async function dropFalseAlarms(repo     , { listed, special }        )          
 }
 
 /** What `git status` does not tell, and undo or a copy needs. In a large checkout it would cost more than the run. */
-async function inspectTracked(repo     )                                                         {
+async function inspectTracked(repo) {
   const index = lstat(repo.gitDir, "index");
   const readers = (index?.mode ?? 0) & 0o044;
-  const [flagged, closed] = [[]          , []                    ];
+  const [flagged, closed] = [[], []];
   const rows = index && index.size <= MIB ? records(await git(repo, ["ls-files", "-z", "-v"])) : [];
   await forEachGently(rows, (row) => {
     const path = row.slice(2);
@@ -1819,18 +1768,18 @@ async function inspectTracked(repo     )                                        
   return { flagged, closed };
 }
 
-async function surveyClosely(repo     , ignored         )                  {
+async function surveyClosely(repo, ignored) {
   const [found, { flagged, closed }] = await together(survey(repo, { ignored }), inspectTracked(repo));
   return { ...found, special: [...found.special, ...flagged], closed };
 }
 
-async function surveyNested(outer     , path      )                                                   {
+async function surveyNested(outer, path) {
   const root = join(outer.root, fromBytes(path));
   try {
     const repo = await openRepo(root, outer);
     if (repo.root !== root) throw new Error("not a repository of its own");
     const { head, listed, nested } = await survey(repo);
-    const stateOf = (name      )          => nested.has(name) || signatureOf(lstat(root, name));
+    const stateOf = (name) => nested.has(name) || signatureOf(lstat(root, name));
     const files = [...listed].map(([name, { code }]) => [name, code, stateOf(name)]);
     return { fingerprint: digest(JSON.stringify([head, files, [...nested]])), dirty: listed.size > 0 };
   } catch {
@@ -1842,18 +1791,18 @@ async function surveyNested(outer     , path      )                             
 }
 
 /** Where the index differs from HEAD. */
-const stagedIn = ({ listed }        )                   =>
+const stagedIn = ({ listed }) =>
   [...listed].flatMap(([path, { code, index }]) => (/^[^ ?]| A/.test(code) ? [[path, index]] : []));
 /** The files whose bytes Git could not give back. */
-const irreplaceableIn = ({ listed, special }        )         => unique([...listed.keys(), ...special]);
+const irreplaceableIn = ({ listed, special }) => unique([...listed.keys(), ...special]);
 
-async function describeSurvey(repo     , { head, headRef, listed, nested }        )                                   {
+async function describeSurvey(repo, { head, headRef, listed, nested }) {
   const rows = [...listed];
   const lines = rows.flatMap(([path, { code, untracked }]) => {
     const name = showInLine(path) + (untracked && nested.has(path) ? "/" : "");
     return untracked && code !== "??" ? [`${code} ${name}`, `?? ${name}`] : `${code} ${name}`;
   });
-  const whose = (pattern        )         => rows.flatMap(([path, { code }]) => (pattern.test(code) ? path : []));
+  const whose = (pattern) => rows.flatMap(([path, { code }]) => (pattern.test(code) ? path : []));
   const [unstaged, staged] = await together(
     diffStat(repo, ["diff-files"], whose(/[^ ?m]$/)),
     diffStat(repo, ["diff-index", "--cached", head || objectId(repo, "tree")], whose(/^[^ ?]/)),
@@ -1864,8 +1813,8 @@ async function describeSurvey(repo     , { head, headRef, listed, nested }      
 }
 
 /** Covers no more paths than a result or a command line has room for, so its cost does not grow with the checkout. */
-async function diffStat(repo     , command          , all        )                    {
-  const shown = takeWithin(all.slice(0, 100).filter(isUtf8).map(fromBytes), 20_000, String)            ;
+async function diffStat(repo, command, all) {
+  const shown = takeWithin(all.slice(0, 100).filter(isUtf8).map(fromBytes), 20_000, String);
   const flags = ["--stat=120", "--stat-graph-width=20", "--no-textconv", "--ignore-submodules=dirty", "--", ...shown];
   const options = { settings: ["core.quotePath=false"] };
   const lines = shown.length > 0 ? records(fromBytes(await git(repo, [...command, ...flags], options)), "\n") : [];
@@ -1874,36 +1823,36 @@ async function diffStat(repo     , command          , all        )              
   return lines;
 }
 
-// ==== Baselines ====
+// ==== lib/git/baseline.mts ====
 // A baseline is a survey plus the exact bytes of every file that Git could not give back, stored outside the checkout.
 
-/** `at` and `size` place the bytes in the baseline's data file. A `settled` file cannot change unnoticed by `lstat`. */
+// /** `at` and `size` place the bytes in the baseline's data file. A `settled` file cannot change unnoticed by `lstat`. */
+// type Saved = FileInfo & { at: number; size: number; settled: boolean };
+// type Baseline = Omit<Survey, "ignored"> & {
+//   saved: Map<Path, Saved | null>;
+//   data: string;
+//   /** Each ignored file or folder, with an identity by which to know it if it is moved. */
+//   ignored: Map<Path, string>;
+// };
 
-
-
-
-
-
-
-
-const identityOf = (stats        )         => (stats?.birthtimeMs ? `${stats.ino} ${stats.birthtimeMs}` : "");
-const savedBytes = ({ data }          , { at, size }       )         => readRange(data, at, size).bytes;
+const identityOf = (stats) => (stats?.birthtimeMs ? `${stats.ino} ${stats.birthtimeMs}` : "");
+const savedBytes = ({ data }, { at, size }) => readRange(data, at, size).bytes;
 
 /** The bytes go into one file, with no hashing or compression, because most are never needed. */
-async function saveBaseline(repo     , found        , folder        )                    {
+async function saveBaseline(repo, found, folder) {
   const home = join(folder, "baseline");
-  const baseline           = { ...found, saved: new Map(), ignored: new Map(), data: join(home, `${Math.random()}`) };
+  const baseline = { ...found, saved: new Map(), ignored: new Map(), data: join(home, `${Math.random()}`) };
   makeFolder(home);
   const outdated = listFolder(home).filter((name) => name !== "index.json");
   await forEachGently(found.ignored, (path) => baseline.ignored.set(path, identityOf(lstat(repo.root, path))));
   if (irreplaceableIn(found).length > 0) await saveFiles(repo, irreplaceableIn(found), baseline);
-  const asList = (_key        , value         )          => (value instanceof Map ? [...value] : value);
+  const asList = (_key, value) => (value instanceof Map ? [...value] : value);
   writeWhole(join(home, "index.json"), JSON.stringify(baseline, asList));
   for (const name of outdated) removeAll(join(home, name));
   return baseline;
 }
 
-async function saveFiles(repo     , wanted        , { saved, data }          )                {
+async function saveFiles(repo, wanted, { saved, data }) {
   const look = viewOf(repo.root, wanted);
   const descriptor = fs.openSync(data, "wx", 0o600);
   let at = 0;
@@ -1920,15 +1869,15 @@ async function saveFiles(repo     , wanted        , { saved, data }          )  
   }).finally(() => fs.closeSync(descriptor));
 }
 
-function loadBaseline(folder        )           {
-  const shape = having({ head: TEXT, data: TEXT })                   ;
+function loadBaseline(folder) {
+  const shape = having({ head: TEXT, data: TEXT });
   const stored = readStored(join(folder, "baseline", "index.json"), shape, LONGEST_LISTING);
   const { listed, nested, saved, ignored, data, ...rest } = stored;
   const maps = { listed: new Map(listed), nested: new Map(nested), saved: new Map(saved), ignored: new Map(ignored) };
   return { ...rest, ...maps, data: join(folder, "baseline", basename(data)) };
 }
 
-// ==== Changes ====
+// ==== lib/git/changes.mts ====
 // A change holds the exact bytes and permissions on both sides, in the run's own store, so it outlives `git gc`.
 // What was ignored at the baseline is never a change, even if it has been un-ignored or moved.
 
@@ -1944,29 +1893,27 @@ const CHANGE = having(
   /** `replaceable` is the id of a version that differs from one side only by what a setup or check wrote. */
   { index: having({ before: TEXTS, after: TEXTS }), replaceable: TEXT },
 );
+// type Side = TypeOf<typeof SIDE> | null;
+// type Change = TypeOf<typeof CHANGE>;
+// /** A run keeps its objects in Git's loose format, in `objects` under its own folder. */
+// type Store = { repo: Git; folder: string };
+// /** A path that may have changed: its entry in the baseline's HEAD, and its stages then and now. */
+// type Candidate = { path: Path; base: Stages; index: { before: Stages; after: Stages } };
+// type Comparison = { store: Store; baseline: Baseline; now: Survey; look: View };
 
-
-/** A run keeps its objects in Git's loose format, in `objects` under its own folder. */
-
-/** A path that may have changed: its entry in the baseline's HEAD, and its stages then and now. */
-
-
-
-const isSaved = (side      )          => side === null || side.kind === "file" || side.kind === "link";
+const isSaved = (side) => side === null || side.kind === "file" || side.kind === "link";
 /** A patch shows, and apply and undo handle, only these. */
-const isRestorable = ({ before, after }        )          => isSaved(before) && isSaved(after);
-const sameContent = (a      , b      )          => a?.kind === b?.kind && a?.id === b?.id;
-const changesFile = ({ before, after }        )          =>
-  !sameContent(before, after) || before?.permissions !== after?.permissions;
-const pathsOf = (items                  )         => items.map(({ path }) => path);
-const leftOut = (changes          )           => changes.filter((each) => changesFile(each) && !isRestorable(each));
-const isExecutable = (side      )          => ((side?.permissions ?? 0) & 0o100) !== 0;
-const withExecutable = (bits        , on         )         => (bits & 0o666) | (on ? (bits & 0o444) >> 2 : 0);
-const objectPath = ({ folder }       , id        )         => join(folder, "objects", id.slice(0, 2), id.slice(2));
-const scratchIndex = (store       , path        )             =>
-  privately(store.repo, join(store.folder, "objects"), path);
+const isRestorable = ({ before, after }) => isSaved(before) && isSaved(after);
+const sameContent = (a, b) => a?.kind === b?.kind && a?.id === b?.id;
+const changesFile = ({ before, after }) => !sameContent(before, after) || before?.permissions !== after?.permissions;
+const pathsOf = (items) => items.map(({ path }) => path);
+const leftOut = (changes) => changes.filter((each) => changesFile(each) && !isRestorable(each));
+const isExecutable = (side) => ((side?.permissions ?? 0) & 0o100) !== 0;
+const withExecutable = (bits, on) => (bits & 0o666) | (on ? (bits & 0o444) >> 2 : 0);
+const objectPath = ({ folder }, id) => join(folder, "objects", id.slice(0, 2), id.slice(2));
+const scratchIndex = (store, path) => privately(store.repo, join(store.folder, "objects"), path);
 
-function putBytes(store       , bytes        )         {
+function putBytes(store, bytes) {
   const id = objectId(store.repo, "blob", bytes);
   const path = objectPath(store, id);
   if (fs.existsSync(path)) return id;
@@ -1976,32 +1923,32 @@ function putBytes(store       , bytes        )         {
   return id;
 }
 
-function getBytes(store       , id        )         {
-  const read = ()         => zlib().inflateSync(readWhole(objectPath(store, id), 2 * LARGEST_FILE));
+function getBytes(store, id) {
+  const read = () => zlib().inflateSync(readWhole(objectPath(store, id), 2 * LARGEST_FILE));
   const object = /^[0-9a-f]+$/.test(id) && attempt(read);
   if (!object) refuse("unreadable_run", `A saved file is missing or damaged in ${store.folder}.`);
   return object.subarray(object.indexOf(0) + 1);
 }
 
-function keep(store       , file                    )       {
+function keep(store, file) {
   if (!file) return null;
   const { kind, permissions, signature, bytes } = file;
   return { kind, permissions, id: kind === "unsaved" ? signature : putBytes(store, bytes) };
 }
 
-async function withScratch   ({ folder }       , work                                 )             {
+async function withScratch({ folder }, work) {
   makeFolder(join(folder, "objects"));
   const scratch = fs.mkdtempSync(join(folder, "scratch-"));
   return work(scratch).finally(() => attempt(() => removeAll(scratch)));
 }
 
 /** What differs between a baseline and the checkout now. `hidden` lists the paths left out for having been ignored. */
-async function compare(store       , baseline          , now        )                                                 {
+async function compare(store, baseline, now) {
   const candidates = await listCandidates(store.repo, baseline, now);
   const comparison = { store, baseline, now, look: viewOf(store.repo.root, pathsOf(candidates)) };
   const wasHidden = hiddenAt(comparison);
-  const changes           = [];
-  const hidden         = [];
+  const changes = [];
+  const hidden = [];
   await forEachGently(candidates, (candidate) => {
     const { path, index } = candidate;
     const skip = wasHidden(candidate);
@@ -2016,12 +1963,12 @@ async function compare(store       , baseline          , now        )           
 }
 
 /** Dirty then, dirty now, or different between the two HEADs. No other path can have changed. */
-async function listCandidates(repo     , baseline          , now        )                       {
+async function listCandidates(repo, baseline, now) {
   // `git status` gives each path's entry in HEAD, which serves unless HEAD moved or the path is unmerged.
   const sameHead = baseline.head === now.head && !stagedIn(now).some(([, stages]) => /[123]$/.test(stages[0]));
   const flags = ["--cached", "-z", "--no-renames", "--ignore-submodules=dirty"];
   const diff = sameHead ? "" : await git(repo, ["diff-index", ...flags, baseline.head || objectId(repo, "tree"), "--"]);
-  const moved = new Map                                       ();
+  const moved = new Map();
   for (const [, oldMode, newMode, oldId, newId, path] of diff.matchAll(/:(\d+) (\d+) (\w+) (\w+) \w+\0([^\0]+)\0/g)) {
     moved.set(path, { base: stagesOf(oldMode, oldId), index: stagesOf(newMode, newId) });
   }
@@ -2036,13 +1983,13 @@ async function listCandidates(repo     , baseline          , now        )       
 }
 
 /** Tests whether a path that Git sees now is something of the user's that Git did not see at the baseline. */
-function hiddenAt({ baseline, now, look }            )                                    {
+function hiddenAt({ baseline, now, look }) {
   const [wasIgnored, wasNested] = [within(baseline.ignored.keys()), within(baseline.nested.keys())];
   const stillThere = new Set(now.ignored);
   const moved = new Set(
     [...baseline.ignored].flatMap(([path, identity]) => (stillThere.has(path) ? [] : identity || [])),
   );
-  const wasMoved = (path      )          =>
+  const wasMoved = (path) =>
     moved.size > 0 && [...ancestorsOf(path), path].some((each) => moved.has(identityOf(look(each))));
   return ({ path, base, index }) => {
     const wasKnown = base.length + index.before.length > 0 || baseline.nested.has(path);
@@ -2051,13 +1998,13 @@ function hiddenAt({ baseline, now, look }            )                          
   };
 }
 
-function repositorySide({ nested }                        , path      , [entry = ""]        )       {
+function repositorySide({ nested }, path, [entry = ""]) {
   const id = nested.get(path) || (entry.startsWith(GITLINK) ? entry : "");
   return id ? { kind: "repository", permissions: 0, id } : null;
 }
 
 /** Undefined if the file is as it was. The before side of a clean file has only its entry until `consultGit`. */
-function readSides({ store, baseline, now, look }            , { path, base, index }           )                     {
+function readSides({ store, baseline, now, look }, { path, base, index }) {
   const [saved, stats] = [baseline.saved.get(path), look(path)];
   if (saved?.signature === signatureOf(stats) && (saved.settled || saved.kind === "unsaved")) return undefined;
   // Tracked, absent and yet not listed: it lies outside a sparse checkout.
@@ -2066,21 +2013,16 @@ function readSides({ store, baseline, now, look }            , { path, base, ind
   const file = readPath(store.repo.root, path, stats);
   const sameBytes = old && file?.kind === old.kind && old.kind !== "unsaved" && file.bytes.equals(old.bytes);
   if (sameBytes && file.permissions === old.permissions) return undefined;
-  const clean       = saved === undefined && base[0] ? { kind: "file", permissions: 0, id: "", entry: base[0] } : null;
+  const clean = saved === undefined && base[0] ? { kind: "file", permissions: 0, id: "", entry: base[0] } : null;
   const before = repositorySide(baseline, path, index.before) ?? keep(store, old) ?? clean;
   return [before, keep(store, file) ?? (stats ? repositorySide(now, path, index.after) : null)];
 }
 
 /** Fills in what only Git knows: the bytes of files that were clean, and what it would commit for each file now. */
-async function consultGit(
-  comparison            ,
-  touched          ,
-  bases                   ,
-  scratch        ,
-)                {
+async function consultGit(comparison, touched, bases, scratch) {
   const [{ store }, closed] = [comparison, new Map(comparison.baseline.closed)];
   const present = pathsOf(touched.filter(({ after }) => after && isSaved(after)));
-  const withBase = present.map((path)                 => [path, bases.get(path) ?? []]);
+  const withBase = present.map((path) => [path, bases.get(path) ?? []]);
   const [entries] = await together(normalize(store, withBase, scratch), checkOutClean(store, touched, scratch));
   for (const change of touched) {
     const { before, after } = change;
@@ -2092,7 +2034,7 @@ async function consultGit(
 }
 
 /** Git does not record who may read a file, so a clean one is taken to have been no more open than it is now. */
-function likelyPermissions(before                   , after      )         {
+function likelyPermissions(before, after) {
   if (after?.kind !== "file") return before.permissions;
   const narrowed = before.permissions & after.permissions & 0o666;
   const sameMode = before.entry?.slice(0, 6) === after.entry?.slice(0, 6);
@@ -2100,7 +2042,7 @@ function likelyPermissions(before                   , after      )         {
 }
 
 /** The entries that Git would make for these files. Line endings and modes depend on the entries replaced. */
-async function normalize(store       , files                  , scratch        )                             {
+async function normalize(store, files, scratch) {
   if (files.length === 0) return new Map();
   const options = scratchIndex(store, join(scratch, "now"));
   const replaced = files.filter(([, base]) => base.length > 0);
@@ -2110,14 +2052,14 @@ async function normalize(store       , files                  , scratch        )
   return readIndex(store.repo, options);
 }
 
-async function checkOutClean(store       , touched          , scratch        )                {
+async function checkOutClean(store, touched, scratch) {
   const clean = touched.filter(({ before }) => before?.entry);
   if (clean.length === 0) return;
   const options = scratchIndex(store, join(scratch, "then"));
   // Git reads attributes from the index first, which hides any that the worker changed.
   const attributes = touched.filter(({ path, before }) => /(^|\/)\.gitattributes$/.test(path) && isSaved(before));
-  const entryOf = (side      )         => side?.entry ?? `100644 ${side?.id ?? putBytes(store, Buffer.alloc(0))} 0`;
-  const entries = [...attributes, ...clean].map(({ path, before })                 => [path, [entryOf(before)]]);
+  const entryOf = (side) => side?.entry ?? `100644 ${side?.id ?? putBytes(store, Buffer.alloc(0))} 0`;
+  const entries = [...attributes, ...clean].map(({ path, before }) => [path, [entryOf(before)]]);
   await setIndex(store.repo, entries, options);
   const files = join(scratch, "files");
   const args = ["checkout-index", `--prefix=${files.replaceAll(paths.sep, "/")}/`, "-f", "-z", "--stdin"];
@@ -2129,7 +2071,7 @@ async function checkOutClean(store       , touched          , scratch        )  
 }
 
 /** One list for two stretches of work. What happened between them is left out, except in a file that both changed. */
-function compose(earlier          , later          )           {
+function compose(earlier, later) {
   const byPath = new Map(earlier.map((change) => [change.path, change]));
   for (const last of later) {
     const first = byPath.get(last.path) ?? last;
@@ -2142,91 +2084,180 @@ function compose(earlier          , later          )           {
   return [...byPath.values()].sort((a, b) => (a.path < b.path ? -1 : 1));
 }
 
-// ==== Patches ====
+// ==== lib/git/commits.mts ====
+// A commit counts as created only if this worktree's reflog shows it being made. Nothing is claimed about the rest.
+
+const COMMIT = having({ id: TEXT, subject: TEXT });
+const COMMITS = having({
+  refsChanged: listOf(having({ ref: TEXT, before: TEXT, after: TEXT })),
+  created: listOf(COMMIT),
+  createdCount: NUMBER,
+  otherCount: NUMBER,
+});
+// type Commit = TypeOf<typeof COMMIT>;
+// type Commits = TypeOf<typeof COMMITS>;
+// /** `refs` has a line for each ref. */
+// type History = { head: string; headRef: string; refs: string };
+
+const MAKES_A_COMMIT = [
+  /^(commit( \([\w-]+\))?|cherry-pick|revert|am):(?! fast-forward$)/,
+  /^(rebase|pull).*\((pick|reword|edit|squash|fixup|continue|merge)\): /,
+  /^(merge|pull)\b.*: Merge made by/,
+];
+
+const usesReftable = ({ commonDir }) => exists(join(commonDir, "reftable"));
+const listRefs = (repo, ...selection) => git(repo, ["for-each-ref", "--format=%(refname) %(objectname)", ...selection]);
+const parseRefs = (refs) => new Map(records(fromBytes(refs), "\n").map((line) => line.split(" ")));
+
+/** About the last `entries` of HEAD's reflog, oldest first, each as "old new ...<tab>message". */
+async function readReflog(repo, entries) {
+  if (!usesReftable(repo)) {
+    return attempt(() => readRange(join(repo.gitDir, "logs", "HEAD"), -512 * entries).bytes.toString("latin1")) ?? "";
+  }
+  const args = ["log", "-g", `-${entries}`, "--date=raw", "--format=- %H %gd%x09%gs", "HEAD", "--"];
+  const lines = records((await tryGit(repo, args)).stdout.toString("latin1"), "\n"); // It fails on an unborn HEAD.
+  return lines.reduceRight((text, line) => `${text}${line}\n`, "");
+}
+
+/** The commits that the reflog shows being made since `mark`, its earlier end. */
+async function listMade(repo, mark) {
+  const reflog = await readReflog(repo, 20_000);
+  const at = mark ? reflog.lastIndexOf(mark) : -1;
+  const entries = [...reflog.slice(at < 0 ? 0 : at + mark.length).matchAll(/^\S+ (\w+) [^\t]*\t(.*)/gm)];
+  return new Set(entries.flatMap(([, id, message]) => (MAKES_A_COMMIT.some((kind) => kind.test(message)) ? id : [])));
+}
+
+async function findCommits(repo, before, after, mark) {
+  if (before.refs === after.refs && before.head === after.head && before.headRef === after.headRef) return null;
+  const [then, now] = [before, after].map(({ refs, head }) => parseRefs(refs).set("HEAD", head));
+  const refsChanged = unique([...then.keys(), ...now.keys()])
+    .map((ref) => ({ ref, before: then.get(ref) ?? "", after: now.get(ref) ?? "" }))
+    .filter((move) => move.before !== move.after || (move.ref === "HEAD" && before.headRef !== after.headRef));
+  const [reachable, made] = await together(listNewCommits(repo, refsChanged, [...then.values()]), listMade(repo, mark));
+  const created = reachable.filter(({ id }) => made.has(id));
+  return { refsChanged, created, createdCount: created.length, otherCount: reachable.length - created.length };
+}
+
+const parseCommits = (listing) =>
+  [...fromBytes(listing).matchAll(/(\w+) ([^\n]*)\n/gy)].map(([, id, subject]) => ({ id, subject }));
+
+/** What the moved refs reach and the `known` commits do not, oldest first. */
+async function listNewCommits(repo, moved, known) {
+  const tips = [...moved.map(({ after }) => after), ...unique(known).map((id) => id && `^${id}`)].filter(Boolean);
+  const walk = "rev-list --ignore-missing --reverse --topo-order --pretty=oneline --encoding=UTF-8 --stdin".split(" ");
+  return parseCommits(await git(repo, walk, { input: terminated(tips, "\n") }));
+}
+
+/** The commits that a run made, or may have: all the new ones, but for those that the last fetch accounts for. */
+async function listOwnCommits(repo, before, commits) {
+  const fetchHead = attempt(() => readWhole(join(repo.gitDir, "FETCH_HEAD"), LARGEST_FILE).toString()) ?? "";
+  const known = [before.head, ...parseRefs(before.refs).values(), ...(fetchHead.match(/^\w+/gm) ?? [])];
+  const unfetched = commits.otherCount > 0 ? await listNewCommits(repo, commits.refsChanged, known) : [];
+  return unique([...commits.created, ...unfetched].map(({ id }) => id));
+}
+
+/** The stash, oldest first. `refs` spares the call where there is none. */
+async function listStash(repo, refs) {
+  if (!/^refs\/stash /m.test(refs)) return [];
+  const listing = await git(repo, ["log", "-g", "--format=%H %gs", "--encoding=UTF-8", "refs/stash", "--"]);
+  return parseCommits(listing).reverse();
+}
+
+async function missingFromStash(repo, entries, refs) {
+  const present = new Set(entries.length > 0 ? (await listStash(repo, refs)).map(({ id }) => id) : []);
+  return entries.filter(({ id }) => !present.has(id));
+}
+
+// ==== lib/git/patch.mts ====
 // A run's folder gets the exact `patch`, which applies, `patch.masked` for results, and two listings of its files.
 
 const FILE_CHANGE = having(
   { path: TEXT, status: TEXT, added: orNull(NUMBER), deleted: orNull(NUMBER) },
   { from: TEXT },
 );
-const SUMMARY = having({ fileCount: NUMBER, added: NUMBER, deleted: NUMBER, files: listOf(FILE_CHANGE), patch: TEXT });
+const SUMMARY = having({
+  fileCount: NUMBER,
+  added: NUMBER,
+  deleted: NUMBER,
+  files: listOf(FILE_CHANGE),
+  patch: TEXT,
+});
 /** Where each file's part lies in the masked patch. */
 const PATCH_INDEX = listOf(having({ path: TEXT, start: NUMBER, end: NUMBER }, { from: TEXT }));
+// type FileChange = TypeOf<typeof FILE_CHANGE>;
+// type Summary = TypeOf<typeof SUMMARY>;
 
+const loadPatchIndex = (folder) => readStored(join(folder, "patch.json"), PATCH_INDEX, LONGEST_LISTING);
 
-
-const loadPatchIndex = (folder        )                             =>
-  readStored(join(folder, "patch.json"), PATCH_INDEX, LONGEST_LISTING);
-
-async function writePatch(store       , all          )                   {
+async function writePatch(store, all) {
   const changes = all.filter(changesFile);
-  const file = (name        )         => join(store.folder, name);
+  const file = (name) => join(store.folder, name);
   if (changes.length === 0 && !exists(file("patch"))) return summarize([], "");
   const counts = await withScratch(store, (scratch) => diffChanges(store, changes.filter(isRestorable), scratch));
   const raw = listFileChanges(changes, counts);
   const files = raw.map((each) => ({ ...each, path: showPath(each.path), from: each.from && showPath(each.from) }));
   const offsets = await maskPatch(file("patch"), file("patch.masked"));
-  const placeOf = (at        )       => ({ start: offsets[at] ?? 0, end: offsets[at + 1] ?? offsets[at] ?? 0 });
+  const placeOf = (at) => ({ start: offsets[at] ?? 0, end: offsets[at + 1] ?? offsets[at] ?? 0 });
   writeWhole(file("patch.json"), JSON.stringify(files.map(({ path, from }, at) => ({ path, from, ...placeOf(at) }))));
   writeWhole(file("files"), mask(raw.map(showFileChange).join("")));
   return summarize(files, readRange(file("patch.masked"), 0, 2 * RESULT_BYTES).bytes.toString());
 }
 
-function summarize(files              , patch        )          {
-  const total = (key                     )         => files.reduce((sum, each) => sum + (each[key] ?? 0), 0);
+function summarize(files, patch) {
+  const total = (key) => files.reduce((sum, each) => sum + (each[key] ?? 0), 0);
   return { fileCount: files.length, added: total("added"), deleted: total("deleted"), files, patch };
 }
 
-function showFileChange({ status, added, deleted, path, from }            )         {
+function showFileChange({ status, added, deleted, path, from }) {
   const names = (from ? [path, from] : [path]).map(showInLine);
   return `${[status, added ?? "-", deleted ?? "-", ...names].join("\t")}\n`;
 }
 
 /** Writes the exact patch, and returns Git's count of its lines. */
-async function diffChanges(store       , changes          , scratch        )                  {
+async function diffChanges(store, changes, scratch) {
   const { repo, folder } = store;
   const [then, now] = ["then", "now"].map((name) => scratchIndex(store, join(scratch, name)));
   // A file that was clean is compared as Git would commit it. One that was dirty is compared byte for byte.
-  const entries = (end                    )                   =>
+  const entries = (end) =>
     changes.flatMap((change) => {
       const [{ path, before }, side] = [change, change[end]];
       const raw = `${side?.kind === "link" ? 120000 : isExecutable(side) ? 100755 : 100644} ${side?.id} 0`;
       return side ? [[path, [before && !before.entry ? raw : (side.entry ?? raw)]]] : [];
     });
   const writing = setIndex(repo, entries("before"), then).then(() => git(repo, ["write-tree"], then));
-  const [tree] = await together(writing, setIndex(repo, entries("after"), now));
+  const [treeId] = await together(writing, setIndex(repo, entries("after"), now));
   const quoting = `core.quotePath=${!pathsOf(changes).every(isUtf8)}`;
   const options = { ...now, settings: [...(now.settings ?? []), quoting, "diff.suppressBlankEmpty=false"] };
   // `git apply` refuses a patch in which a link is renamed and a folder takes its place.
   const wasLink = within(pathsOf(changes.filter(({ before }) => before?.kind === "link")));
   const renames = changes.some(({ path }) => wasLink(parentOf(path))) ? "--no-renames" : "-M";
   const command = ["diff-index", "--cached", renames, "--no-ext-diff", "--no-textconv"];
-  const diff = (...flags          )                  => git(repo, [...command, ...flags, tree.trim(), "--"], options);
+  const diff = (...flags) => git(repo, [...command, ...flags, treeId.trim(), "--"], options);
   const [counts] = await together(diff("--numstat", "-z"), diff("--binary", `--output=${join(scratch, "patch")}`));
   rename(join(scratch, "patch"), join(folder, "patch"));
   return counts;
 }
 
 /** In the patch's order, then what a patch cannot show: unsaved files, repositories, permissions that Git ignores. */
-function listFileChanges(changes          , counts        )               {
+function listFileChanges(changes, counts) {
   const left = new Map(changes.map((change) => [change.path, change]));
-  const describe = (path      , from                  , added               , deleted               )             => {
-    const { before, after } = left.get(path)          ;
+  const describe = (path, from, added, deleted) => {
+    const { before, after } = left.get(path);
     const [was, is] = [before, after].map((side) => side?.kind.replace("unsaved", "file"));
     const status = from ? "renamed" : !was ? "added" : !is ? "deleted" : was === is ? "modified" : "typechange";
     for (const done of [path, from ?? path]) left.delete(done);
     return { path, status, from, added, deleted };
   };
-  const count = (text        )                => (text === "-" ? null : Number(text));
+  const count = (text) => (text === "-" ? null : Number(text));
   const rows = [...counts.matchAll(/([\d-]+)\t([\d-]+)\t(?:\0([^\0]+)\0)?([^\0]+)\0/g)];
   const shown = rows.map(([, added, deleted, from, path]) => describe(path, from, count(added), count(deleted)));
-  const lines = (change        )                => (isRestorable(change) ? 0 : null);
+  const lines = (change) => (isRestorable(change) ? 0 : null);
   return [...shown, ...[...left.values()].map((each) => describe(each.path, undefined, lines(each), lines(each)))];
 }
 
 /** Returns where each file's part starts in the masked copy, and where the last one ends. */
-async function maskPatch(exact        , masked        )                    {
-  const offsets           = [];
+async function maskPatch(exact, masked) {
+  const offsets = [];
   let size = 0;
   let header = "";
   writeWhole(masked, "");
@@ -2246,93 +2277,7 @@ async function maskPatch(exact        , masked        )                    {
   return [...offsets, size];
 }
 
-// ==== Commits ====
-// A commit counts as created only if this worktree's reflog shows it being made. Nothing is claimed about the rest.
-
-const COMMIT = having({ id: TEXT, subject: TEXT });
-const COMMITS = having({
-  refsChanged: listOf(having({ ref: TEXT, before: TEXT, after: TEXT })),
-  created: listOf(COMMIT),
-  createdCount: NUMBER,
-  otherCount: NUMBER,
-});
-
-
-/** `refs` has a line for each ref. */
-
-
-const MAKES_A_COMMIT = [
-  /^(commit( \([\w-]+\))?|cherry-pick|revert|am):(?! fast-forward$)/,
-  /^(rebase|pull).*\((pick|reword|edit|squash|fixup|continue|merge)\): /,
-  /^(merge|pull)\b.*: Merge made by/,
-];
-
-const usesReftable = ({ commonDir }      )          => exists(join(commonDir, "reftable"));
-const listRefs = (repo     , ...selection          )                  =>
-  git(repo, ["for-each-ref", "--format=%(refname) %(objectname)", ...selection]);
-const parseRefs = (refs        )                      =>
-  new Map(records(fromBytes(refs), "\n").map((line) => line.split(" ")                    ));
-
-/** About the last `entries` of HEAD's reflog, oldest first, each as "old new ...<tab>message". */
-async function readReflog(repo     , entries        )                  {
-  if (!usesReftable(repo)) {
-    return attempt(() => readRange(join(repo.gitDir, "logs", "HEAD"), -512 * entries).bytes.toString("latin1")) ?? "";
-  }
-  const args = ["log", "-g", `-${entries}`, "--date=raw", "--format=- %H %gd%x09%gs", "HEAD", "--"];
-  const lines = records((await tryGit(repo, args)).stdout.toString("latin1"), "\n"); // It fails on an unborn HEAD.
-  return lines.reduceRight((text, line) => `${text}${line}\n`, "");
-}
-
-/** The commits that the reflog shows being made since `mark`, its earlier end. */
-async function listMade(repo     , mark        )                       {
-  const reflog = await readReflog(repo, 20_000);
-  const at = mark ? reflog.lastIndexOf(mark) : -1;
-  const entries = [...reflog.slice(at < 0 ? 0 : at + mark.length).matchAll(/^\S+ (\w+) [^\t]*\t(.*)/gm)];
-  return new Set(entries.flatMap(([, id, message]) => (MAKES_A_COMMIT.some((kind) => kind.test(message)) ? id : [])));
-}
-
-async function findCommits(repo     , before         , after         , mark        )                          {
-  if (before.refs === after.refs && before.head === after.head && before.headRef === after.headRef) return null;
-  const [then, now] = [before, after].map(({ refs, head }) => parseRefs(refs).set("HEAD", head));
-  const refsChanged = unique([...then.keys(), ...now.keys()])
-    .map((ref) => ({ ref, before: then.get(ref) ?? "", after: now.get(ref) ?? "" }))
-    .filter((move) => move.before !== move.after || (move.ref === "HEAD" && before.headRef !== after.headRef));
-  const [reachable, made] = await together(listNewCommits(repo, refsChanged, [...then.values()]), listMade(repo, mark));
-  const created = reachable.filter(({ id }) => made.has(id));
-  return { refsChanged, created, createdCount: created.length, otherCount: reachable.length - created.length };
-}
-
-const parseCommits = (listing        )           =>
-  [...fromBytes(listing).matchAll(/(\w+) ([^\n]*)\n/gy)].map(([, id, subject]) => ({ id, subject }));
-
-/** What the moved refs reach and the `known` commits do not, oldest first. */
-async function listNewCommits(repo     , moved                        , known          )                    {
-  const tips = [...moved.map(({ after }) => after), ...unique(known).map((id) => id && `^${id}`)].filter(Boolean);
-  const walk = "rev-list --ignore-missing --reverse --topo-order --pretty=oneline --encoding=UTF-8 --stdin".split(" ");
-  return parseCommits(await git(repo, walk, { input: terminated(tips, "\n") }));
-}
-
-/** The commits that a run made, or may have: all the new ones, but for those that the last fetch accounts for. */
-async function listOwnCommits(repo     , before         , commits         )                    {
-  const fetchHead = attempt(() => readWhole(join(repo.gitDir, "FETCH_HEAD"), LARGEST_FILE).toString()) ?? "";
-  const known = [before.head, ...parseRefs(before.refs).values(), ...(fetchHead.match(/^\w+/gm) ?? [])];
-  const unfetched = commits.otherCount > 0 ? await listNewCommits(repo, commits.refsChanged, known) : [];
-  return unique([...commits.created, ...unfetched].map(({ id }) => id));
-}
-
-/** The stash, oldest first. `refs` spares the call where there is none. */
-async function listStash(repo     , refs        )                    {
-  if (!/^refs\/stash /m.test(refs)) return [];
-  const listing = await git(repo, ["log", "-g", "--format=%H %gs", "--encoding=UTF-8", "refs/stash", "--"]);
-  return parseCommits(listing).reverse();
-}
-
-async function missingFromStash(repo     , entries          , refs        )                    {
-  const present = new Set(entries.length > 0 ? (await listStash(repo, refs)).map(({ id }) => id) : []);
-  return entries.filter(({ id }) => !present.has(id));
-}
-
-// ==== Positions ====
+// ==== lib/git/position.mts ====
 // A position holds all of Git's state that undo takes back, so two that are equal mean that nobody has moved it.
 
 const POSITION = having({
@@ -2345,22 +2290,22 @@ const POSITION = having({
   /** The files and refs by which Git knows of an unfinished merge, pick or rebase. */
   pending: mapOf(TEXT),
 });
-
+// type Position = TypeOf<typeof POSITION>;
 
 const PENDING = /^(MERGE_[A-Z]+|SQUASH_MSG|(CHERRY_PICK|REVERT|REBASE)_HEAD|rebase-(merge|apply)|sequencer)(\/|$)/;
 /** Those of them that a reftable holds in place of a file. */
-const pendingRefsOf = (repo      )           =>
+const pendingRefsOf = (repo) =>
   usesReftable(repo) ? ["CHERRY_PICK_HEAD", "REVERT_HEAD", "REBASE_HEAD", "MERGE_AUTOSTASH"] : [];
-const samePosition = (a          , b          )          => require("node:util").isDeepStrictEqual(a, b);
+const samePosition = (a, b) => require("node:util").isDeepStrictEqual(a, b);
 
-function tipsOf(branches          , refs        )      {
-  const tipOf = (branch        )         => parseRefs(refs).get(branch) ?? "";
+function tipsOf(branches, refs) {
+  const tipOf = (branch) => parseRefs(refs).get(branch) ?? "";
   return Object.fromEntries(branches.filter(Boolean).map((branch) => [branch, tipOf(branch)]));
 }
 
-async function readPending(repo     )               {
+async function readPending(repo) {
   const { gitDir } = repo;
-  const readAll = (path      )                   => {
+  const readAll = (path) => {
     const stats = lstat(gitDir, path);
     if (stats?.isDirectory()) return namesIn(gitDir, path).flatMap((name) => readAll(`${path}/${name}`));
     return [[path, readPath(gitDir, path, stats)?.bytes.toString("latin1") ?? ""]];
@@ -2372,32 +2317,32 @@ async function readPending(repo     )               {
   return Object.fromEntries([...files, ...parseRefs(refs)]);
 }
 
-async function positionOf(repo     , found        , tips      = {})                    {
+async function positionOf(repo, found, tips = {}) {
   const staged = stagedIn(found).length > 0 ? digest(JSON.stringify(stagedIn(found))) : "";
   return { head: found.head, headRef: found.headRef, tips, staged, pending: await readPending(repo) };
 }
 
-// ==== Restoring files ====
+// ==== lib/git/restore-files.mts ====
 // Everything is planned and staged before a file changes. Whatever is replaced is saved first, nothing is written
 // through a link or over a file that the run did not know, and an interrupted call can be repeated.
 
-function reverse({ before, after, index, ...rest }        )         {
+function reverse({ before, after, index, ...rest }) {
   return { ...rest, before: after, after: before, index: index && { before: index.after, after: index.before } };
 }
 
 /** Works out the steps that take the checkout, as it is now, from each change's before side to its after side. */
-async function planRestore(store       , changes          )                    {
+async function planRestore(store, changes) {
   const { root } = store.repo;
   const wanted = changes.filter(changesFile).filter(isRestorable);
   const look = viewOf(root, pathsOf(wanted));
-  const found                   = [];
+  const found = [];
   await forEachGently(wanted, (change) => {
     const { path } = change;
     if (!isSafePath(path)) refuse("unreadable_run", `The run's record names the unsafe path ${quotePath(path)}.`);
     found.push([change, keep(store, readPath(root, path, look(path)))]);
   });
-  const steps           = [];
-  const clashes         = [];
+  const steps = [];
+  const clashes = [];
   for (const [change, now] of found) {
     const untouched = sameContent(now, change.before) || sameContent(now, change.after);
     const merged = untouched ? change.after : await merge(store, change, now);
@@ -2411,14 +2356,14 @@ async function planRestore(store       , changes          )                    {
   return conflicts.length > 0 ? refuseConflicts(conflicts) : steps;
 }
 
-function refuseConflicts(conflicts        )        {
-  const remedy = "Nothing was changed. Move those edits aside, or get the patch from read_run and merge it by hand.";
+function refuseConflicts(conflicts) {
+  const remedy = `Nothing was changed. Move those edits aside, or get the patch from ${nameTool("read_run")} and merge it by hand.`;
   const details = { conflictCount: conflicts.length, conflicts: conflicts.sort().map(showPath) };
   refuse("conflict", `Later edits clash with the run in ${aFewPaths(conflicts)}. ${remedy}`, details);
 }
 
 /** Permissions that someone set since the run stay, apart from an executable bit that the run itself changed. */
-function withPermissions(content      , { before, after }        , now      )       {
+function withPermissions(content, { before, after }, now) {
   if (now?.kind !== "file" || content?.kind !== "file" || !after) return content;
   if (now.permissions === before?.permissions) return { ...content, permissions: after.permissions };
   const wanted = isExecutable(after);
@@ -2427,7 +2372,7 @@ function withPermissions(content      , { before, after }        , now      )   
 }
 
 /** Merges a change around later edits to the same text file. Undefined means that they clash. */
-async function merge(store       , { before, after }        , now      )                            {
+async function merge(store, { before, after }, now) {
   if (before?.kind !== "file" || now?.kind !== "file" || after?.kind === "link") return undefined;
   if (sameContent(before, after)) return now;
   const texts = [now, before, after].map((side) => (side ? getBytes(store, side.id).toString("latin1") : ""));
@@ -2448,8 +2393,8 @@ async function merge(store       , { before, after }        , now      )        
 }
 
 /** Git may since have checked the file out with the other line endings. Unless those are the change, follow it. */
-function alignLineEndings([current, base, target]          )           {
-  const endingOf = (text        )                     => (text.includes("\r\n") ? "\r\n" : /\n/.exec(text)?.[0]);
+function alignLineEndings([current, base, target]) {
+  const endingOf = (text) => (text.includes("\r\n") ? "\r\n" : /\n/.exec(text)?.[0]);
   const ending = endingOf(current);
   if (!ending || ending === (endingOf(base) ?? ending)) return [current, base, target];
   const converted = [base, target].map((text) => text.replace(/\r?\n/g, ending));
@@ -2457,21 +2402,21 @@ function alignLineEndings([current, base, target]          )           {
 }
 
 /** The new files that cannot be written, because a link, file or folder that stays is in the way. */
-function findBlocked(root        , steps          )         {
+function findBlocked(root, steps) {
   // On a disk that ignores case, a file that is leaving may be found under another spelling.
-  const keyOf = (path      )         => `${foldCase(path)} ${lstat(root, path)?.ino}`;
+  const keyOf = (path) => `${foldCase(path)} ${lstat(root, path)?.ino}`;
   const leaving = new Set(pathsOf(steps.filter(({ after }) => !after)).map(keyOf));
-  const clears = (path      )          => {
+  const clears = (path) => {
     const stats = lstat(root, path);
     if (!stats?.isDirectory()) return !stats || leaving.has(keyOf(path));
     return namesIn(root, path).every((name) => clears(`${path}/${name}`));
   };
-  const obstacleOf = (path      )       => ancestorsOf(path).find((each) => !lstat(root, each)?.isDirectory()) ?? path;
+  const obstacleOf = (path) => ancestorsOf(path).find((each) => !lstat(root, each)?.isDirectory()) ?? path;
   return pathsOf(steps.filter(({ before }) => !before)).filter((path) => !clears(obstacleOf(path)));
 }
 
 /** New files are staged on the same disk and renamed into place. Each step that has been taken is added to `done`. */
-async function writeSteps(store       , steps          , done           = [])                {
+async function writeSteps(store, steps, done = []) {
   const { root } = store.repo;
   const staging = join(root, `.${NAME}-${basename(store.folder)}`);
   const writes = steps.filter(({ after }) => after);
@@ -2495,14 +2440,14 @@ async function writeSteps(store       , steps          , done           = [])   
 }
 
 /** Like Git, it also removes the folders that this leaves empty. */
-function removeFile(root        , path      )       {
+function removeFile(root, path) {
   fs.unlinkSync(onDisk(root, path));
   for (const folder of ancestorsOf(path).reverse()) if (!succeeds(() => fs.rmdirSync(onDisk(root, folder)))) break;
 }
 
-function placeFile(root        , path      , staged        )       {
+function placeFile(root, path, staged) {
   // This fails rather than remove a file.
-  const removeEmpty = (folder      )       => {
+  const removeEmpty = (folder) => {
     for (const name of namesIn(root, folder)) removeEmpty(`${folder}/${name}`);
     fs.rmdirSync(onDisk(root, folder));
   };
@@ -2513,32 +2458,32 @@ function placeFile(root        , path      , staged        )       {
   rename(staged, onDisk(root, path));
 }
 
-// ==== Restoring Git ====
+// ==== lib/git/restore-git.mts ====
 // HEAD, its branches and the index move only from exactly where a run, or the last undo, left them. Each step can be
 // repeated, and what it would leave unreachable is packed into the run's store first.
 
-/** `own` are the run's commits, as opposed to those that it fetched or merged. */
+// /** `own` are the run's commits, as opposed to those that it fetched or merged. */
+// type Move = { from: Position; to: Position; changes: Change[]; own: string[] };
 
-
-function reverseMove({ from, to, changes, own }      )       {
+function reverseMove({ from, to, changes, own }) {
   return { from: to, to: from, changes: changes.map(reverse), own };
 }
 
 /** As revisions for Git: the commits that a move leaves behind. */
-function commitsLeftBy({ from, to }      )           {
+function commitsLeftBy({ from, to }) {
   const [left, kept] = [from, to].map(({ head, tips }) => unique([head, ...Object.values(tips)]).filter(Boolean));
   return left.some((id) => !kept.includes(id)) ? [...left, ...kept.map((id) => `^${id}`)] : [];
 }
 
-async function isPushed(repo     , revisions          , commits          )                   {
-  const list = async (...more          )                       =>
+async function isPushed(repo, revisions, commits) {
+  const list = async (...more) =>
     new Set(records(await git(repo, ["rev-list", "--stdin", ...more], { input: terminated(revisions, "\n") }), "\n"));
   const [all, local] = await together(list(), list("--not", "--remotes"));
   return commits.some((id) => all.has(id) && !local.has(id));
 }
 
 /** Says why a move must not happen, or else makes it safe. `resuming` allows for one that was cut short. */
-async function prepareMove(store       , move      , undoing         , resuming         )                              {
+async function prepareMove(store, move, undoing, resuming) {
   const { repo } = store;
   const [found, refs] = await together(survey(repo), listRefs(repo));
   const now = await positionOf(repo, found, tipsOf(Object.keys(move.from.tips), refs));
@@ -2554,15 +2499,15 @@ async function prepareMove(store       , move      , undoing         , resuming 
 }
 
 /** The index moves before HEAD, so until HEAD has arrived the two may differ in any way. */
-function isHalfway(now          , { from, to }      )          {
-  const atAnEnd = (part                                )          => [part(from), part(to)].includes(part(now));
+function isHalfway(now, { from, to }) {
+  const atAnEnd = (part) => [part(from), part(to)].includes(part(now));
   const tipsAre = Object.keys(from.tips).every((branch) => atAnEnd(({ tips }) => tips[branch]));
   const headIs = atAnEnd(({ head }) => head) && atAnEnd(({ headRef }) => headRef);
   return tipsAre && headIs && (atAnEnd(({ staged }) => staged) || now.head !== to.head);
 }
 
 /** Packs commits and staged files into the run's store, out of the reach of `git gc`. */
-async function keepObjects({ repo, folder }       , revisions          , stages        )                {
+async function keepObjects({ repo, folder }, revisions, stages) {
   const blobs = stages.flatMap((entry) => /^1[02]0\d+ (\w+)/.exec(entry)?.[1] ?? []);
   if (revisions.length + blobs.length === 0) return;
   makeFolder(join(folder, "pack"));
@@ -2572,14 +2517,13 @@ async function keepObjects({ repo, folder }       , revisions          , stages 
   await git(repo, ["pack-objects", ...flags], { ...privately(repo, folder, join(folder, "index")), input });
 }
 
-async function moveGit({ repo, folder }       , { from, to, changes }      )                {
+async function moveGit({ repo, folder }, { from, to, changes }) {
   for (const name of listFolder(join(folder, "pack")).filter((file) => file.endsWith(".pack"))) {
     await git(repo, ["unpack-objects", "-q"], { input: fs.createReadStream(join(folder, "pack", name)) });
   }
-  const entries = changes.flatMap(({ path, index })                   => (index ? [[path, index.after]] : []));
+  const entries = changes.flatMap(({ path, index }) => (index ? [[path, index.after]] : []));
   await moveIndex(repo, entries);
-  const logged = (command        , ...args          )                  =>
-    git(repo, [command, "-m", `${NAME}: restore ${basename(folder)}`, ...args]);
+  const logged = (command, ...args) => git(repo, [command, "-m", `${NAME}: restore ${basename(folder)}`, ...args]);
   const moved = Object.entries(to.tips).filter(([branch, tip]) => tip !== from.tips[branch]);
   for (const [branch, tip] of moved) if (tip) await logged("update-ref", "--", branch, tip);
   if (!to.headRef) await logged("update-ref", "--no-deref", "--", "HEAD", to.head);
@@ -2588,9 +2532,9 @@ async function moveGit({ repo, folder }       , { from, to, changes }      )    
   await movePending(repo, from.pending, to.pending);
 }
 
-async function movePending(repo     , from     , to     )                {
+async function movePending(repo, from, to) {
   const refs = pendingRefsOf(repo);
-  const isFile = (path      )          => PENDING.test(path) && isSafePath(path) && !refs.includes(path);
+  const isFile = (path) => PENDING.test(path) && isSafePath(path) && !refs.includes(path);
   for (const path of Object.keys(from).filter(isFile)) removeAll(join(repo.gitDir, path.split("/")[0]));
   for (const path of Object.keys(to).filter(isFile)) {
     makeFolder(onDisk(repo.gitDir, parentOf(path)));
@@ -2602,8 +2546,8 @@ async function movePending(repo     , from     , to     )                {
 }
 
 /** Puts back the entries that a worker popped or dropped. Returns those that Git has since pruned. */
-async function restoreStash(repo     , dropped          )                    {
-  const lost           = [];
+async function restoreStash(repo, dropped) {
+  const lost = [];
   for (const entry of dropped.length > 0 ? await missingFromStash(repo, dropped, await listRefs(repo)) : []) {
     const store = ["update-ref", "--create-reflog", "-m", entry.subject || "restored", "--", "refs/stash", entry.id];
     if ((await tryGit(repo, store)).exitCode !== 0) lost.push(entry);
@@ -2611,7 +2555,7 @@ async function restoreStash(repo     , dropped          )                    {
   return lost;
 }
 
-async function moveIndex(repo     , entries                  )                {
+async function moveIndex(repo, entries) {
   if (entries.length === 0) return;
   const sparse = new Set(records(await git(repo, ["ls-files", "-z", "-t"])).filter((row) => row.startsWith("S ")));
   await setIndex(repo, entries);
@@ -2623,16 +2567,317 @@ async function moveIndex(repo     , entries                  )                {
   await tryGit(repo, ["update-index", "-q", "--unmerged", "--ignore-submodules", "--refresh"]);
 }
 
-// ==== Records ====
+// ==== lib/workers/configuration.mts ====
+// Commands come only from the bundled file and the user's own. A wrong setting fails with file, key and cause.
+
+const READ_ONLY = "read-only";
+const PLACEHOLDER = /<(task|session|model|effort|cwd|files|options)>/g;
+const COUNTERS = ["inputTokens", "outputTokens", "costUsd"];
+const EFFECTS = ["session", "answer", "answerPart", "activity", "error", "denial", ...COUNTERS];
+
+const TEMPLATES = Object.fromEntries(EFFECTS.map((effect) => [effect, TEXT]));
+const WHEN = { type: "object" };
+const RULE = only(
+  {},
+  { when: WHEN, match: mapOf(TEXT), each: WORDS, problem: oneOf("auth", "rate_limited"), ...TEMPLATES },
+);
+const MODE = only({ description: WORDS }, { args: TEXTS, env: mapOf(TEXT) });
+/** docs/backends.md explains each key. */
+const BACKEND = only(
+  { command: WORDS, buildArgs: TEXTS },
+  {
+    resumeArgs: TEXTS,
+    modelArgs: TEXTS,
+    effortArgs: TEXTS,
+    versionArgs: TEXTS,
+    modes: mapOf(MODE),
+    fixedMode: BOOLEAN,
+    env: mapOf(TEXT),
+    files: mapOf(TEXT),
+    taskPrefix: WORDS,
+    sessionPattern: WORDS,
+    events: listOf(RULE),
+    cumulative: listOf(oneOf(...COUNTERS)),
+    label: TEXT,
+    notes: TEXT,
+    signIn: TEXT,
+    experimental: BOOLEAN,
+  },
+);
+const WORKSPACE = only({}, { check: WORDS, setup: WORDS });
+const CONFIG = only({}, { backends: mapOf(BACKEND), workspaces: mapOf(WORKSPACE) });
+
+// type Effect = (typeof EFFECTS)[number];
+// type Rule = TypeOf<typeof RULE>;
+// type Backend = TypeOf<typeof BACKEND>;
+// type Config = Required<TypeOf<typeof CONFIG>> & { file: string };
+
+const uses = (args, name) => (args ?? []).some((arg) => arg.includes(`<${name}>`));
+const modesOf = (backend) => backend.modes ?? { edit: { description: "Whatever the configured command allows." } };
+
+function loadConfig() {
+  const replacement = pathFromEnvironment("CLI_AGENT_BRIDGE_BACKENDS");
+  const file = replacement ?? statePath("backends.json");
+  const own = replacement || exists(file) ? readConfigFile(file) : {};
+  const merged = replacement ? own : overlay(readConfigFile(join(PACKAGE, "backends.json")), own);
+  const config = { backends: {}, workspaces: {}, ...merged, file };
+  const fault = findFault(merged, CONFIG) ?? findConfigFault(config);
+  if (fault) refuse("config", `${file}: ${fault}. Correct the file and call again.`);
+  for (const backend of Object.values(config.backends)) {
+    for (const { env } of [backend, ...Object.values(modesOf(backend))]) if (env) learnSecrets(env);
+  }
+  return config;
+}
+
+function readConfigFile(file) {
+  try {
+    const json = new TextDecoder("utf-8", { fatal: true }).decode(readWhole(fs.realpathSync(file)));
+    const value = JSON.parse(json);
+    checkKeysAreUnique(json);
+    return value;
+  } catch (error) {
+    // Some of V8's messages quote the text around the fault, which may hold a key.
+    const cause = messageOf(error).replace(/, (\.\.\.)?".*is not valid JSON$/s, "");
+    const advice = "It must be JSON, saved as UTF-8, with straight double quotes and no comments or trailing commas.";
+    refuse("config", `${file} cannot be read: ${cause}. ${advice}`);
+  }
+}
+
+/** `JSON.parse` would silently drop the first of two blocks that were pasted in. */
+function checkKeysAreUnique(json) {
+  const open = [];
+  for (const [token, key, colon] of json.matchAll(/("(?:[^"\\]|\\.)*")\s*(:)?|[{}]/g)) {
+    if (token === "{") open.unshift(new Set());
+    if (token === "}") open.shift();
+    if (colon && open[0].has(key)) throw new Error(`the key ${key} is given twice in one object`);
+    if (colon) open[0].add(key);
+  }
+}
+
+/** Objects merge by key, `null` removes a key, and anything else replaces. */
+function overlay(base, own) {
+  if (!isData(base) || !isData(own)) return own;
+  const merged = new Map(Object.entries(base));
+  for (const [key, value] of Object.entries(own)) {
+    if (value !== null || !merged.delete(key)) merged.set(key, overlay(merged.get(key), value));
+  }
+  return Object.fromEntries(merged);
+}
+
+function findConfigFault({ backends, workspaces }) {
+  for (const [name, backend] of Object.entries(backends)) {
+    if (!/^\w[\w.-]{0,63}$/.test(name)) return `the backend name "${name}" must be up to 64 letters, digits, . _ or -`;
+    const fault = findBackendFault(backend);
+    if (fault) return `backends.${name}.${fault}`;
+  }
+  const relative = Object.keys(workspaces).find((path) => !isAbsolute(path));
+  return relative === undefined ? undefined : `the key "${relative}" in workspaces must be an absolute path`;
+}
+
+function findBackendFault(backend) {
+  const { command, sessionPattern = "", events = [], files = {} } = backend;
+  const isBroken = (pattern) => !attempt(() => RegExp(pattern));
+  if (!isAbsolute(command) && basename(command) !== command) return "command must be a bare name or an absolute path";
+  for (const key of ["buildArgs", "resumeArgs", "modelArgs", "effortArgs"]) {
+    const misspelt = backend[key]?.find((arg) => /(^|=)< *\w+ *>$/.test(arg) && !arg.match(PLACEHOLDER));
+    if (misspelt) return `${key} has the unknown placeholder ${misspelt.slice(misspelt.lastIndexOf("<"))}`;
+  }
+  if (uses(backend.buildArgs, "session")) return "buildArgs cannot use <session>, which belongs in resumeArgs";
+  if (backend.modelArgs && !uses(backend.modelArgs, "model")) return "modelArgs must use <model>";
+  if (backend.effortArgs && !uses(backend.effortArgs, "effort")) return "effortArgs must use <effort>";
+  if (Object.keys(files).some((name) => !/^\w[\w.-]*$/.test(name))) return "files must have plain file names as keys";
+  if (isBroken(sessionPattern)) return "sessionPattern is not a regular expression";
+  const broken = events.findIndex(({ match = {} }) => Object.values(match).some(isBroken));
+  return broken < 0 ? undefined : `events[${broken}].match holds a text that is not a regular expression`;
+}
+
+function findBackend({ backends }, name) {
+  if (Object.hasOwn(backends, name)) return backends[name];
+  invalid(`There is no backend "${name}". Configured: ${Object.keys(backends).join(", ") || "none"}.`);
+}
+
+const findWorkspace = ({ workspaces }, root) =>
+  Object.entries(workspaces).find(([path]) => realPath(path) === root)?.[1] ?? {};
+
+// ==== lib/workers/invocation.mts ====
+// A caller's text is substituted once and never becomes a flag. What a backend cannot pass on is refused.
+
+/** A session, model or effort: no leading dash, and nothing that a shell or TOML would read. */
+const PLAIN_VALUE = { type: "string", pattern: "^\\w[\\w.:/@+=,\\[\\]-]{0,199}$" };
+const LONGEST_ARGUMENT = 128_000; // Linux allows 128 KiB.
+
+// /** One start of a worker. Apart from `backend` and `resume`, the keys are the placeholders' names. */
+// type Turn = {
+//   backend: string;
+//   task: string;
+//   mode: string;
+//   model?: string;
+//   effort?: string;
+//   resume: boolean;
+//   session?: string;
+//   cwd: string;
+//   files?: string;
+// };
+
+function checkTurn(backend, { backend: name, mode, model, effort, resume, session }) {
+  const modes = Object.keys(modesOf(backend));
+  const afresh = "Start a new run with a self-contained task.";
+  if (!modes.includes(mode)) refuse("unsupported", `${name} has no mode "${mode}". Use: ${modes.join(", ")}.`);
+  if (model && !backend.modelArgs) refuse("unsupported", `${name} has no model flag. Leave model out.`);
+  if (effort && !backend.effortArgs) refuse("unsupported", `${name} has no effort flag. Leave effort out.`);
+  if (!resume) return;
+  if (!backend.resumeArgs) refuse("unsupported", `${name} cannot resume a session. ${afresh}`);
+  if (!session && uses(backend.resumeArgs, "session")) refuse("unsupported", `${name} reported no session. ${afresh}`);
+  if (session && !RegExp(backend.sessionPattern ?? "").test(session)) {
+    invalid(`"${session}" is not a ${name} session id, which must match ${backend.sessionPattern}.`);
+  }
+}
+
+function invocationOf(backend, turn) {
+  checkTurn(backend, turn);
+  const mode = modesOf(backend)[turn.mode];
+  const modeArgs = turn.resume && backend.fixedMode ? [] : mode.args;
+  const options = [modeArgs, turn.model && backend.modelArgs, turn.effort && backend.effortArgs];
+  const own = (turn.resume && backend.resumeArgs) || backend.buildArgs;
+  // A mode's flags are never dropped, even from arguments that a user replaced.
+  const at = own.includes("<options>") ? own.indexOf("<options>") : own.length;
+  const template = own.toSpliced(at, 1, ...options.flatMap((args) => args || []));
+  const task = backend.taskPrefix ? `${backend.taskPrefix}\n${turn.task}` : turn.task;
+  const values = { ...turn, task };
+  const fill = (text) => text.replace(PLACEHOLDER, (_all, name) => String(values[name] ?? ""));
+  const env = Object.entries({ ...backend.env, ...mode.env }).map(([name, value]) => [name, fill(value)]);
+  if (uses(template, "task")) checkTaskArgument(template, task);
+  return { args: template.map(fill), env: Object.fromEntries(env), input: uses(template, "task") ? "" : task };
+}
+
+function checkTaskArgument(template, task) {
+  const because = "This backend takes the task as an argument, so";
+  const at = template.findIndex((arg) => arg.startsWith("<task>"));
+  if (task.includes("\0")) invalid(`${because} task cannot hold a NUL character.`);
+  if (Buffer.byteLength(task) > LONGEST_ARGUMENT) {
+    invalid(`${because} a task over ${LONGEST_ARGUMENT} bytes is too long. Put it in a file and name that.`);
+  }
+  if (at >= 0 && task.startsWith("-") && !template.slice(0, at).includes("--")) {
+    invalid(`${because} this one would be read as an option. Start it with a word, or configure "--" before <task>.`);
+  }
+}
+
+// ==== lib/workers/events.mts ====
+// A backend's rules turn its output into a report. No output, however long or malformed, makes this throw.
+
+const LONGEST_EVENT = 8 * MIB;
+// type Usage = Partial<Record<(typeof COUNTERS)[number], number>>;
+// type Report = Partial<Record<"answer" | "session" | "activity" | "error", string>> & {
+//   problem?: Rule["problem"];
+//   denials: string[];
+//   usage: Usage;
+//   /** Some line was a JSON event. If none was, stdout is the answer. */
+//   understood?: boolean;
+//   overflowed?: boolean;
+// };
+
+const valueAt = (event, path) =>
+  path.split(".").reduce((value, key) => (value instanceof Object ? value[key] : undefined), event);
+const textOf = (value) => (typeof value === "string" ? value : (attempt(() => JSON.stringify(value)) ?? ""));
+
+/** Fills in `{path|other}`. Undefined when the template has paths and the event has none of them. */
+function render(template, event) {
+  let found;
+  const text = template.replace(/\{([\w.|-]+)\}/g, (_all, choices) => {
+    const value = choices.split("|").reduce((first, path) => first ?? valueAt(event, path), undefined);
+    found ||= value !== undefined && value !== null;
+    return textOf(value ?? "");
+  });
+  return found === false ? undefined : text;
+}
+
+function applyRule(report, rule, event) {
+  const { when = {}, match = {} } = rule;
+  if (!Object.keys(when).every((path) => valueAt(event, path) === when[path])) return;
+  if (!Object.keys(match).every((path) => RegExp(match[path]).test(textOf(valueAt(event, path))))) return;
+  for (const effect of EFFECTS) {
+    const text = rule[effect] === undefined ? undefined : render(rule[effect], event);
+    if (text !== undefined) applyEffect(report, effect, text);
+  }
+  if (rule.problem && report.problem !== "auth") report.problem = rule.problem;
+}
+
+function applyEffect(report, effect, text) {
+  if (effect === "answer" || effect === "activity" || effect === "error") {
+    report[effect] = text;
+    if (effect === "activity" && report.problem === "rate_limited") report.problem = undefined;
+  } else if (effect === "session") {
+    if (!findFault(text, PLAIN_VALUE)) report.session = text;
+  } else if (effect === "answerPart") {
+    if ((report.answer ?? "").length > LONGEST_EVENT) report.overflowed = true;
+    else report.answer = (report.answer ?? "") + text;
+  } else if (effect === "denial") {
+    if (report.denials.length < 500) report.denials.push(oneLine(text));
+  } else {
+    const terms = text.split(/(?<!e)\+/).map(Number);
+    const amounts = terms.filter((amount) => amount >= 0 && amount < 1e15);
+    report.usage[effect] = amounts.reduce((sum, amount) => sum + amount, report.usage[effect] ?? 0);
+  }
+}
+
+const expectsJson = (rules = []) => rules.some((rule) => !rule.match?.stderr);
+
+function readEvents(rules, report) {
+  const apply = (event) => {
+    for (const rule of rules) {
+      const list = rule.each && valueAt(event, rule.each);
+      if (!rule.each) applyRule(report, rule, event);
+      else if (Array.isArray(list)) for (const each of list) applyRule(report, rule, { ...event, each });
+    }
+  };
+  const onJson = (line) => {
+    const text = line?.trim() ?? "";
+    // A parse that throws costs many times what this test does.
+    const event = /^\{\s*"/.test(text) && text.endsWith("}") && attempt(() => JSON.parse(text));
+    if (line === null) report.overflowed = true;
+    if (!isData(event)) return;
+    report.understood = true;
+    apply(event);
+  };
+  const readsJson = expectsJson(rules);
+  // A brace, or the white space or byte-order mark before one.
+  const mayBeJson = (first) => readsJson && [0x7b, 0x20, 0x09, 0xef].includes(first);
+  const onText = (line) => void (line && apply({ stderr: line }));
+  return {
+    stdout: splitLines(LONGEST_EVENT, onJson, mayBeJson),
+    stderr: splitLines(64 * 1024, onText, () => rules.length > 0),
+  };
+}
+
+// ==== lib/runs/migration.mts ====
+// What an earlier release stored is read as today's format. Nothing else knows of earlier formats.
+
+const RECORD_FORMAT = 2;
+
+/** Format 1 had no phase: it was implied by the status, and by whether a worker had a place to run in. */
+function migrateRecord(stored) {
+  if (!isData(stored) || stored.format !== 1 || !isData(stored.run)) return stored;
+  const { status } = stored.run;
+  const running = stored.repo ? "working" : "preparing";
+  const phase = status === "queued" ? status : status === "running" ? running : "ended";
+  return { ...stored, format: RECORD_FORMAT, phase };
+}
+
+// ==== lib/runs/record.mts ====
 // A run is a private folder, found only by its whole id. Its record is versioned, replaced whole and checked when
 // it is read, so a damaged one harms no other run.
 
-const RECORD_FORMAT = 1;
 /** The time, so that ids sort, then a tag of the checkout, so that its runs are listed without opening the others. */
 const RUN_ID = /^[0-9a-z]{8,9}-[0-9a-f]{10}$/;
-const ID                = { type: "string", pattern: RUN_ID.source };
-const TIME                = { type: "number", minimum: 0, maximum: 8.64e15 };
-const CHECK = having({ passed: BOOLEAN, command: TEXT, exitCode: orNull(NUMBER), outputTail: TEXT, rounds: NUMBER });
+const ID = { type: "string", pattern: RUN_ID.source };
+const TIME = { type: "number", minimum: 0, maximum: 8.64e15 };
+const CHECK = having({
+  passed: BOOLEAN,
+  command: TEXT,
+  exitCode: orNull(NUMBER),
+  outputTail: TEXT,
+  rounds: NUMBER,
+});
 /** Stored cut to about the size of a result. The whole of each long part is in a file beside the record. */
 const RUN = having(
   {
@@ -2658,6 +2903,8 @@ const RUN = having(
 const RECORD = having(
   {
     format: { ...NUMBER, minimum: RECORD_FORMAT, maximum: RECORD_FORMAT },
+    /** From "working" on, a baseline is on disk and a worker may have started. */
+    phase: oneOf("queued", "preparing", "working", "ended"),
     run: RUN,
     state: oneOf("applied", "unapplied", "undone", "discarded"),
     title: TEXT,
@@ -2689,61 +2936,70 @@ const RECORD = having(
     checking: BOOLEAN,
   },
 );
+// type Run = TypeOf<typeof RUN>;
+// type RunRecord = TypeOf<typeof RECORD>;
 
+const isUnderWay = ({ status }) => status === "queued" || status === "running";
+const isLive = ({ phase }) => phase !== "ended";
+const isOk = (record) => isLive(record) || record.run.code === undefined;
+const runPath = (runId, ...names) => statePath("runs", runId, ...names);
+const worktreePath = (name) => statePath("worktrees", name);
+const rescuePath = (runId) => runPath(runId, "rescued");
+const storeOf = ({ run }, repo) => ({ repo, folder: runPath(run.runId) });
+const withoutLimits = ({ signal: _signal, stop: _stop, ...repo }) => repo;
+const tailsOf = (record) => (record.answerIsStdout ? ["answer"] : []);
 
+const hex = (number, digits) => Math.floor(number).toString(16).padStart(digits, "0");
+const checksum = (text) => Buffer.from(text).reduce((sum, byte) => (sum * 31 + byte) % 65521);
+const tagOf = (root) => `-${hex(checksum(root), 4)}`;
+const newRunId = (root) => Date.now().toString(36) + tagOf(root) + hex(Math.random() * 16 ** 6, 6);
 
-const isUnderWay = ({ status }      )          => status === "queued" || status === "running";
-const isLive = ({ run }           )          => isUnderWay(run);
-const isOk = (record           )          => isLive(record) || record.run.code === undefined;
-const runPath = (runId        , ...names          )         => statePath("runs", runId, ...names);
-const worktreePath = (name        )         => statePath("worktrees", name);
-const rescuePath = (runId        )         => runPath(runId, "rescued");
-const storeOf = ({ run }           , repo     )        => ({ repo, folder: runPath(run.runId) });
-const withoutLimits = ({ signal: _signal, stop: _stop, ...repo }     )       => repo;
-const tailsOf = (record           )           => (record.answerIsStdout ? ["answer"] : []);
+const listLiveRuns = () => listOwnerFolders().flatMap((folder) => notesOf(folder, "run"));
 
-const hex = (number        , digits        )         => Math.floor(number).toString(16).padStart(digits, "0");
-const checksum = (text        )         => Buffer.from(text).reduce((sum, byte) => (sum * 31 + byte) % 65521);
-const tagOf = (root        )         => `-${hex(checksum(root), 4)}`;
-const newRunId = (root        )         => Date.now().toString(36) + tagOf(root) + hex(Math.random() * 16 ** 6, 6);
-
-const listLiveRuns = ()           => listOwnerFolders().flatMap((folder) => notesOf(folder, "run"));
-
-function readRecord(runId        )            {
+function readRecord(runId) {
   const folder = RUN_ID.test(runId) && fs.lstatSync(runPath(runId), { throwIfNoEntry: false });
-  const hint = "Give the whole id, as workspace_status lists it. Finished runs are removed after 14 days.";
+  const hint = `Give the whole id, as ${nameTool("workspace_status")} lists it. Finished runs are removed after 14 days.`;
   if (!folder) refuse("unknown_run", `There is no run "${oneLine(runId)}". ${hint}`);
-  const record = folder.isDirectory() ? readStored(runPath(runId, "record.json"), RECORD) : undefined;
+  const record = folder.isDirectory()
+    ? readStored(runPath(runId, "record.json"), RECORD, MIB, migrateRecord)
+    : undefined;
   if (record?.run.runId === runId) return record;
   refuse("unreadable_run", `${runPath(runId)} is damaged: it is not that run's folder.`);
 }
 
-function saveRecord(record           )       {
+function saveRecord(record) {
   const run = fit(record.run, RESULT_BYTES + 2000, tailsOf(record));
   writeWhole(runPath(run.runId, "record.json"), JSON.stringify({ ...record, run }));
 }
 
-function warn({ run }           , warning        )       {
+/** Stores what an apply, undo or discard has done to a finished run. */
+function recordDecision(record, decided) {
+  const news = { ...decided, decidedAt: Date.now() };
+  saveRecord({ ...record, ...news });
+  Object.assign(record, news);
+}
+
+function warn({ run }, warning) {
   if (!run.warnings.includes(warning)) run.warnings.push(warning);
 }
 
 /** The first cause wins. */
-function fail({ run }           , cause         )       {
+function fail({ run }, cause) {
   const { code, message } = asFailure(cause);
   if (run.code === undefined) [run.code, run.error] = [code, message];
 }
 
-// ==== Logs ====
+// ==== lib/runs/logs.mts ====
 // A log is masked before it is stored, can be read while it grows, and keeps both ends of a stream that is too long.
 
 const LONGEST_LOG = 16 * MIB;
 const HALF_A_LOG = LONGEST_LOG / 2 - 100;
-/** Once the log is full, its end goes round in `ring`, whose oldest byte is at `cursor`, and is stored now and then. */
-
-let collectGarbage                                        ;
+// /** Once the log is full, its end goes round in `ring`, whose oldest byte is at `cursor`, and is stored now and then. */
+// type Log = { path: string; size: number; ring?: Buffer; cursor: number; settledAt?: number };
+let collectGarbage;
 let lastFullCollection = 0;
 
-function appendToLog(log     , bytes        )       {
+function appendToLog(log, bytes) {
   if (log.size + bytes.length > LONGEST_LOG) log.ring ??= readRange(log.path, -HALF_A_LOG).bytes;
   if (log.ring) {
     bytes.copy(log.ring, 0, bytes.copy(log.ring, log.cursor));
@@ -2757,7 +3013,7 @@ function appendToLog(log     , bytes        )       {
 }
 
 /** In a flood of output, V8 would let tens of megabytes of spent chunks pile up, and grow its heap as well. */
-function freeChunks()       {
+function freeChunks() {
   if (!collectGarbage) require("node:v8").setFlagsFromString("--expose-gc --semi-space-growth-factor=1");
   collectGarbage ??= require("node:vm").runInNewContext("gc");
   if (Date.now() - lastFullCollection < 100) {
@@ -2768,7 +3024,7 @@ function freeChunks()       {
   }
 }
 
-function settleLog(log     )       {
+function settleLog(log) {
   const { path, size, ring, cursor } = log;
   if (!ring) return;
   const cut = `\n[log cut here: ${size - 2 * HALF_A_LOG} bytes left out]\n`;
@@ -2778,8 +3034,8 @@ function settleLog(log     )       {
 }
 
 /** One stream's way into a log. A log that cannot be written costs a warning, not the run. */
-function logSink(record           , log     , onOutput = (_masked        )       => {})       {
-  const guarded = (write            )       => {
+function logSink(record, log, onOutput = (_masked) => {}) {
+  const guarded = (write) => {
     try {
       write();
     } catch (error) {
@@ -2790,7 +3046,7 @@ function logSink(record           , log     , onOutput = (_masked        )      
     guarded(() => appendToLog(log, bytes));
     onOutput(bytes);
   });
-  const flush = ()       => {
+  const flush = () => {
     masking.flush();
     guarded(() => settleLog(log));
   };
@@ -2798,64 +3054,100 @@ function logSink(record           , log     , onOutput = (_masked        )      
 }
 
 /** The last `bytes` of a log, less a character that the cut splits. */
-function tailOf({ run }           , name        , bytes        )                                 {
+function tailOf({ run }, name, bytes) {
   const path = runPath(run.runId, name);
   const found = bytes > 0 && fs.existsSync(path) && attempt(() => readRange(path, -bytes));
   if (!found) return { text: "", cut: false };
   return { text: found.bytes.toString().replace(/^\ufffd{1,3}/, ""), cut: found.size > bytes };
 }
 
-function noteCut({ run }           , field        , isCut         )       {
+function noteCut({ run }, field, isCut) {
   run.truncated = [...run.truncated.filter((each) => each !== field), ...(isCut ? [field] : [])];
 }
 
-// ==== Retention ====
-// Only runs whose record proves them finished, old and of no further use are removed.
+// ==== lib/runs/order.mts ====
+// A request is checked in full, and its configuration frozen, before anything is recorded or started.
 
-const RETENTION_MS = 14 * DAY_MS;
-/** Tools such as Go leave read-only folders, which have to be opened up first. */
-const REMOVER = `
-const fs = require("node:fs");
-const remove = (path) => fs.rmSync(path, { recursive: true, force: true, maxRetries: 3 });
-function openUp(path) {
-  if (!fs.lstatSync(path).isDirectory()) return;
-  fs.chmodSync(path, 0o700);
-  for (const name of fs.readdirSync(path)) openUp(path + "/" + name);
-}
-for (const path of process.argv.slice(1)) {
-  try {
-    remove(path);
-  } catch {
-    openUp(path);
-    remove(path);
+// type Delegation = { task: string; mcpServers?: string[] } & Partial<
+//   Record<"backend" | "workspacePath" | "mode" | "model" | "effort" | "continueRunId" | "resumeSessionId", string> &
+//     Record<"base" | "diffBase" | "checkCommand", string> &
+//     Record<"allowDirty" | "isolate" | "check" | "detach", boolean> &
+//     Record<"repairs" | "timeoutMs" | "waitMs", number>
+// >;
+// type Order = {
+//   request: Delegation;
+//   /** As it was when the request came. */
+//   config: Config;
+//   backend: Backend;
+//   turn: Turn;
+//   checkout: Repo;
+//   previous?: RunRecord;
+//   setup?: string;
+//   check?: string;
+// };
+
+async function prepareOrder(given, previous, signal) {
+  if (isInsideWorker()) refuse("nested_delegation", "A worker cannot delegate in turn. Do the task yourself.");
+  const request = previous ? followUp(given, previous) : given;
+  const { task, backend: name, workspacePath: cwd, mode = "edit", model, effort, resumeSessionId: session } = request;
+  if (!name || !cwd) invalid("backend and workspacePath are required, unless continueRunId is given.");
+  const config = loadConfig();
+  const backend = findBackend(config, name);
+  const turn = { backend: name, task, mode, model, effort, session, resume: Boolean(previous || session), cwd };
+  const { args, env } = invocationOf(backend, turn);
+  checkRequest(request, backend, turn);
+  if (turn.resume) checkResume(backend, turn, previous);
+  const lookUp = abortable(backendCommand(backend.command, args, cwd, env), signal);
+  const folder = previous && !fs.existsSync(cwd) ? previous.checkout.root : cwd; // The worker may have moved it.
+  const [checkout] = await together(openRepo(folder, { signal }), lookUp);
+  const { setup, check } = findWorkspace(config, checkout.root);
+  if (request.check && !check) {
+    const lines = JSON.stringify({ workspaces: { [checkout.root]: { check: "npm test" } } });
+    refuse("config", `This checkout has no check. The user can add one to ${config.file}: ${lines}`);
   }
-}`;
-
-/** Moves folders out of the way at once. Removing a large worktree takes seconds, so another process does that. */
-async function throwAway(folders          )                {
-  const trash = stateFolder("trash");
-  const bins = listFolder(trash).flatMap((name) => (name.startsWith("bin-") ? join(trash, name) : []));
-  const bin = fs.mkdtempSync(join(trash, "bin-"));
-  for (const folder of folders) rename(folder, join(bin, basename(folder)));
-  const command = nodeCommand(REMOVER, [bin, ...bins.filter((path) => isOlder(path, DAY_MS))]);
-  await startProcess(command, { stdio: "ignore", detached: true });
+  turn.cwd = realPath(cwd) ?? cwd;
+  const commands = { setup, check: request.check ? check : undefined };
+  return { request, config, backend, turn, checkout: withoutLimits(checkout), previous, ...commands };
 }
 
-async function expireRuns()                {
-  const cutoff = Date.now() - RETENTION_MS;
-  const expired           = [];
-  await forEachGently(listFolder(statePath("runs")), (runId) => {
-    const record = Number.parseInt(runId, 36) < cutoff && attempt(() => readRecord(runId));
-    if (!record || isLive(record) || (record.decidedAt ?? record.endedAt ?? Infinity) > cutoff) return;
-    const holdsWork = record.worktree && (record.state === "unapplied" || exists(worktreePath(record.worktree)));
-    if (!holdsWork && !exists(rescuePath(runId))) expired.push(runPath(runId));
-  });
-  const counters = listFolder(statePath("sessions")).filter((name) => /^[0-9a-f]{32}$/.test(name));
-  const unused = counters.map((name) => statePath("sessions", name)).filter((path) => isOlder(path, 2 * RETENTION_MS));
-  if (expired.length + unused.length > 0) await throwAway([...expired, ...unused]);
+/** A follow-up keeps the backend, folder and isolation, and by default the mode, model and effort. */
+function followUp(request, previous) {
+  const { run, model, effort, workspacePath } = previous;
+  const kept = { backend: run.backend, workspacePath, isolate: previous.worktree !== undefined };
+  const given = { ...kept, ...request };
+  if (isAbsolute(given.workspacePath)) given.workspacePath = realPath(given.workspacePath) ?? given.workspacePath;
+  const changed = ["backend", "workspacePath", "isolate"].find((key) => given[key] !== kept[key]);
+  if (changed) invalid(`A follow-up cannot change ${changed} from ${kept[changed]}. Leave it out, or start a new run.`);
+  if (request.resumeSessionId) invalid("Give continueRunId or resumeSessionId, not both.");
+  if (isLive(previous))
+    refuse("busy", `Run ${run.runId} is still ${run.status}. Wait for it with ${nameTool("wait_runs")} first.`);
+  return { mode: run.mode, model, effort, ...given, allowDirty: true, resumeSessionId: run.sessionId };
 }
 
-// ==== Evidence ====
+function checkRequest({ task, check, repairs, isolate }, backend, turn) {
+  const mayWrite = turn.mode !== READ_ONLY || isolate;
+  if (Buffer.byteLength(task) > MIB) invalid("task is over 1 MiB. Put the material in a file and name that.");
+  if (repairs && !check) invalid(`${nameArgument("repairs")} needs ${nameSwitch("check")}.`);
+  if (check && !mayWrite) invalid("A check may write, so an in-place read-only run cannot have one.");
+  if (repairs && !backend.resumeArgs) {
+    refuse("unsupported", `${turn.backend} cannot resume a session, which repairs need.`);
+  }
+}
+
+function checkResume(backend, { backend: name, mode, session }, previous) {
+  const usesSession = (runId) => attempt(() => readRecord(runId).run.sessionId) === session;
+  if (!previous && !uses(backend.resumeArgs, "session")) {
+    refuse("unsupported", `${name} cannot be told which session to resume. Leave resumeSessionId out.`);
+  }
+  if (!previous && listLiveRuns().some(usesSession)) {
+    refuse("busy", `A live run is using that session. Wait for it with ${nameTool("wait_runs")} first.`);
+  }
+  if (backend.fixedMode && mode !== (previous?.run.mode ?? "edit")) {
+    refuse("unsupported", `A ${name} session keeps the mode it began with. Leave mode out, or start a new run.`);
+  }
+}
+
+// ==== lib/runs/evidence.mts ====
 // Measuring needs only what is on disk, so a live server, its watchdog and a later server all do it the same way.
 
 /** A file that a setup or check changed in a worktree, and its id before that: "" if there was no such file. */
@@ -2885,20 +3177,18 @@ const EVIDENCE = having(
     restoring: BOOLEAN,
   },
 );
+// type Prepared = TypeOf<typeof PREPARED>;
+// type Evidence = TypeOf<typeof EVIDENCE>;
+// /** Where a worker runs, and what its changes are measured against. */
+// type Site = { repo: Git; baseline: Baseline };
+// /** A place that is ready for a first worker, with whatever evidence carries over from before. */
+// type Outset = { repo: Git; found: Survey; carried?: Partial<Evidence> };
 
-
-/** Where a worker runs, and what its changes are measured against. */
-
-/** A place that is ready for a first worker, with whatever evidence carries over from before. */
-
-
-const loadEvidence = (runId        )           =>
-  readStored(runPath(runId, "evidence.json"), EVIDENCE, LONGEST_LISTING);
-const saveEvidence = (runId        , evidence          )       =>
-  writeWhole(runPath(runId, "evidence.json"), JSON.stringify(evidence));
+const loadEvidence = (runId) => readStored(runPath(runId, "evidence.json"), EVIDENCE, LONGEST_LISTING);
+const saveEvidence = (runId, evidence) => writeWhole(runPath(runId, "evidence.json"), JSON.stringify(evidence));
 
 /** Describes the checkout before the first worker, and keeps what undo would need of its index. */
-async function beginEvidence(record           , { repo, found, carried }        , refsAtStart        )                {
+async function beginEvidence(record, { repo, found, carried }, refsAtStart) {
   const { run, worktree } = record;
   const staged = worktree || run.mode === READ_ONLY ? [] : stagedIn(found).flatMap(([, stages]) => stages);
   const [snapshot, start, reflogAtStart, stashAtStart] = await together(
@@ -2914,7 +3204,7 @@ async function beginEvidence(record           , { repo, found, carried }        
 }
 
 /** Adds what changed since the baseline to the run's evidence. `changed` says whether any file did. */
-async function measure(record           , site      )                                               {
+async function measure(record, site) {
   const { run } = record;
   site.repo = await repin(site.repo);
   const { repo } = site;
@@ -2942,10 +3232,10 @@ async function measure(record           , site      )                           
   return { found, changed };
 }
 
-
+// type Moves = Required<Pick<Evidence, "start" | "end" | "own" | "dropped">> & { commits: Commits | null };
 
 /** What became of HEAD, the refs and the stash since the run began. */
-async function measureHistory(repo     , earlier          , now        , refs        )                 {
+async function measureHistory(repo, earlier, now, refs) {
   const { start, refsAtStart, reflogAtStart, stashAtStart = [] } = earlier;
   const before = { ...start, refs: refsAtStart };
   const commits = await findCommits(repo, before, { ...now, refs }, reflogAtStart);
@@ -2959,7 +3249,7 @@ async function measureHistory(repo     , earlier          , now        , refs   
 }
 
 /** The checkout never had a prepared file as the worker found it. Notes that in each change, and returns the rest. */
-function accountForPrepared(changes          , prepared             = [])             {
+function accountForPrepared(changes, prepared = []) {
   const originals = new Map(prepared.toReversed().map(({ path, id }) => [path, id])); // The earliest counts.
   for (const change of changes.filter(changesFile)) {
     const id = originals.get(change.path);
@@ -2971,20 +3261,20 @@ function accountForPrepared(changes          , prepared             = [])       
 }
 
 /** What was ignored once stays out of the changes, and what was watched once stays in, whatever Git says of it now. */
-async function renewBaseline({ run }           , site      , found        , evidence          )                {
+async function renewBaseline({ run }, site, found, evidence) {
   const { repo, baseline } = site;
   const ignored = unique([...baseline.ignored.keys(), ...evidence.hidden]);
   const special = unique([...found.special, ...baseline.saved.keys(), ...pathsOf(evidence.changes)]);
   site.baseline = await saveBaseline(repo, { ...found, ignored, special, closed: baseline.closed }, runPath(run.runId));
 }
 
-function vanished({ root }      , baseline          , found        )         {
+function vanished({ root }, baseline, found) {
   const stillThere = new Set(found.ignored);
   return [...baseline.ignored.keys()].filter((path) => !stillThere.has(path) && !lstat(root, path));
 }
 
-function discloseGaps(record           , unsaved          , hidden        , gone        )       {
-  const ofKind = (kind        )           =>
+function discloseGaps(record, unsaved, hidden, gone) {
+  const ofKind = (kind) =>
     pathsOf(unsaved.filter(({ before, after }) => before?.kind === kind || after?.kind === kind)).map(showPath);
   const gaps = describeLists({
     "Over 100 MiB, unreadable or not a name for Git; the patch, apply and undo leave out": ofKind("unsaved"),
@@ -2995,16 +3285,16 @@ function discloseGaps(record           , unsaved          , hidden        , gone
   for (const gap of gaps) warn(record, gap);
 }
 
-function discloseSurprises(record           , changed         , dropped          )       {
+function discloseSurprises(record, changed, dropped) {
   const { mode } = record.run;
   const entries = aFew(dropped.map(({ id }) => id));
-  const wayBack = record.worktree || mode === READ_ONLY ? '"git stash store"' : "undo_run";
+  const wayBack = record.worktree || mode === READ_ONLY ? '"git stash store"' : nameTool("undo_run");
   if (entries) warn(record, `Entries left the checkout's stash, and ${wayBack} puts them back: ${entries}.`);
   if (changed && mode === READ_ONLY) warn(record, "Files changed during this read-only run, perhaps by someone else.");
 }
 
 /** Hands a file back as a plain one, in a folder that keeps the run from expiring. Says whether that worked. */
-function rescue({ run }           , path      , about          , read              )          {
+function rescue({ run }, path, about, read) {
   if (about.kind !== "file" || !isSafePath(path)) return false;
   return succeeds(() => {
     makeFolder(onDisk(rescuePath(run.runId), parentOf(path)));
@@ -3014,7 +3304,7 @@ function rescue({ run }           , path      , about          , read           
 }
 
 /** Git could not say what changed. The user's uncommitted work is then handed back as plain files. */
-async function giveUpMeasuring(record           , error         )                     {
+async function giveUpMeasuring(record, error) {
   const { code, message } = asFailure(error);
   const { runId } = record.run;
   record.run.changes = record.run.commits = record.run.git = null;
@@ -3028,53 +3318,62 @@ async function giveUpMeasuring(record           , error         )               
   if (exists(rescuePath(runId))) warn(record, `The uncommitted files from before the run are in ${rescuePath(runId)}.`);
 }
 
-// ==== Side effects ====
-// What a setup or check writes counts neither as the worker's change nor as someone's later edit.
+// ==== lib/runs/retention.mts ====
+// Only runs whose record proves them finished, old and of no further use are removed.
 
-/** What they have changed since a site's baseline, apart from the user's own work, which must never give way. */
-async function findPrepared(record           , site      , found        , worked           = [])                      {
-  const { changes } = await compare(storeOf(record, site.repo), site.baseline, found);
-  const theWorkers = new Set(pathsOf(worked.filter(changesFile)));
-  const mayGiveWay = ({ path, before }        )          => !before || before.entry || theWorkers.has(path);
-  const prepared = changes.filter((change) => changesFile(change) && mayGiveWay(change));
-  return prepared.map(({ path, before }) => ({ path, id: before?.id ?? "" }));
+const RETENTION_MS = 14 * DAY_MS;
+/** Tools such as Go leave read-only folders, which have to be opened up first. */
+const REMOVER = `
+const fs = require("node:fs");
+const remove = (path) => fs.rmSync(path, { recursive: true, force: true, maxRetries: 3 });
+function openUp(path) {
+  if (!fs.lstatSync(path).isDirectory()) return;
+  fs.chmodSync(path, 0o700);
+  for (const name of fs.readdirSync(path)) openUp(path + "/" + name);
 }
-
-/** Renews the baseline after a check. Without the survey from `before` it, no ignored file counts as the check's. */
-async function absorbCheck(record           , site      , before         )                {
-  site.repo = await repin(site.repo);
-  const [found, evidence] = [await survey(site.repo), loadEvidence(record.run.runId)];
-  if (record.worktree) {
-    const prepared = [...(evidence.prepared ?? []), ...(await findPrepared(record, site, found, evidence.changes))];
-    saveEvidence(record.run.runId, { ...evidence, prepared });
+for (const path of process.argv.slice(1)) {
+  try {
+    remove(path);
+  } catch {
+    openUp(path);
+    remove(path);
   }
-  const older = within((before ?? found).ignored);
-  const hidden = [...evidence.hidden, ...found.ignored.filter((path) => !older(path))];
-  await renewBaseline(record, site, found, { ...evidence, hidden });
+}`;
+
+/** Moves folders out of the way at once. Removing a large worktree takes seconds, so another process does that. */
+async function throwAway(folders) {
+  const trash = stateFolder("trash");
+  const bins = listFolder(trash).flatMap((name) => (name.startsWith("bin-") ? join(trash, name) : []));
+  const bin = fs.mkdtempSync(join(trash, "bin-"));
+  for (const folder of folders) rename(folder, join(bin, basename(folder)));
+  const command = nodeCommand(REMOVER, [bin, ...bins.filter((path) => isOlder(path, DAY_MS))]);
+  await startProcess(command, { stdio: "ignore", detached: true });
 }
 
-/** Lets undo tell what a check made of the worker's files from someone's later edit. */
-async function noteCheckedFiles(repo      , runId        )                {
-  const evidence = loadEvidence(runId);
-  const look = viewOf(repo.root);
-  await forEachGently(evidence.changes, (change) => {
-    const file = change.after && readPath(repo.root, change.path, look(change.path));
-    change.replaceable = file?.kind === "file" ? objectId(repo, "blob", file.bytes) : undefined;
+async function expireRuns() {
+  const cutoff = Date.now() - RETENTION_MS;
+  const expired = [];
+  await forEachGently(listFolder(statePath("runs")), (runId) => {
+    const record = Number.parseInt(runId, 36) < cutoff && attempt(() => readRecord(runId));
+    if (!record || isLive(record) || (record.decidedAt ?? record.endedAt ?? Infinity) > cutoff) return;
+    const holdsWork = record.worktree && (record.state === "unapplied" || exists(worktreePath(record.worktree)));
+    if (!holdsWork && !exists(rescuePath(runId))) expired.push(runPath(runId));
   });
-  saveEvidence(runId, evidence);
+  const counters = listFolder(statePath("sessions")).filter((name) => /^[0-9a-f]{32}$/.test(name));
+  const unused = counters.map((name) => statePath("sessions", name)).filter((path) => isOlder(path, 2 * RETENTION_MS));
+  if (expired.length + unused.length > 0) await throwAway([...expired, ...unused]);
 }
 
-// ==== Worktrees ====
+// ==== lib/runs/copies.mts ====
 // A worktree starts as a copy of the checkout, leaves no branch, and is removed only when the patch holds all its work.
 
-const latestPath = (name        )         => `${worktreePath(name)}.latest`;
+const latestPath = (name) => `${worktreePath(name)}.latest`;
 /** The last run whose worker started in a worktree. Its baseline is the worktree as the bridge last left it. */
-const latestRunIn = (name        )                     =>
-  fs.existsSync(latestPath(name)) ? readWhole(latestPath(name)).toString() : undefined;
-const worktreeEntry = ({ commonDir }      , name        )         => join(commonDir, "worktrees", name);
+const latestRunIn = (name) => (fs.existsSync(latestPath(name)) ? readWhole(latestPath(name)).toString() : undefined);
+const worktreeEntry = ({ commonDir }, name) => join(commonDir, "worktrees", name);
 
 /** Returns the commit that it starts from. It is never cut short, which could leave half an entry in Git. */
-async function addWorktree(checkout      , name        )                  {
+async function addWorktree(checkout, name) {
   const repo = { ...checkout, signal: NEVER };
   const head = stdoutOf("rev-parse", await tryGit(repo, ["rev-parse", "-q", "--verify", "HEAD"]), 1);
   // A worktree cannot start from an unborn HEAD, so it gets an empty commit that no ref points at.
@@ -3087,10 +3386,9 @@ async function addWorktree(checkout      , name        )                  {
 }
 
 /** Makes a new worktree a copy of the checkout, and derives its survey, but for `nested`, from the checkout's. */
-async function fillWorktree(repo     , checkout     , commit        )                  {
+async function fillWorktree(repo, checkout, commit) {
   // Writing files waits on the disk, so more workers than cores pay off.
-  const checkOut = (id        )                  =>
-    git(repo, ["reset", "-q", "--hard", id], { settings: ["checkout.workers=8"] });
+  const checkOut = (id) => git(repo, ["reset", "-q", "--hard", id], { settings: ["checkout.workers=8"] });
   const [found] = await together(surveyClosely(checkout, "no"), checkOut(commit));
   if (found.head && found.head !== commit) await checkOut(found.head); // Someone committed meanwhile.
   await copyUncommitted(repo, checkout, found);
@@ -3098,7 +3396,7 @@ async function fillWorktree(repo     , checkout     , commit        )           
   return { ...found, head: found.head || commit, headRef: "", listed: new Map(listed), closed: undefined };
 }
 
-async function copyUncommitted(repo     , checkout      , found        )                {
+async function copyUncommitted(repo, checkout, found) {
   const wanted = irreplaceableIn(found).filter((path) => !found.nested.has(path));
   const [source, target] = [viewOf(checkout.root, wanted), viewOf(repo.root)];
   await forEachGently(wanted, (path) => target(path) && removeAll(onDisk(repo.root, path)));
@@ -3114,14 +3412,14 @@ async function copyUncommitted(repo     , checkout      , found        )        
   await setIndex(repo, stagedIn(found));
 }
 
-async function removeWorktree(checkout      , name        )                {
+async function removeWorktree(checkout, name) {
   if (exists(worktreePath(name))) await throwAway([worktreePath(name)]);
   removeAll(worktreeEntry(checkout, name));
   removeAll(latestPath(name));
 }
 
 /** A follow-up in a worktree takes over the earlier run's baseline and, unless they were applied, its changes. */
-function inheritEvidence(record           , { run, state }           )           {
+function inheritEvidence(record, { run, state }) {
   for (const name of ["baseline", "objects"].filter((each) => exists(runPath(run.runId, each)))) {
     fs.cpSync(runPath(run.runId, name), runPath(record.run.runId, name), { recursive: true });
   }
@@ -3132,19 +3430,19 @@ function inheritEvidence(record           , { run, state }           )          
 }
 
 /** The earlier runs whose changes a run's include, the latest first. */
-function includedIn({ includes }           )              {
+function includedIn({ includes }) {
   const earlier = includes && attempt(() => readRecord(includes));
   return earlier ? [earlier, ...includedIn(earlier)] : [];
 }
 
 /** Its folders are given, not asked of Git, so that no setting can point it at the checkout. */
-const openWorktree = (checkout     , name        )               =>
+const openWorktree = (checkout, name) =>
   repin({ ...checkout, root: fs.realpathSync.native(worktreePath(name)), gitDir: worktreeEntry(checkout, name) });
 
 /** The ignored files and folders that hold something which a baseline neither knew of nor saved. */
-function listNewlyIgnored({ root }      , baseline          , found        )         {
+function listNewlyIgnored({ root }, baseline, found) {
   const [known, look] = [within([...baseline.ignored.keys(), ...baseline.nested.keys()]), viewOf(root)];
-  const isNew = (path      )          => {
+  const isNew = (path) => {
     const stats = known(path) || baseline.saved.get(path) ? undefined : look(path);
     return stats?.isDirectory() ? namesIn(root, path).some((name) => isNew(`${path}/${name}`)) : Boolean(stats);
   };
@@ -3154,7 +3452,7 @@ function listNewlyIgnored({ root }      , baseline          , found        )    
 }
 
 /** Why a run's worktree must stay, if it must: it holds something that the run's patch does not. */
-async function findOtherWork(record           , name        , checkout     )                              {
+async function findOtherWork(record, name, checkout) {
   const latest = latestRunIn(name) ?? record.run.runId;
   if (!record.run.changes) return "what the worker changed is unknown";
   const [own, evidence] = [record.run.runId, latest].map(loadEvidence);
@@ -3171,37 +3469,72 @@ async function findOtherWork(record           , name        , checkout     )    
   return held.length > 0 ? `it holds ${held.join(" and ")}` : undefined;
 }
 
-// ==== Locks ====
+// ==== lib/runs/locks.mts ====
 // Every spelling of a checkout's path finds the same lock, from any server. workspace-lock.mts has the mechanism.
 
-const stateLock = (name        )       => ({ folder: stateFolder("locks"), name });
+const stateLock = (name) => ({ folder: stateFolder("locks"), name });
 /** Guards an isolated worktree, and the records of the runs in it; or else the record of one run. */
-const runLock = (name        )       => stateLock(`run-${name}`);
+const runLock = (name) => stateLock(`run-${name}`);
 /** Git trips over a sibling worktree that is half made or half removed. */
-const worktreeListLock = ({ commonDir }      )       => ({ folder: commonDir, name: `${NAME}-worktrees` });
+const worktreeListLock = ({ commonDir }) => ({ folder: commonDir, name: `${NAME}-worktrees` });
 
 /** An isolated worktree comes and goes, Git directory and all, so its lock is kept in the state folder. */
-function lockOf({ root, gitDir }      )       {
+function lockOf({ root, gitDir }) {
   const isolated = RUN_ID.test(basename(root)) && exists(worktreePath(basename(root)));
   return isolated ? runLock(basename(root)) : { folder: gitDir, name: `${NAME}-lock` };
 }
 
-const describeHolder = ({ label, owner }        )         =>
+const describeHolder = ({ label, owner }) =>
   oneLine(owner ? `${label} (process ${owner.pid} of user ${owner.user} on ${owner.host})` : label, 120);
 
-// ==== Recovery ====
+// ==== lib/runs/side-effects.mts ====
+// What a setup or check writes counts neither as the worker's change nor as someone's later edit.
+
+/** What they have changed since a site's baseline, apart from the user's own work, which must never give way. */
+async function findPrepared(record, site, found, worked = []) {
+  const { changes } = await compare(storeOf(record, site.repo), site.baseline, found);
+  const theWorkers = new Set(pathsOf(worked.filter(changesFile)));
+  const mayGiveWay = ({ path, before }) => !before || before.entry || theWorkers.has(path);
+  const prepared = changes.filter((change) => changesFile(change) && mayGiveWay(change));
+  return prepared.map(({ path, before }) => ({ path, id: before?.id ?? "" }));
+}
+
+/** Renews the baseline after a check. Without the survey from `before` it, no ignored file counts as the check's. */
+async function absorbCheck(record, site, before) {
+  site.repo = await repin(site.repo);
+  const [found, evidence] = [await survey(site.repo), loadEvidence(record.run.runId)];
+  if (record.worktree) {
+    const prepared = [...(evidence.prepared ?? []), ...(await findPrepared(record, site, found, evidence.changes))];
+    saveEvidence(record.run.runId, { ...evidence, prepared });
+  }
+  const older = within((before ?? found).ignored);
+  const hidden = [...evidence.hidden, ...found.ignored.filter((path) => !older(path))];
+  await renewBaseline(record, site, found, { ...evidence, hidden });
+}
+
+/** Lets undo tell what a check made of the worker's files from someone's later edit. */
+async function noteCheckedFiles(repo, runId) {
+  const evidence = loadEvidence(runId);
+  const look = viewOf(repo.root);
+  await forEachGently(evidence.changes, (change) => {
+    const file = change.after && readPath(repo.root, change.path, look(change.path));
+    change.replaceable = file?.kind === "file" ? objectId(repo, "blob", file.bytes) : undefined;
+  });
+  saveEvidence(runId, evidence);
+}
+
+// ==== lib/runs/recovery.mts ====
 // Every run is concluded once: by its server, else by that server's watchdog, else by whoever finds both dead.
 // A lock passes on from a dead owner only after that.
 
 const INTERRUPTED = new Failure("interrupted", "The server stopped before the run ended. Its edits so far are kept.");
-const STOPS = ["timed_out", "cancelled", "interrupted"]         ;
-const WITNESS_IN_WATCHDOG = 3;
+const STOPS = ["timed_out", "cancelled", "interrupted"];
 
 /** Gives a run its final status. `changed` says whether its own workers changed anything. */
-async function conclude(record           , changed         )                {
+async function conclude(record, changed) {
   const { run, worktree } = record;
   // If no worker started, the run holds no work, and neither does a worktree that was made for it.
-  if (worktree && !record.repo) {
+  if (worktree && record.phase !== "working") {
     record.state = "discarded";
     if (record.madeWorktree) await removeWorktree(record.checkout, worktree).catch(() => {});
   }
@@ -3209,28 +3542,29 @@ async function conclude(record           , changed         )                {
   const stderr = tailOf(record, "stderr", 2000);
   run.stderrTail = stderr.text;
   noteCut(record, "stderrTail", stderr.cut);
-  if (run.status === "queued") run.error += ` No worker had started: ${record.activity?.text}.`;
+  if (record.phase === "queued") run.error += ` No worker had started: ${record.activity?.text}.`;
   if (run.code) run.status = STOPS.find((status) => status === run.code) ?? "failed";
   else run.status = changed || run.mode === READ_ONLY ? "succeeded" : "no_changes";
+  record.phase = "ended";
   record.endedAt = Date.now();
   record.activity = undefined;
 }
 
 /** The baseline stays if a worktree is compared with it, or if it is all that is left of the user's earlier files. */
-function saveFinalRecord(record           )       {
+function saveFinalRecord(record) {
   const { run, owner, worktree } = record;
   saveRecord(record);
   if (!worktree && !record.unmeasured) attempt(() => removeAll(runPath(run.runId, "baseline")));
   attempt(() => fs.unlinkSync(statePath("owners", basename(owner.folder), `run-${run.runId}`)));
 }
 
-function noteSurvivors(record           , survivors          )       {
+function noteSurvivors(record, survivors) {
   if (survivors.length === 0) return;
   record.run.treeTerminated = false;
   warn(record, `Could not confirm the end of process ${survivors.join(", ")}. The lock is held until it is gone.`);
 }
 
-async function finishOrphan(runId        , survivors          , late         )                {
+async function finishOrphan(runId, survivors, late) {
   if (RUN_ID.test(runId) && !exists(runPath(runId, "record.json"))) removeAll(runPath(runId)); // It never began.
   const record = attempt(() => readRecord(runId));
   if (!record || !isLive(record)) return;
@@ -3242,9 +3576,9 @@ async function finishOrphan(runId        , survivors          , late         )  
   saveFinalRecord(record);
 }
 
-async function measureOrphan(record           , repo     , late         )                {
+async function measureOrphan(record, repo, late) {
   const { run, worktree, unmeasured, checking } = record;
-  const loadSite = ()       => ({ repo, baseline: loadBaseline(runPath(run.runId)) });
+  const loadSite = () => ({ repo, baseline: loadBaseline(runPath(run.runId)) });
   const caveat = "The evidence was taken some time after the server died, so it may include other edits.";
   if (unmeasured && late) warn(record, caveat);
   try {
@@ -3258,8 +3592,8 @@ async function measureOrphan(record           , repo     , late         )       
 }
 
 /** Ends the trees that a dead owner noted, and returns what survives. Those of an earlier boot are gone. */
-async function endTreesOf(folder        )                    {
-  if (readOwner(folder)?.boot !== (await locking()).describeSelf("").boot) return [];
+async function endTreesOf(folder) {
+  if (readOwner(folder)?.boot !== describeSelf("").boot) return [];
   const notes = notesOf(folder, "tree").map((marker) => join(folder, `tree-${marker}`));
   const trees = notes.flatMap((note) => attempt(() => readStored(note, TREE)) ?? []);
   // A note outside this state folder could be anyone's, so its leader is not believed: only its marker counts.
@@ -3269,170 +3603,92 @@ async function endTreesOf(folder        )                    {
 }
 
 /** Cleans up after a dead owner, and says whether nothing of it runs any more. `known` are runs known to be its. */
-async function recoverOwner({ folder }       , signal             , known           = [])                   {
+async function recoverOwner({ folder }, signal, known = []) {
   const noted = readOwner(folder);
   // Tickets and records are not trusted to say who is dead.
-  if (noted && (await locking()).livenessOf(noted) !== "dead") return false;
+  if (noted && livenessOf(noted) !== "dead") return false;
   const survivors = await endTreesOf(folder);
   const ours = isOurOwner(folder); // The runs of another state folder are left to the servers that use it.
   const runIds = ours ? [...known, ...notesOf(folder, "run")] : known;
   await withLock(stateLock(`finish-${digest(folder)}`), { label: "recovery", signal }, async () => {
     for (const runId of runIds) await finishOrphan(runId, survivors, true);
-    if (ours && survivors.length === 0) await removeOwner(folder);
+    if (ours && survivors.length === 0) removeOwner(folder);
   });
   return survivors.length === 0;
 }
 
 /** The watchdog's work. It inherited the witness, so it is the owner now, and needs no lock. */
-async function watchOver(name        )                {
+async function watchOver(name) {
   await new Promise((resolve) => process.stdin.on("error", resolve).on("end", resolve).resume());
   const owner = readOwner(statePath("owners", basename(name)));
   if (!owner) return;
-  ownership = Promise.resolve({ owner, witness: WITNESS_IN_WATCHDOG });
+  takeOverFrom(owner);
   let survivors = await endTreesOf(owner.folder);
   for (const runId of notesOf(owner.folder, "run")) await finishOrphan(runId, survivors, false);
   while (survivors.length > 0) survivors = await sleep(1000).then(() => endTreesOf(owner.folder));
-  await removeOwner(owner.folder, WITNESS_IN_WATCHDOG);
+  removeOwner(owner.folder, WITNESS_IN_WATCHDOG);
 }
 
-async function recoverDeadOwners()                {
+async function recoverDeadOwners() {
   for (const folder of listOwnerFolders()) {
     const owner = readOwner(folder);
-    if (owner && (await locking()).livenessOf(owner) === "dead") await recoverOwner(owner, NEVER);
+    if (owner && livenessOf(owner) === "dead") await recoverOwner(owner, NEVER);
     if (!exists(join(folder, "owner.json")) && isOlder(folder, DAY_MS)) removeAll(folder); // Killed while making it.
   }
 }
 
-/** `tell` hears who holds the lock, for as long as there is a wait. */
+// /** `tell` hears who holds the lock, for as long as there is a wait. */
+// type Claim = { label: string; signal: AbortSignal; tell?: (holder: string) => void };
 
-
-async function takeLock(lock      , { label, signal, tell }       )                      {
-  const [{ acquire }, owner] = await together(locking(), becomeOwner());
-  const recover = (dead       )                   => abortable(recoverOwner(dead, signal), signal);
-  const onWait = (ticket        , liveness          )       =>
+async function takeLock(lock, { label, signal, tell }) {
+  const owner = await becomeOwner();
+  const recover = (dead) => abortable(recoverOwner(dead, signal), signal);
+  const onWait = (ticket, liveness) =>
     tell?.(describeHolder(ticket) + (liveness === "unknown" ? `; if that is gone for good, run "${NAME} unlock"` : ""));
   return acquire(lock, { owner, label, signal, recover, onWait });
 }
 
-async function withLock   (lock      , claim       , work                  )             {
+async function withLock(lock, claim, work) {
   const release = await takeLock(lock, claim);
   return work().finally(release);
 }
 
-// ==== Orders ====
-// A request is checked in full, and its configuration frozen, before anything is recorded or started.
+// ==== lib/runs/job.mts ====
+// A live run's record is kept in memory and stored often enough for any other server to follow it.
 
+const LONGEST_ACTION = 2000;
 
+// /** A live run of this server. */
+// type Job = {
+//   record: RunRecord;
+//   order: Order;
+//   /** One signal carries the deadline, a cancel and shutdown. */
+//   stop: AbortController;
+//   logs: Record<string, Log>;
+//   report?: Report;
+//   /** The report's answer when it was last stored. */
+//   storedAnswer?: string;
+//   /** The record in memory is ahead of the one on disk. */
+//   ahead?: boolean;
+//   /** Its own workers changed a file or a ref. */
+//   changed?: boolean;
+//   /** Resolve once processes that outlived a KILL are gone. */
+//   lingering: Promise<void>[];
+//   done?: Promise<void>;
+// };
 
-
-
-
-
-
-
-
-
-
-
-
-
-
-async function prepareOrder(given            , previous                       , signal             )                 {
-  if (isInsideWorker()) refuse("nested_delegation", "A worker cannot delegate in turn. Do the task yourself.");
-  const request = previous ? followUp(given, previous) : given;
-  const { task, backend: name, workspacePath: cwd, mode = "edit", model, effort, resumeSessionId: session } = request;
-  if (!name || !cwd) invalid("backend and workspacePath are required, unless continueRunId is given.");
-  const config = loadConfig();
-  const backend = findBackend(config, name);
-  const turn = { backend: name, task, mode, model, effort, session, resume: Boolean(previous || session), cwd };
-  const { args, env } = invocationOf(backend, turn);
-  checkRequest(request, backend, turn);
-  if (turn.resume) checkResume(backend, turn, previous);
-  const lookUp = abortable(backendCommand(backend.command, args, cwd, env), signal);
-  const folder = previous && !fs.existsSync(cwd) ? previous.checkout.root : cwd; // The worker may have moved it.
-  const [checkout] = await together(openRepo(folder, { signal }), lookUp);
-  const { setup, check } = findWorkspace(config, checkout.root);
-  if (request.check && !check) {
-    const lines = JSON.stringify({ workspaces: { [checkout.root]: { check: "npm test" } } });
-    refuse("config", `This checkout has no check. The user can add one to ${config.file}: ${lines}`);
-  }
-  turn.cwd = realPath(cwd) ?? cwd;
-  const commands = { setup, check: request.check ? check : undefined };
-  return { request, backend, turn, checkout: withoutLimits(checkout), previous, ...commands };
-}
-
-/** A follow-up keeps the backend, folder and isolation, and by default the mode, model and effort. */
-function followUp(request            , previous           )             {
-  const { run, model, effort, workspacePath } = previous;
-  const kept = { backend: run.backend, workspacePath, isolate: previous.worktree !== undefined };
-  const given = { ...kept, ...request };
-  if (isAbsolute(given.workspacePath)) given.workspacePath = realPath(given.workspacePath) ?? given.workspacePath;
-  const changed = (["backend", "workspacePath", "isolate"]         ).find((key) => given[key] !== kept[key]);
-  if (changed) invalid(`A follow-up cannot change ${changed} from ${kept[changed]}. Leave it out, or start a new run.`);
-  if (request.resumeSessionId) invalid("Give continueRunId or resumeSessionId, not both.");
-  if (isLive(previous)) refuse("busy", `Run ${run.runId} is still ${run.status}. Wait for it with wait_runs first.`);
-  return { mode: run.mode, model, effort, ...given, allowDirty: true, resumeSessionId: run.sessionId };
-}
-
-function checkRequest({ task, check, repairs, isolate }            , backend         , turn      )       {
-  const mayWrite = turn.mode !== READ_ONLY || isolate;
-  if (Buffer.byteLength(task) > MIB) invalid("task is over 1 MiB. Put the material in a file and name that.");
-  if (repairs && !check) invalid("repairs needs check: true.");
-  if (check && !mayWrite) invalid("A check may write, so an in-place read-only run cannot have one.");
-  if (repairs && !backend.resumeArgs) {
-    refuse("unsupported", `${turn.backend} cannot resume a session, which repairs need.`);
-  }
-}
-
-function checkResume(backend         , { backend: name, mode, session }      , previous            )       {
-  const usesSession = (runId        )          => attempt(() => readRecord(runId).run.sessionId) === session;
-  if (!previous && !uses(backend.resumeArgs, "session")) {
-    refuse("unsupported", `${name} cannot be told which session to resume. Leave resumeSessionId out.`);
-  }
-  if (!previous && listLiveRuns().some(usesSession)) {
-    refuse("busy", "A live run is using that session. Wait for it with wait_runs first.");
-  }
-  if (backend.fixedMode && mode !== (previous?.run.mode ?? "edit")) {
-    refuse("unsupported", `A ${name} session keeps the mode it began with. Leave mode out, or start a new run.`);
-  }
-}
-
-// ==== Turns ====
-// Runs one worker, setup or check for a live run, and says honestly how it went: exit status 0 is not enough.
-
-/** A live run of this server. */
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-const sessionKey = (backend        , session        )         => digest(`${backend} ${session}`);
-
-function setActivity(job     , text        )       {
+function setActivity(job, text) {
   job.record.activity = { text: oneLine(text), at: Date.now() };
   job.ahead = true;
 }
 
-function saveJob(job     )       {
+function saveJob(job) {
   keepAnswer(job);
   saveRecord(job.record);
   job.ahead = false;
 }
 
-function keepAnswer(job     )       {
+function keepAnswer(job) {
   const { record, report: { answer } = {} } = job;
   if (answer === undefined || answer === job.storedAnswer) return;
   const masked = mask(answer);
@@ -3443,22 +3699,29 @@ function keepAnswer(job     )       {
   if (!stored) warn(record, "The whole answer was not stored.");
 }
 
-function logOf({ logs, record }     , name        )      {
+function logOf({ logs, record }, name) {
   logs[name] ??= { path: runPath(record.run.runId, name), size: 0, cursor: 0 };
   return logs[name];
 }
 
+/** Adds a line to the part `actions`: the time since the run began, a word such as "did", "asked" or "told", and text. */
+function logAction(job, kind, text) {
+  const seconds = ((Date.now() - job.record.createdAt) / 1000).toFixed(1);
+  const line = Buffer.from(`${seconds}s\t${kind}\t${oneLine(text, LONGEST_ACTION)}\n`);
+  attempt(() => appendToLog(logOf(job, "actions"), line));
+}
+
 /** Returns a way to read the last `most` bytes of whatever a log gains from now on. */
-function markLog(job     , name        , most        )                                       {
+function markLog(job, name, most) {
   const log = logOf(job, name);
   const mark = log.size;
   return () => ({ tail: tailOf(job.record, name, Math.min(log.size - mark, most)).text, cut: log.size - mark > most });
 }
 
 /** Runs a command contained. `sinks` has a list for stdout and one for stderr. */
-async function runFor(job     , command         , input        , sinks          , role       )                  {
+async function runFor(job, command, input, sinks, role) {
   const { record, stop } = job;
-  const [stdout, stderr] = sinks.map((list) => (chunk        ) => {
+  const [stdout, stderr] = sinks.map((list) => (chunk) => {
     for (const sink of list) sink.write(chunk);
   });
   const ending = await runContained(command, { input, stdout, stderr }, stop.signal, role);
@@ -3470,33 +3733,55 @@ async function runFor(job     , command         , input        , sinks          
   return ending;
 }
 
+// ==== lib/runs/checks.mts ====
+// A setup or check runs contained, in the system's shell, and all that it prints is in the `check` log.
 
+// type ShellEnding = Ending & { tail: string; cut: boolean };
 
 /** Both a setup and a check write to the `check` log. */
-async function runShell(job     , kind        , line        , cwd        )                       {
+async function runShell(job, kind, line, cwd) {
   const { record } = job;
   const log = logOf(job, "check");
   const [stdout, stderr] = [logSink(record, log), logSink(record, log)];
   setActivity(job, `Running the ${kind}: ${line}`);
+  logAction(job, kind, line);
   stdout.write(Buffer.from(`$ ${line}\n`));
   const readOutput = markLog(job, "check", 6000);
   const fifo = join(record.owner.folder, `output-${record.run.runId}`);
-  const run = (command         )                  => runFor(job, command, "", [[stdout], [stderr]]);
+  const run = (command) => runFor(job, command, "", [[stdout], [stderr]]);
   const ending = await throughFifo(fifo, logSink(record, log), shellCommand(line, cwd), run);
   return { ...ending, ...readOutput() };
 }
 
-async function runWorker(job     , turn      , command         , input        )                {
+async function runCheck(job, command, cwd, rounds) {
+  job.record.checking = true;
+  saveJob(job); // If the server dies now, what the check wrote must not be measured as the worker's.
+  const { exitCode, stopped, tail, cut } = await runShell(job, "check", command, cwd);
+  noteCut(job.record, "check.outputTail", cut);
+  job.record.run.check = { passed: exitCode === 0 && !stopped, command, exitCode, outputTail: tail, rounds };
+  return job.record.run.check;
+}
+
+const repairTask = ({ command, exitCode, outputTail }) =>
+  `The check failed after your changes. Fix the cause.\n\nCommand: ${command}\nExit status: ${exitCode}\n` +
+  `The end of its output:\n${outputTail.replaceAll("\0", "")}`;
+
+// ==== lib/runs/turns.mts ====
+// Starts one worker for a live run, and says honestly how it went: exit status 0 is not enough.
+
+const sessionKey = (backend, session) => digest(`${backend} ${session}`);
+
+async function runWorker(job, turn, command, input) {
   const { record, order } = job;
-  const report         = { denials: [], usage: {} };
+  const report = { denials: [], usage: {} };
   job.report = report;
   const events = readEvents(order.backend.events ?? [], report);
-  const follow = ()       => followReport(job, turn, report);
-  const showLastLine = (masked        )       => {
+  const follow = () => followReport(job, turn, report);
+  const showLastLine = (masked) => {
     const line = report.understood ? "" : masked.subarray(-1000).toString().trim().split("\n").at(-1);
     if (line) setActivity(job, line);
   };
-  const sinks = (["stdout", "stderr"]         ).map((name) => {
+  const sinks = ["stdout", "stderr"].map((name) => {
     return [events[name], logSink(record, logOf(job, name), showLastLine), { write: follow, flush: follow }];
   });
   const readStderr = markLog(job, "stderr", 600);
@@ -3510,7 +3795,7 @@ async function runWorker(job     , turn      , command         , input        ) 
   keepAnswer(job);
 }
 
-function keepReport(record           , { denials, overflowed, understood, answer }        )       {
+function keepReport(record, { denials, overflowed, understood, answer }) {
   const { run } = record;
   if (denials.length > 0) run.denials = unique([...(run.denials ?? []), ...denials]);
   if (overflowed) warn(record, `Output over ${LONGEST_EVENT / MIB} MiB in one event or answer was skipped.`);
@@ -3518,9 +3803,10 @@ function keepReport(record           , { denials, overflowed, understood, answer
 }
 
 /** Mirrors the worker's events in the live record, and stops a run that cannot succeed. */
-function followReport(job     , { backend, session }      , report        )       {
+function followReport(job, { backend, session }, report) {
   const { record, order, stop } = job;
   if (report.activity !== undefined) setActivity(job, report.activity);
+  if (report.activity !== undefined) logAction(job, "did", report.activity);
   report.activity = undefined;
   job.ahead = true;
   if (report.problem === "auth") {
@@ -3537,9 +3823,9 @@ function followReport(job     , { backend, session }      , report        )     
   }
 }
 
-function judge({ record, stop }     , report        , ending        , stderr        )                      {
+function judge({ record, stop }, report, ending, stderr) {
   const { backend } = record.run;
-  const cause                      = stop.signal.reason;
+  const cause = stop.signal.reason;
   // A cancel or deadline that comes after the worker ended by itself does not change how it ended.
   if (ending.stopped || (cause && !STOPS.some((status) => status === cause.code))) return cause;
   if (ending.exitCode === 0 && !report.error) return undefined;
@@ -3552,7 +3838,7 @@ function judge({ record, stop }     , report        , ending        , stderr    
 }
 
 /** Some CLIs count from the start of the session, so what they last reported for it is kept, and subtracted. */
-function addUsage({ record: { run }, order }     , turn      , reported       )       {
+function addUsage({ record: { run }, order }, turn, reported) {
   const cumulative = (order.backend.cumulative ?? []).filter((counter) => reported[counter]);
   const key = cumulative.length > 0 && run.sessionId && sessionKey(run.backend, run.sessionId);
   const last = key && turn.resume ? attempt(() => readStored(statePath("sessions", key), mapOf(NUMBER))) : undefined;
@@ -3567,11 +3853,11 @@ function addUsage({ record: { run }, order }     , turn      , reported       ) 
   if (key) attempt(() => writeWhole(join(stateFolder("sessions"), key), JSON.stringify(reported)));
 }
 
-// ==== Rounds ====
+// ==== lib/runs/rounds.mts ====
 // Baseline, worker, evidence, check, and again for each repair. Evidence is taken however the worker ends, and what
 // a setup or check writes is never the worker's.
 
-async function runRounds(job     )                {
+async function runRounds(job) {
   const { record, order, stop } = job;
   const site = await prepareSite(job);
   let { turn } = order;
@@ -3592,12 +3878,8 @@ async function runRounds(job     )                {
   }
 }
 
-const repairTask = ({ command, exitCode, outputTail }                      )         =>
-  `The check failed after your changes. Fix the cause.\n\nCommand: ${command}\nExit status: ${exitCode}\n` +
-  `The end of its output:\n${outputTail.replaceAll("\0", "")}`;
-
 /** Gives a turn its folders, and makes them: an earlier turn may have removed the one that it starts in. */
-function placeTurn({ record, order: { checkout, backend } }     , turn      , { root }      )       {
+function placeTurn({ record, order: { checkout, backend } }, turn, { root }) {
   const cwd = join(root, paths.relative(checkout.root, turn.cwd));
   const files = runPath(record.run.runId, "backend");
   if (cwd !== root) makeFolder(cwd);
@@ -3606,7 +3888,7 @@ function placeTurn({ record, order: { checkout, backend } }     , turn      , { 
   return { ...turn, cwd, files };
 }
 
-async function prepareSite(job     )                {
+async function prepareSite(job) {
   const { record, order, stop } = job;
   const { run, worktree } = record;
   // Whatever held the lock until now may have changed Git's configuration.
@@ -3620,15 +3902,15 @@ async function prepareSite(job     )                {
   return { repo, baseline };
 }
 
-async function surveyInPlace({ turn, request }       , checkout     )                  {
+async function surveyInPlace({ turn, request }, checkout) {
   if (turn.mode === READ_ONLY) return survey(checkout);
   const found = await surveyClosely(checkout);
   if (found.listed.size === 0 || request.allowDirty) return found;
-  const remedy = "Pass allowDirty: true to work on top of them, or isolate: true to work in a copy.";
+  const remedy = `Pass ${nameSwitch("allowDirty")} to work on top of them, or ${nameSwitch("isolate")} to work in a copy.`;
   refuse("dirty_workspace", `The checkout has uncommitted changes (${aFewPaths(found.listed.keys())}). ${remedy}`);
 }
 
-async function reopenWorktree(record           , name        , checkout     )                {
+async function reopenWorktree(record, name, checkout) {
   const { runId } = record.run;
   const latest = latestRunIn(name);
   if (!latest) refuse("unreadable_run", `${latestPath(name)} is missing, so that worktree is left as it is.`);
@@ -3638,7 +3920,7 @@ async function reopenWorktree(record           , name        , checkout     )   
   return { repo, baseline: loadBaseline(runPath(runId)) };
 }
 
-async function makeWorktree(job     , name        , checkout     )                  {
+async function makeWorktree(job, name, checkout) {
   const { record, order } = job;
   const { signal } = checkout;
   setActivity(job, "Making the isolated worktree");
@@ -3657,7 +3939,7 @@ async function makeWorktree(job     , name        , checkout     )              
   return order.setup ? runSetup(job, order.setup, { repo, found }) : { repo, found };
 }
 
-async function runSetup(job     , line        , fresh        )                  {
+async function runSetup(job, line, fresh) {
   const baseline = await saveBaseline(fresh.repo, fresh.found, runPath(job.record.run.runId));
   const ending = await runShell(job, "setup", line, fresh.repo.root);
   fresh.repo.signal.throwIfAborted();
@@ -3669,17 +3951,18 @@ async function runSetup(job     , line        , fresh        )                  
 }
 
 /** One worker and its evidence. Returns the survey that followed it, unless Git could not give one. */
-async function takeTurn(job     , site      , turn      )                              {
+async function takeTurn(job, site, turn) {
   const { record, order, stop } = job;
   const { args, env, input } = invocationOf(order.backend, turn);
   const command = await abortable(backendCommand(order.backend.command, args, turn.cwd, env), stop.signal);
   if (record.worktree) writeWhole(latestPath(record.worktree), record.run.runId);
   record.repo = withoutLimits(site.repo);
+  record.phase = "working";
   record.unmeasured = true;
   record.answerIsStdout = !expectsJson(order.backend.events);
   setActivity(job, `Started ${turn.backend}`);
   saveJob(job);
-  const work = ()                => runWorker(job, turn, command, input).catch((error) => fail(record, error));
+  const work = () => runWorker(job, turn, command, input).catch((error) => fail(record, error));
   site.repo = patient(await followRenames(record.repo, work), stop.signal);
   setActivity(job, "Taking the evidence");
   const found = await takeEvidence(job, site);
@@ -3691,19 +3974,18 @@ async function takeTurn(job     , site      , turn      )                       
 }
 
 /** Returns the repository as it is named after `work`. Only Linux can find an open folder again after a rename. */
-async function followRenames(repo      , work                     )                {
+async function followRenames(repo, work) {
   const descriptor = process.platform === "linux" ? attempt(() => fs.openSync(repo.root, "r")) : undefined;
   await work();
   if (descriptor === undefined) return repo;
   const root = realPath(`/proc/self/fd/${descriptor}`) ?? repo.root;
   fs.closeSync(descriptor);
-  const move = (path        )         =>
-    path.startsWith(`${repo.root}/`) ? root + path.slice(repo.root.length) : path;
+  const move = (path) => (path.startsWith(`${repo.root}/`) ? root + path.slice(repo.root.length) : path);
   return { ...repo, root, gitDir: move(repo.gitDir), commonDir: move(repo.commonDir) };
 }
 
 /** With a full disk it waits for space, still holding the lock, since giving up would lose the patch. */
-async function takeEvidence(job     , site      )                              {
+async function takeEvidence(job, site) {
   for (;;) {
     try {
       const { found, changed } = await measure(job.record, site);
@@ -3718,21 +4000,12 @@ async function takeEvidence(job     , site      )                              {
 }
 
 /** A worktree shares its refs with the checkout, and an editor's background fetch must not hide a denial. */
-function movedRefs({ run: { commits, denials }, worktree }           )          {
-  const counts = (ref        )          => (worktree ? ref === "HEAD" : !(denials && ref.startsWith("refs/remotes/")));
+function movedRefs({ run: { commits, denials }, worktree }) {
+  const counts = (ref) => (worktree ? ref === "HEAD" : !(denials && ref.startsWith("refs/remotes/")));
   return commits !== null && (commits.createdCount > 0 || commits.refsChanged.some(({ ref }) => counts(ref)));
 }
 
-async function runCheck(job     , command        , cwd        , rounds        )                                {
-  job.record.checking = true;
-  saveJob(job); // If the server dies now, what the check wrote must not be measured as the worker's.
-  const { exitCode, stopped, tail, cut } = await runShell(job, "check", command, cwd);
-  noteCut(job.record, "check.outputTail", cut);
-  job.record.run.check = { passed: exitCode === 0 && !stopped, command, exitCode, outputTail: tail, rounds };
-  return job.record.run.check;
-}
-
-// ==== Lifecycle ====
+// ==== lib/runs/lifecycle.mts ====
 // Check the order, record it, queue, work, conclude, unlock. A run ends with its server; any server can follow it.
 
 const MOST_WORKERS = 8;
@@ -3740,26 +4013,26 @@ const DEFAULT_TIMEOUT_MS = 3_600_000;
 const POLL_MS = 25;
 const CANCELLED = new Failure("cancelled", "The run was cancelled. Its edits so far are kept.");
 
+// type Call = { signal: AbortSignal; progress(text: string): void };
 
-
-const jobs = new Map             ();
+const jobs = new Map();
 /** The jobs that hold their locks, in order of arrival. The first MOST_WORKERS of them run. */
-const seated = new Set     ();
-const endingListeners = new Set            ();
+const seated = new Set();
+const endingListeners = new Set();
 const shutdown = newController();
 let lastHousekeeping = 0;
 /** A terminal command would otherwise exit before this had removed anything. */
-let expiring                           ;
+let expiring;
 
 /** The run as it stands. One whose server and watchdog both died is finished first. */
-async function findRun(runId        , signal             )                     {
+async function findRun(runId, signal) {
   const record = jobs.get(runId)?.record ?? readRecord(runId);
-  if (jobs.has(runId) || !isLive(record) || (await locking()).livenessOf(record.owner) !== "dead") return record;
+  if (jobs.has(runId) || !isLive(record) || livenessOf(record.owner) !== "dead") return record;
   await abortable(recoverOwner(record.owner, signal, [runId]), signal);
   return readRecord(runId);
 }
 
-async function startRun(request            , caller             )               {
+async function startRun(request, caller) {
   const { timeoutMs = DEFAULT_TIMEOUT_MS, continueRunId } = request;
   const createdAt = Date.now();
   const late = new Failure("timed_out", `The run timed out after ${timeoutMs} ms (timeoutMs). Any edits are kept.`);
@@ -3771,14 +4044,14 @@ async function startRun(request            , caller             )               
   for (const signal of [caller, shutdown.signal]) signal.throwIfAborted();
   const stop = newController();
   const record = createRecord(order, newRun(order, containment), owner, createdAt);
-  const job      = { record, order, stop, logs: {}, lingering: [] };
+  const job = { record, order, stop, logs: {}, lingering: [] };
   const deadline = setTimeout(() => stop.abort(late), createdAt + timeoutMs - Date.now());
   jobs.set(record.run.runId, job);
   job.done = execute(job).finally(() => clearTimeout(deadline));
   return job;
 }
 
-function newRun({ checkout, turn: { backend, mode, session } }       , containment             )      {
+function newRun({ checkout, turn: { backend, mode, session } }, containment) {
   const output = { exitCode: null, answer: "", stderrTail: "", sessionId: session };
   const evidence = { changes: null, commits: null, gitBefore: null, git: null };
   const tree = { containment, treeTerminated: true, strayProcesses: 0 };
@@ -3787,10 +4060,11 @@ function newRun({ checkout, turn: { backend, mode, session } }       , containme
 }
 
 /** A record that cannot be written stops the launch. */
-function createRecord(order       , run     , owner       , createdAt        )            {
+function createRecord(order, run, owner, createdAt) {
   const { request, backend, turn, checkout, previous } = order;
-  const record            = {
+  const record = {
     format: RECORD_FORMAT,
+    phase: "queued",
     run,
     state: request.isolate ? "unapplied" : "applied",
     title: oneLine(turn.task, 80),
@@ -3818,9 +4092,9 @@ function createRecord(order       , run     , owner       , createdAt        )  
 }
 
 /** Whatever goes wrong becomes the run's outcome. */
-async function execute(job     )                {
+async function execute(job) {
   const { record, stop } = job;
-  const releases                 = [];
+  const releases = [];
   let ticks = 0;
   // Other servers follow a run through its record, and stop it with a file.
   const ticker = setInterval(() => {
@@ -3842,10 +4116,10 @@ async function execute(job     )                {
 }
 
 /** Always in this order, so that two runs cannot wait for each other: session, worktree, a seat. */
-async function queueUp(job     , releases                )                {
+async function queueUp(job, releases) {
   const { record, order, stop } = job;
   const { backend, mode, resume, session, cwd } = order.turn;
-  const tell = (holder        )       => {
+  const tell = (holder) => {
     if (record.activity?.text !== oneLine(`Queued behind ${holder}`)) setActivity(job, `Queued behind ${holder}`);
   };
   const claim = { label: `run ${record.run.runId}`, signal: stop.signal, tell };
@@ -3857,12 +4131,13 @@ async function queueUp(job     , releases                )                {
     tell(`the ${MOST_WORKERS} workers that this server already runs`);
     await nextEnding(1000, stop.signal);
   }
+  record.phase = "preparing";
   record.run.status = "running";
   setActivity(job, "Starting");
 }
 
 /** The locks go once the final record is stored and no process is left. Until then this server answers from memory. */
-async function letGo({ record, lingering }     , releases                )                {
+async function letGo({ record, lingering }, releases) {
   const { runId } = record.run;
   while (!succeeds(() => saveFinalRecord(record)) && fs.existsSync(runPath(runId))) await sleep(500);
   jobs.delete(runId);
@@ -3870,7 +4145,7 @@ async function letGo({ record, lingering }     , releases                )      
   for (const release of releases) release();
 }
 
-function keepHouse()       {
+function keepHouse() {
   if (Date.now() - lastHousekeeping < DAY_MS / 24 || shutdown.signal.aborted) return;
   lastHousekeeping = Date.now();
   expiring = expireRuns().catch((error) => diagnose("expiry", error));
@@ -3878,8 +4153,8 @@ function keepHouse()       {
 }
 
 /** Resolves when a run of this server ends, or after `ms`. */
-async function nextEnding(ms        , signal             )                {
-  let wake = ()       => {};
+async function nextEnding(ms, signal) {
+  let wake = () => {};
   const ending = new Promise((resolve) => {
     wake = () => resolve(endingListeners.delete(wake));
   });
@@ -3888,9 +4163,9 @@ async function nextEnding(ms        , signal             )                {
 }
 
 /** Returns the runs once all, or any, have ended, or when the time is up. It never affects them. */
-async function waitForRuns(runIds          , waitMs        , call      , until = "all")                       {
+async function waitForRuns(runIds, waitMs, call, until = "all") {
   const end = Date.now() + waitMs;
-  const found              = [];
+  const found = [];
   for (;;) {
     for (const [at, runId] of runIds.entries()) {
       if (!found[at] || isLive(found[at])) found[at] = await findRun(runId, call.signal);
@@ -3903,168 +4178,20 @@ async function waitForRuns(runIds          , waitMs        , call      , until =
 }
 
 /** Asks whichever server has the run to stop it. */
-function requestStop(record           )       {
+function requestStop(record) {
   const job = jobs.get(record.run.runId);
   if (job) job.stop.abort(CANCELLED);
   else if (isLive(record)) writeWhole(runPath(record.run.runId, "cancel"), "");
 }
 
-// ==== Results ====
-// One builder describes a run to every caller, within the size limit, and says what to do next.
-
-const LISTED_RUNS = 10;
-
-
-/** The least that a comparison or a listing needs. */
-function describeRow(record           )         {
-  const { run, activity, createdAt, endedAt = Date.now(), state } = record;
-  const { runId, backend, status, code, changes, check, usage } = run;
-  return {
-    runId,
-    status,
-    ok: isOk(record),
-    code: isLive(record) ? undefined : code,
-    backend,
-    durationMs: endedAt - createdAt,
-    activity: activity && { text: cutText(activity.text, 120), ageMs: Math.max(0, Date.now() - activity.at) },
-    changes: changes && { state, fileCount: changes.fileCount, added: changes.added, deleted: changes.deleted },
-    check: check && { passed: check.passed, rounds: check.rounds },
-    usage,
-  };
-}
-
-function describeRun(record           , bytes = RESULT_BYTES)         {
-  const { run, activity, worktree, workspacePath, state } = record;
-  const { code: _code, error, ...rest } = run;
-  const row = describeRow(record);
-  const whole = {
-    ...row,
-    error: row.code && error,
-    workspacePath,
-    worktreeRoot: record.checkout.root,
-    isolatedPath: worktree && worktreePath(worktree),
-    ...rest,
-    activity: activity && { ...(row.activity        ), text: activity.text },
-    changes: run.changes && { state, ...run.changes },
-    next: suggestNext(record),
-  };
-  return fit(whole, bytes, tailsOf(record));
-}
-
-function suggestNext(record           )                     {
-  const { run, worktree, state } = record;
-  const editing = run.mode !== READ_ONLY;
-  const caution = "; until then do not edit this checkout, as that would count as the worker's (isolate avoids this)";
-  const wait = `Call wait_runs with runIds ["${run.runId}"] for the result`;
-  if (isLive(record)) return `${wait}${editing && !worktree ? caution : ""}.`;
-  const decide = state === "applied" ? "undo_run if it is wrong" : "apply_run to bring it in";
-  const changedFiles = Boolean(run.changes?.fileCount);
-  const canFollowUp = record.resumable && run.sessionId && run.gitBefore;
-  const calls = [
-    editing && (changedFiles || (!worktree && run.commits)) && `read_run to review the patch, then ${decide}`,
-    !editing && changedFiles && record.includes && `apply_run on the editing run before it, ${record.includes}`,
-    worktree && state === "unapplied" && "discard_run to drop the worktree",
-    canFollowUp && `delegate_task with continueRunId "${run.runId}" to follow up`,
-  ].filter(Boolean);
-  return calls.length > 0 ? `Call ${calls.join("; or ")}.` : undefined;
-}
-
-/** A row that stands in for a whole run names the parts that it leaves out. */
-function describeBriefly(record           )         {
-  const { error, answer, stderrTail, denials, warnings, changes, commits, check, git } = record.run;
-  const patch = { "changes.files": changes?.fileCount, "changes.patch": changes?.patch };
-  const texts = { error, answer, stderrTail, "check.outputTail": check?.outputTail };
-  const parts = { ...texts, ...patch, warnings: warnings.length, denials, commits, git };
-  return { ...describeRow(record), truncated: Object.entries(parts).flatMap(([name, part]) => (part ? name : [])) };
-}
-
-/** The runs share `bytes`, down to a row each. */
-function describeRuns(found             , bytes = RESULT_BYTES)         {
-  const share = Math.floor((bytes - 300) / found.length);
-  const whole = found.map((record) => describeRun(record, share));
-  const runs = whole.every((run) => sizeOf(run) <= share) ? whole : found.map(describeBriefly);
-  const live = found.filter(isLive).length;
-  const next =
-    live > 0 ? `Call wait_runs again for the ${live} still live.` : "Call wait_runs with one id for all of it.";
-  return { ok: true, runs, next: found.length > 1 ? next : undefined, truncated: [] };
-}
-
-function describeFailure(error         )         {
-  const { code, message, details } = asFailure(error);
-  return fit({ ok: false, code, error: message, ...details });
-}
-
-/** A checkout's live runs, then its latest. Of the other stored runs, only the names are read. */
-async function listRuns(root        , signal             )                  {
-  const tag = tagOf(root);
-  const tagged = (ids          )           => ids.filter((id) => id.includes(tag)).sort();
-  const [active, stored] = [tagged(listLiveRuns()), tagged(listFolder(statePath("runs")))];
-  const rows         = [];
-  for (const runId of unique([...active, ...stored.reverse()])) {
-    if (rows.length >= LISTED_RUNS && !active.includes(runId)) break;
-    const record = await findRun(runId, signal).catch(() => signal.throwIfAborted());
-    if (record?.checkout.root !== root) continue;
-    const startedAt = new Date(record.createdAt).toISOString();
-    rows.push({ ...describeRow(record), isolated: record.worktree !== undefined, startedAt, task: record.title });
-  }
-  return rows;
-}
-
-// ==== Pages ====
-// Pages join to the whole. Offsets count bytes, and a page never splits a character.
-
-const PART = oneOf("patch", "files", "answer", "stdout", "stderr", "check");
-
-
-/** Up to `length` bytes of a part. `exact` asks for the patch with nothing masked. */
-function readPart(record           , request             , length        , exact = false)          {
-  const { runId, part, path, offset = 0 } = request;
-  const { changes, answer, error } = record.run;
-  const isEvidence = part === "patch" || part === "files";
-  if (path !== undefined && part !== "patch") invalid('path goes only with part "patch".');
-  if (isEvidence && !changes && isLive(record)) refuse("busy", `Run ${runId} has no ${part} yet. Call wait_runs.`);
-  if (isEvidence && !changes) refuse("unsupported", `Run ${runId} has no ${part}: ${error}`);
-  const names      = { patch: exact ? "patch" : "patch.masked", answer: record.answerIsStdout ? "stdout" : "answer" };
-  const file = runPath(runId, names[part] ?? part);
-  const { start, end } = path === undefined ? { start: 0, end: Infinity } : locateInPatch(record, path);
-  if (!exists(file) && !(isEvidence && changes?.fileCount)) {
-    const bytes = Buffer.from(part === "answer" ? mask(answer) : ""); // A live or interrupted run's answer so far.
-    return { bytes: bytes.subarray(offset, offset + length), size: bytes.length };
-  }
-  const read = attempt(() => readRange(file, start + offset, Math.min(length, end - start - offset)));
-  if (!read) refuse("unreadable_run", `${file} is missing, or is not a regular file.`);
-  return { bytes: read.bytes, size: Math.min(read.size, end) - start };
-}
-
-function locateInPatch({ run }           , path        )                                 {
-  const index = run.changes?.fileCount ? loadPatchIndex(runPath(run.runId)) : [];
-  const found =
-    index.find((file) => file.path === path) ?? index.find((file) => [file.from, mask(file.path)].includes(path));
-  return found ?? invalid(`Run ${run.runId} did not change "${path}". Part "files" lists what it did.`);
-}
-
-function readPage(record           , request             )         {
-  const { runId, part, offset = 0 } = request;
-  const [room, live] = [RESULT_BYTES - 400, isLive(record)];
-  const { bytes, size } = readPart(record, request, room + 1);
-  if (offset > size) invalid(`offset ${offset} is past the end of this part, which has ${size} bytes.`);
-  for (let length = Math.min(room, bytes.length); ; ) {
-    for (let back = 0; back < 3 && (bytes[length] & 0xc0) === 0x80; back++) length--;
-    const text = bytes.toString("utf8", 0, length);
-    const nextOffset = offset + length < size ? offset + length : null;
-    if (sizeOf(text) <= room) return { ok: true, runId, part, text, nextOffset, size, live, truncated: [] };
-    length = Math.floor((length * room) / sizeOf(text));
-  }
-}
-
-// ==== Transfers ====
+// ==== lib/runs/transfer.mts ====
 // One function serves apply and undo. It is all or nothing, and names whatever it has to leave as it is.
 
+// type Outcome = { files: string[]; warnings: string[] };
+// type Plan = { undoing: boolean; steps: Change[]; move?: Move; stash: Commit[] };
+// type Planned = { store: Store; plan: Plan; obstacle?: string };
 
-
-
-
-async function transfer(record           , checkout     , undoing         )                   {
+async function transfer(record, checkout, undoing) {
   const evidence = loadEvidence(record.run.runId);
   const { store, plan, obstacle } = await planTransfer(record, checkout, evidence, undoing);
   const home = record.appliedTo ?? record.checkout.root;
@@ -4079,17 +4206,19 @@ async function transfer(record           , checkout     , undoing         )     
   const warnings = describeLists({
     "Cannot restore unsaved files, submodules or nested repositories": left,
     [`Undo cannot put these back, so they are in ${rescuePath(record.run.runId)}`]: rescued.map(showPath),
-    "Git has pruned these stash entries, so only apply_run brings back what was popped": pruned.map(({ id }) => id),
+    [`Git has pruned these stash entries, so only ${nameTool("apply_run")} brings back what was popped`]: pruned.map(
+      ({ id }) => id,
+    ),
     "Undo leaves these other branches and tags as they are": undoingInPlace ? otherRefsOf(record, evidence) : [],
   });
   const onlyFiles = `Only files changed. The branch, HEAD and the index stay as they are, because ${obstacle}.`;
   return { files: pathsOf(plan.steps).map(showPath).sort(), warnings: obstacle ? [onlyFiles, ...warnings] : warnings };
 }
 
-async function planTransfer(record           , checkout     , evidence          , undoing         )                   {
+async function planTransfer(record, checkout, evidence, undoing) {
   const { start, end, own = [], dropped = [], applied, restoring = false } = evidence;
   const changes = compose(alreadyApplied(record, checkout).map(reverse), evidence.changes);
-  const forward       = { from: start, to: end, changes, own };
+  const forward = { from: start, to: end, changes, own };
   const move = undoing ? reverseMove(forward) : forward;
   const gitMoved = !record.worktree && !samePosition(start, end);
   // Someone may have staged or committed the run's files, which an undo must then say. That rewrites the index.
@@ -4102,9 +4231,8 @@ async function planTransfer(record           , checkout     , evidence          
 }
 
 /** The changes, oldest first, that the earlier runs which this one includes have really written to a checkout. */
-function alreadyApplied(record           , { root }      )           {
-  const isHere = ({ state, appliedTo = root }           )          =>
-    state === "applied" && (appliedTo === root || !exists(appliedTo));
+function alreadyApplied(record, { root }) {
+  const isHere = ({ state, appliedTo = root }) => state === "applied" && (appliedTo === root || !exists(appliedTo));
   const runs = includedIn(record).filter(isHere).reverse();
   return runs.flatMap(({ run }) => {
     const { changes, applied = [] } = loadEvidence(run.runId);
@@ -4114,20 +4242,20 @@ function alreadyApplied(record           , { root }      )           {
 }
 
 /** The branches and tags that moved during a run, apart from those that HEAD was on. */
-function otherRefsOf({ run }           , { end }          )           {
+function otherRefsOf({ run }, { end }) {
   const moved = run.commits?.refsChanged.map(({ ref }) => ref) ?? [];
   return moved.filter((ref) => /^refs\/(heads|tags)\//.test(ref) && !(ref in end.tips));
 }
 
 /** What an undo would otherwise lose: files that were moved in from out of Git's sight, and those it cannot restore. */
-async function rescueOnlyCopies(record           , store       , changes          , steps          )                  {
-  const isOlderThanRun = (path      )          => (lstat(store.repo.root, path)?.birthtimeMs || NaN) < record.createdAt;
+async function rescueOnlyCopies(record, store, changes, steps) {
+  const isOlderThanRun = (path) => (lstat(store.repo.root, path)?.birthtimeMs || NaN) < record.createdAt;
   const old = steps.filter(({ path, after }) => !after && isOlderThanRun(path));
   const index = old.length > 0 ? loadPatchIndex(store.folder) : [];
   const renamed = new Set(index.flatMap(({ path, from }) => (from ? path : [])));
   const restored = new Set(steps.map(({ after }) => after?.id));
   const movedIn = old.filter(({ path, before }) => !renamed.has(showPath(path)) && !restored.has(before?.id));
-  const rescued         = [];
+  const rescued = [];
   await forEachGently([...movedIn, ...leftOut(changes)], ({ path, before }) => {
     if (before && rescue(record, path, before, () => getBytes(store, before.id))) rescued.push(path);
   });
@@ -4135,22 +4263,20 @@ async function rescueOnlyCopies(record           , store       , changes        
 }
 
 /** All or nothing, so a cancel is ignored here. Returns the stash entries that could not be put back. */
-async function carryOut(record           , { repo, folder }       , evidence          , plan      )                    {
+async function carryOut(record, { repo, folder }, evidence, plan) {
   const [{ runId }, { undoing, steps, move, stash }] = [record.run, plan];
   const store = { repo: { ...repo, signal: NEVER }, folder };
   // What an apply wrote before it was killed needs no step now, but an undo must still take it back.
   const planned = new Set(pathsOf(steps));
   const written = evidence.restoring ? (evidence.applied ?? []).filter(({ path }) => !planned.has(path)) : [];
   const applied = undoing ? evidence.applied : [...written, ...steps];
-  const decided = { state: undoing ? "undone" : "applied", appliedTo: repo.root, decidedAt: Date.now() }         ;
-  const done           = [];
+  const done = [];
   saveEvidence(runId, { ...evidence, applied, restoring: true });
   try {
     await writeSteps(store, steps, done);
     if (move) await moveGit(store, move);
     const pruned = await restoreStash(store.repo, stash);
-    saveRecord({ ...record, ...decided });
-    record.state = decided.state;
+    recordDecision(record, { state: undoing ? "undone" : "applied", appliedTo: repo.root });
     attempt(() => saveEvidence(runId, { ...evidence, applied, restoring: false }));
     return pruned;
   } catch (error) {
@@ -4162,27 +4288,30 @@ async function carryOut(record           , { repo, folder }       , evidence    
   }
 }
 
-// ==== Decisions ====
+// ==== lib/runs/decisions.mts ====
 // Apply, undo and discard take turns, across servers, and a worktree goes only when that loses nothing.
 
 const LOCK_WAIT_MS = 20_000;
-
+// type Decision = {
+//   runId: string;
+//   workspacePath?: string;
+//   paths?: string[];
+//   markers?: boolean;
+//   branch?: string;
+//   force?: boolean;
+// };
 
 /** A decision does not queue behind a whole run: it gives up as `busy`, naming the holder. */
-function withLockSoon   (lock      , label        , caller             , work                  )             {
+function withLockSoon(lock, label, caller, work) {
   const busy = new Failure("busy", "The lock is held. Call again later.");
-  const tell = (holder        )       => {
+  const tell = (holder) => {
     busy.message = `The lock is held by ${holder}. Wait for that, or cancel it, and call again.`;
   };
   return withDeadline(caller, LOCK_WAIT_MS, busy, (signal) => withLock(lock, { label, signal, tell }, work));
 }
 
 /** Gives `work` the record of a finished run, which no other server changes meanwhile. */
-async function withDecision(
-  runId        ,
-  signal             ,
-  work                                         ,
-)                  {
+async function withDecision(runId, signal, work) {
   const first = await findRun(runId, signal);
   if (isLive(first)) refuse("busy", `Run ${runId} is still ${first.run.status}. Wait for it, or cancel it, first.`);
   return withLockSoon(runLock(first.worktree ?? runId), `a decision on run ${runId}`, signal, async () => {
@@ -4192,7 +4321,7 @@ async function withDecision(
   });
 }
 
-function transferRun(verb                  , { runId, workspacePath }          , signal             )                  {
+function transferRun(verb, { runId, workspacePath }, signal) {
   return withDecision(runId, signal, async (record) => {
     const { run, state, worktree, appliedTo } = record;
     const undoing = verb === "undo";
@@ -4212,19 +4341,19 @@ function transferRun(verb                  , { runId, workspacePath }          ,
   });
 }
 
-function markDiscarded(record           )       {
-  if (record.state === "unapplied") saveRecord(Object.assign(record, { state: "discarded", decidedAt: Date.now() }));
+function markDiscarded(record) {
+  if (record.state === "unapplied") recordDecision(record, { state: "discarded" });
 }
 
 /** Removes a run's worktree if that loses nothing. Otherwise it says why not. */
-async function releaseWorktree(record           , name        , target     , force = false)                  {
+async function releaseWorktree(record, name, target, force = false) {
   // The worktree belongs to the run's own checkout, unless that has moved.
   const checkout = exists(record.checkout.commonDir) ? { ...record.checkout, signal: target.signal } : target;
   try {
     const reason = !force && exists(worktreePath(name)) && (await findOtherWork(record, name, checkout));
     if (reason) throw new Error(reason);
     const latest = attempt(() => readRecord(latestRunIn(name) ?? "")) ?? record;
-    const remove = ()                => removeWorktree(checkout, name);
+    const remove = () => removeWorktree(checkout, name);
     const label = "the removal of a worktree";
     await (exists(checkout.commonDir) ? withLockSoon(worktreeListLock(checkout), label, NEVER, remove) : remove());
     // The other runs in it no longer wait for a decision. Their patches stay until they expire.
@@ -4232,14 +4361,15 @@ async function releaseWorktree(record           , name        , target     , for
     for (const other of others) markDiscarded(other);
     return "";
   } catch (error) {
-    return `The worktree ${worktreePath(name)} is kept, as ${messageOf(error)}. discard_run with force removes it.`;
+    return `The worktree ${worktreePath(name)} is kept, as ${messageOf(error)}. ${nameTool("discard_run")} with ${nameArgument("force")} removes it.`;
   }
 }
 
-function discardRun({ runId, force }          , signal             )                  {
+function discardRun({ runId, force }, signal) {
   return withDecision(runId, signal, async (record) => {
     const { worktree, checkout, state } = record;
-    if (!worktree) refuse("unsupported", `Run ${runId} was not isolated, so it has no worktree. See undo_run.`);
+    if (!worktree)
+      refuse("unsupported", `Run ${runId} was not isolated, so it has no worktree. See ${nameTool("undo_run")}.`);
     const kept = await releaseWorktree(record, worktree, { ...checkout, signal }, force);
     if (kept) refuse("conflict", kept, { runId, state, files: [] });
     markDiscarded(record);
@@ -4247,7 +4377,158 @@ function discardRun({ runId, force }          , signal             )            
   });
 }
 
-// ==== Tools ====
+// ==== lib/tools/results.mts ====
+// One builder describes a run to every caller, within the size limit, and says what to do next.
+
+const LISTED_RUNS = 10;
+
+/** The least that a comparison or a listing needs. */
+function describeRow(record) {
+  const { run, activity, createdAt, endedAt = Date.now(), state } = record;
+  const { runId, backend, status, code, changes, check, usage } = run;
+  return {
+    runId,
+    status,
+    ok: isOk(record),
+    code: isLive(record) ? undefined : code,
+    backend,
+    durationMs: endedAt - createdAt,
+    activity: activity && { text: cutText(activity.text, 120), ageMs: Math.max(0, Date.now() - activity.at) },
+    changes: changes && { state, fileCount: changes.fileCount, added: changes.added, deleted: changes.deleted },
+    check: check && { passed: check.passed, rounds: check.rounds },
+    usage,
+  };
+}
+
+function describeRun(record, bytes = RESULT_BYTES) {
+  const { run, activity, worktree, workspacePath, state } = record;
+  const { code: _code, error, ...rest } = run;
+  const row = describeRow(record);
+  const whole = {
+    ...row,
+    error: row.code && error,
+    workspacePath,
+    worktreeRoot: record.checkout.root,
+    isolatedPath: worktree && worktreePath(worktree),
+    ...rest,
+    activity: activity && { ...row.activity, text: activity.text },
+    changes: run.changes && { state, ...run.changes },
+    next: suggestNext(record),
+  };
+  return fit(whole, bytes, tailsOf(record));
+}
+
+function suggestNext(record) {
+  const { run, worktree, state } = record;
+  const editing = run.mode !== READ_ONLY;
+  const caution = "; until then do not edit this checkout, as that would count as the worker's (isolate avoids this)";
+  const wait = `Call wait_runs with runIds ["${run.runId}"] for the result`;
+  if (isLive(record)) return `${wait}${editing && !worktree ? caution : ""}.`;
+  const decide = state === "applied" ? "undo_run if it is wrong" : "apply_run to bring it in";
+  const changedFiles = Boolean(run.changes?.fileCount);
+  const canFollowUp = record.resumable && run.sessionId && run.gitBefore;
+  const calls = [
+    editing && (changedFiles || (!worktree && run.commits)) && `read_run to review the patch, then ${decide}`,
+    !editing && changedFiles && record.includes && `apply_run on the editing run before it, ${record.includes}`,
+    worktree && state === "unapplied" && "discard_run to drop the worktree",
+    canFollowUp && `delegate_task with continueRunId "${run.runId}" to follow up`,
+  ].filter(Boolean);
+  return calls.length > 0 ? `Call ${calls.join("; or ")}.` : undefined;
+}
+
+/** A row that stands in for a whole run names the parts that it leaves out. */
+function describeBriefly(record) {
+  const { error, answer, stderrTail, denials, warnings, changes, commits, check, git } = record.run;
+  const patch = { "changes.files": changes?.fileCount, "changes.patch": changes?.patch };
+  const texts = { error, answer, stderrTail, "check.outputTail": check?.outputTail };
+  const parts = { ...texts, ...patch, warnings: warnings.length, denials, commits, git };
+  return { ...describeRow(record), truncated: Object.entries(parts).flatMap(([name, part]) => (part ? name : [])) };
+}
+
+/** The runs share `bytes`, down to a row each. */
+function describeRuns(found, bytes = RESULT_BYTES) {
+  const share = Math.floor((bytes - 300) / found.length);
+  const whole = found.map((record) => describeRun(record, share));
+  const runs = whole.every((run) => sizeOf(run) <= share) ? whole : found.map(describeBriefly);
+  const live = found.filter(isLive).length;
+  const next =
+    live > 0 ? `Call wait_runs again for the ${live} still live.` : "Call wait_runs with one id for all of it.";
+  return { ok: true, runs, next: found.length > 1 ? next : undefined, truncated: [] };
+}
+
+function describeFailure(error) {
+  const { code, message, details } = asFailure(error);
+  return fit({ ok: false, code, error: message, ...details });
+}
+
+/** A checkout's live runs, then its latest. Of the other stored runs, only the names are read. */
+async function listRuns(root, signal) {
+  const tag = tagOf(root);
+  const tagged = (ids) => ids.filter((id) => id.includes(tag)).sort();
+  const [active, stored] = [tagged(listLiveRuns()), tagged(listFolder(statePath("runs")))];
+  const rows = [];
+  for (const runId of unique([...active, ...stored.reverse()])) {
+    if (rows.length >= LISTED_RUNS && !active.includes(runId)) break;
+    const record = await findRun(runId, signal).catch(() => signal.throwIfAborted());
+    if (record?.checkout.root !== root) continue;
+    const startedAt = new Date(record.createdAt).toISOString();
+    rows.push({ ...describeRow(record), isolated: record.worktree !== undefined, startedAt, task: record.title });
+  }
+  return rows;
+}
+
+// ==== lib/tools/pages.mts ====
+// Pages join to the whole. Offsets count bytes, and a page never splits a character.
+
+const PART = oneOf("patch", "files", "answer", "actions", "stdout", "stderr", "check");
+// type PartRequest = { runId: string; part: TypeOf<typeof PART>; path?: string; offset?: number };
+
+/** Up to `length` bytes of a part. `exact` asks for the patch with nothing masked. */
+function readPart(record, request, length, exact = false) {
+  const { runId, part, path, offset = 0 } = request;
+  const { changes, answer, error } = record.run;
+  const isEvidence = part === "patch" || part === "files";
+  if (path !== undefined && part !== "patch") invalid('path goes only with part "patch".');
+  if (isEvidence && !changes && isLive(record))
+    refuse("busy", `Run ${runId} has no ${part} yet. Call ${nameTool("wait_runs")}.`);
+  if (isEvidence && !changes) refuse("unsupported", `Run ${runId} has no ${part}: ${error}`);
+  const names = {
+    patch: exact ? "patch" : "patch.masked",
+    answer: record.answerIsStdout ? "stdout" : "answer",
+  };
+  const file = runPath(runId, names[part] ?? part);
+  const { start, end } = path === undefined ? { start: 0, end: Infinity } : locateInPatch(record, path);
+  if (!exists(file) && !(isEvidence && changes?.fileCount)) {
+    const bytes = Buffer.from(part === "answer" ? mask(answer) : ""); // A live or interrupted run's answer so far.
+    return { bytes: bytes.subarray(offset, offset + length), size: bytes.length };
+  }
+  const read = attempt(() => readRange(file, start + offset, Math.min(length, end - start - offset)));
+  if (!read) refuse("unreadable_run", `${file} is missing, or is not a regular file.`);
+  return { bytes: read.bytes, size: Math.min(read.size, end) - start };
+}
+
+function locateInPatch({ run }, path) {
+  const index = run.changes?.fileCount ? loadPatchIndex(runPath(run.runId)) : [];
+  const found =
+    index.find((file) => file.path === path) ?? index.find((file) => [file.from, mask(file.path)].includes(path));
+  return found ?? invalid(`Run ${run.runId} did not change "${path}". Part "files" lists what it did.`);
+}
+
+function readPage(record, request) {
+  const { runId, part, offset = 0 } = request;
+  const [room, live] = [RESULT_BYTES - 400, isLive(record)];
+  const { bytes, size } = readPart(record, request, room + 1);
+  if (offset > size) invalid(`offset ${offset} is past the end of this part, which has ${size} bytes.`);
+  for (let length = Math.min(room, bytes.length); ; ) {
+    for (let back = 0; back < 3 && (bytes[length] & 0xc0) === 0x80; back++) length--;
+    const text = bytes.toString("utf8", 0, length);
+    const nextOffset = offset + length < size ? offset + length : null;
+    if (sizeOf(text) <= room) return { ok: true, runId, part, text, nextOffset, size, live, truncated: [] };
+    length = Math.floor((length * room) / sizeOf(text));
+  }
+}
+
+// ==== lib/tools/table.mts ====
 // One table serves the listing, argument checks, dispatch and the terminal's flags.
 
 const DEFAULT_WAIT_MS = 45_000;
@@ -4258,19 +4539,19 @@ const MOST_COMPARED = 16;
 const PROBE_MS = 20_000;
 const STATUS_MS = 40_000;
 
+// type Tool<Args = never> = {
+//   name: string;
+//   description: string;
+//   effect: "reads" | "writes" | "delegates";
+//   input: Shape<Args> | Shape;
+//   run(args: Args, call: Call): Promise<Result>;
+// };
 
-
-
-
-
-
-
-
-const tool =        (row                                     )       => row        ;
-const described =     (shape          , description        )           => ({ ...shape, description });
-const textArg = (description        )                => described(WORDS, description);
-const flag = (description        )                 => described(BOOLEAN, `${description} Default false.`);
-const range = (minimum        , maximum        , fallback        , description        )                =>
+const tool = (row) => row;
+const described = (shape, description) => ({ ...shape, description });
+const textArg = (description) => described(WORDS, description);
+const flag = (description) => described(BOOLEAN, `${description} Default false.`);
+const range = (minimum, maximum, fallback, description) =>
   described(
     { type: "integer", minimum, maximum },
     `${description} From ${minimum} to ${maximum}, default ${fallback}.`,
@@ -4278,7 +4559,10 @@ const range = (minimum        , maximum        , fallback        , description  
 
 const RUN_IDS = { ...listOf(WORDS), minItems: 1, maxItems: MOST_COMPARED };
 const WHICH_RUN = { runId: textArg("The whole id, from delegate_task or workspace_status.") };
-const ELSEWHERE = { workspacePath: textArg("Absolute path of the checkout, only if it has moved or is another one.") };
+const ELSEWHERE = {
+  workspacePath: textArg("Absolute path of the checkout, only if it has moved or is another one."),
+};
+const PATHS = { paths: described(listOf(WORDS), "Only these files or folders, as in changes.files.") };
 const WAIT = range(0, LONGEST_WAIT_MS, DEFAULT_WAIT_MS, "How long this call waits, in ms. The run goes on.");
 
 const TOOLS = [
@@ -4328,11 +4612,16 @@ const TOOLS = [
         allowDirty: flag("Edit in place despite uncommitted changes. They stay out of the patch."),
         mode: textArg('A mode of the backend. Default "edit". "read-only" suits reviews, and accepts a dirty tree.'),
         isolate: flag("Work in parallel, in a private copy of the checkout with its uncommitted work."),
+        base: textArg("With isolate: start from this revision, without the uncommitted work."),
+        detach: flag("Go on even if this server ends. Needs isolate or read-only."),
+        diffBase: textArg("Show the worker the diff since this revision, such as main. In read-only, default HEAD."),
+        mcpServers: described(listOf(WORDS), "MCP servers for the worker, by their names in the user's file."),
         model: described(PLAIN_VALUE, "The model, as the CLI names it."),
         effort: described(PLAIN_VALUE, "Reasoning effort, as the CLI names it."),
         continueRunId: textArg("Follow up a finished run in its session, folder, mode and model."),
         resumeSessionId: described(PLAIN_VALUE, "Resume a CLI session that began elsewhere."),
         check: flag("Afterwards, run the check that the user configured for this checkout."),
+        checkCommand: textArg("Afterwards, run this command as the check, if the user allows it."),
         repairs: range(0, 3, 0, "Times to send a failing check's output back to the worker."),
         timeoutMs: range(5000, LONGEST_WAIT_MS, DEFAULT_TIMEOUT_MS, "Limit in ms on queueing, worker and checks."),
         waitMs: WAIT,
@@ -4340,7 +4629,7 @@ const TOOLS = [
     ),
     async run(request, call) {
       const { record, done } = await startRun(request, call.signal);
-      const elapsed = ()         => Date.now() - record.createdAt;
+      const elapsed = () => Date.now() - record.createdAt;
       await waitForRuns([record.run.runId], (request.waitMs ?? DEFAULT_WAIT_MS) - elapsed(), call).catch(() => {
         if (elapsed() < DELIBERATE_CANCEL_MS) requestStop(record);
       });
@@ -4382,7 +4671,10 @@ const TOOLS = [
       requestStop(await findRun(runId, call.signal));
       const [record] = await waitForRuns([runId], DEFAULT_WAIT_MS, call);
       if (!isLive(record)) return { ...describeRun(record), ok: true };
-      refuse("busy", `Run ${runId} was told to stop, but process ${record.owner.pid} has yet to. Call wait_runs.`);
+      refuse(
+        "busy",
+        `Run ${runId} was told to stop, but process ${record.owner.pid} has yet to. Call ${nameTool("wait_runs")}.`,
+      );
     },
   }),
   tool({
@@ -4390,14 +4682,19 @@ const TOOLS = [
     description:
       "Bring in an isolated or undone run's changes, merging around later edits. A conflict changes nothing.",
     effect: "writes",
-    input: only(WHICH_RUN, ELSEWHERE),
+    input: only(WHICH_RUN, {
+      ...PATHS,
+      markers: flag("Write text conflicts with Git's markers."),
+      branch: textArg("Commit to this new branch instead. The checkout is untouched."),
+      ...ELSEWHERE,
+    }),
     run: (decision, { signal }) => transferRun("apply", decision, signal),
   }),
   tool({
     name: "undo_run",
     description: "Take a run's changes back out, keeping earlier work and later edits. A conflict changes nothing.",
     effect: "writes",
-    input: only(WHICH_RUN, ELSEWHERE),
+    input: only(WHICH_RUN, { ...PATHS, force: flag("Undo even if the evidence was taken late."), ...ELSEWHERE }),
     run: (decision, { signal }) => transferRun("undo", decision, signal),
   }),
   tool({
@@ -4409,7 +4706,7 @@ const TOOLS = [
   }),
 ];
 
-async function probe(name        , backend         , caller             )                {
+async function probe(name, backend, caller) {
   const { label = name, command, experimental = false, notes, versionArgs = ["--version"] } = backend;
   const late = new Failure("backend_unavailable", `did not answer within ${PROBE_MS / 1000} s`);
   const found = await withDeadline(caller, PROBE_MS, late, async (signal) => {
@@ -4427,25 +4724,25 @@ async function probe(name        , backend         , caller             )       
   return { name, label, command, ...found, experimental, resumeSupported: Boolean(backend.resumeArgs), modes, notes };
 }
 
-const findTool = (name         )                   => TOOLS.find((each) => each.name === name);
+const findTool = (name) => TOOLS.find((each) => each.name === name);
 
-function checkArguments({ name, input }      , args         )       {
+function checkArguments({ name, input }, args) {
   const fault = findFault(args, input);
   if (fault) invalid(`${name}: ${fault}.`);
 }
 
 /** Never rejects: a failure is a result too. Whatever it returns is masked and within the size limit. */
-async function callTool(row      , args         , call      )                  {
+async function callTool(row, args, call) {
   try {
     checkArguments(row, args);
     shutdown.signal.throwIfAborted();
-    return fit(await row.run(args         , call));
+    return fit(await row.run(args, call));
   } catch (error) {
     return describeFailure(error);
   }
 }
 
-// ==== MCP ====
+// ==== lib/tools/mcp.mts ====
 // Both protocol eras, chosen per request, and the Tasks extension over the same records.
 
 const MODERN = "2026-07-28";
@@ -4465,14 +4762,14 @@ was cut. Follow up with continueRunId.
 discard_run the rest. undo_run takes a run back out.`;
 
 /** A fault of the protocol itself, as opposed to a tool's failure, which is a result. */
-function protocolFault(code        , message        , data       )        {
+function protocolFault(code, message, data) {
   refuse("protocol", message, { code, message, data });
 }
 
+// type Era = { modern: boolean; tasks: boolean };
+// type Context = Call & Era & { session: { version?: string } };
 
-
-
-const METHODS                                                                           = {
+const METHODS = {
   initialize({ protocolVersion }, { session }) {
     session.version = LEGACY.find((version) => version === protocolVersion) ?? LEGACY[0];
     return { protocolVersion: session.version, capabilities: { tools: {} }, serverInfo, instructions };
@@ -4499,7 +4796,7 @@ const METHODS                                                                   
   "tasks/update": ({ taskId }, context) => findTask(taskId, context).then(() => ({})), // A run never asks for input.
 };
 
-function describeTool({ name, description, effect, input }      )       {
+function describeTool({ name, description, effect, input }) {
   const [reads, delegates] = [effect === "reads", effect === "delegates"];
   const annotations = {
     readOnlyHint: reads,
@@ -4511,16 +4808,16 @@ function describeTool({ name, description, effect, input }      )       {
 }
 
 /** Hosts show the model only one of the two forms. In one line of JSON, a worker's text can pass for nothing else. */
-function toolResult(result        )       {
+function toolResult(result) {
   return { content: [{ type: "text", text: toJson(result) }], structuredContent: result, isError: !result.ok };
 }
 
-async function findTask(taskId         , { tasks, signal }         )                     {
+async function findTask(taskId, { tasks, signal }) {
   if (!tasks) protocolFault(-32021, "Declare the Tasks extension.", { requiredCapabilities: TASKS });
   return findRun(textOf(taskId), signal).catch((error) => protocolFault(-32602, messageOf(error)));
 }
 
-function describeTask(record           )       {
+function describeTask(record) {
   const { run, createdAt, endedAt, activity } = record;
   const status = isLive(record) ? "working" : run.status === "cancelled" ? "cancelled" : "completed";
   return {
@@ -4536,7 +4833,7 @@ function describeTask(record           )       {
 }
 
 /** A request that names a protocol version in `_meta` is modern, and says all there is to know about its client. */
-function readEra(method        , meta      )      {
+function readEra(method, meta) {
   const { [`${META}protocolVersion`]: requested, [`${META}clientCapabilities`]: capabilities } = meta;
   const supported = [MODERN, ...LEGACY];
   if (requested === undefined && method !== "server/discover") return { modern: false, tasks: false };
@@ -4549,19 +4846,359 @@ function readEra(method        , meta      )      {
   return { modern: true, tasks: isData(capabilities.extensions) && isData(capabilities.extensions[`${META}tasks`]) };
 }
 
-// ==== JSON-RPC ====
+// ==== lib/terminal/output.mts ====
+// Lays out the tools' results for a person. Nothing that a worker wrote can drive the terminal.
+
+const COLOURS = { bold: 1, dim: 2, red: 31, green: 32, yellow: 33, cyan: 36 };
+// type Colour = keyof typeof COLOURS | undefined;
+// type ShownRun = Run & {
+//   changes: { state: string } | null;
+//   durationMs: number;
+//   activity?: { text: string };
+//   task?: string;
+// };
+// type ShownBackend = {
+//   name: string;
+//   available: boolean;
+//   version: string;
+//   error: string;
+//   modes: Dictionary;
+//   experimental: boolean;
+// };
+
+const printable = (value) =>
+  value
+    .replace(/\r(?=\n|$)/g, "")
+    .replace(/[^\P{Cc}\n\t]/gu, escapeCharacter)
+    .replace(UNSAFE, escapeCharacter);
+const cell = (value) => printable(String(value ?? "")).replace(/[\n\t]/g, escapeCharacter);
+const withoutColours = (text) => require("node:util").stripVTControlCharacters(text);
+
+function showTroubles({ warnings = [], error }, prefix = "") {
+  const lines = warnings.map((warning) => paint("yellow", printable(prefix + warning)));
+  return error ? [...lines, paint("red", printable(prefix + error))] : lines;
+}
+
+function paint(colour, value, stream = process.stdout) {
+  const wanted = colour && value && stream.isTTY && !process.env.NO_COLOR && process.env.TERM !== "dumb";
+  return wanted ? `\x1b[${COLOURS[colour]}m${value}\x1b[0m` : value;
+}
+
+function colourOf(word) {
+  if (/^(succeeded|passed|yes|added)$/.test(word)) return "green";
+  if (/^(failed|timed_out|no|deleted)$/.test(word)) return "red";
+  return /^(queued|running|cancelled|interrupted|no_changes)$/.test(word) ? "yellow" : undefined;
+}
+
+function showDuration(ms) {
+  const seconds = String(Math.floor(ms / 1000) % 60).padStart(2, "0");
+  return ms < 60_000 ? `${(ms / 1000).toFixed(1)}s` : `${Math.floor(ms / 60_000)}m${seconds}s`;
+}
+
+/** Aligned columns under a heading, without those that are empty. On a terminal the last one is cut to fit. */
+function showTable(body) {
+  if (body.length === 0) return [];
+  const names = Object.keys(body[0]).filter((name) => body.some((row) => cell(row[name]) !== ""));
+  const rows = [names.map((name) => name.toUpperCase()), ...body.map((row) => names.map((name) => cell(row[name])))];
+  const widths = names.map((_name, column) => Math.max(...rows.map((row) => row[column].length)) + 2);
+  const taken = widths.slice(0, -1).reduce((sum, width) => sum + width, 0);
+  const room = (process.stdout.columns || Infinity) - taken;
+  const shorten = (value) =>
+    value.length <= Math.max(room, 8) ? value : room < 8 ? "" : `${value.slice(0, room - 3)}...`;
+  return rows.map((row, at) => {
+    const cells = row.map((value, column) => {
+      const shown = column === names.length - 1 ? shorten(value) : value;
+      return paint(at === 0 ? "bold" : colourOf(value), shown) + " ".repeat(widths[column] - value.length);
+    });
+    return cells.join("").trimEnd();
+  });
+}
+
+function showRows(runs) {
+  const rows = runs.map(({ runId, backend, status, changes, check, durationMs, usage, activity, task, code }) => ({
+    run: runId,
+    backend,
+    status,
+    files: changes?.fileCount,
+    lines: changes && `+${changes.added} -${changes.deleted}`,
+    check: check && (check.passed ? "passed" : "failed"),
+    state: changes?.fileCount ? changes.state : "",
+    time: showDuration(durationMs),
+    cost: usage?.costUsd === undefined ? "" : `$${usage.costUsd.toFixed(4)}`,
+    note: activity?.text ?? task ?? (code === status ? "" : code),
+  }));
+  return runs.length > 0 ? showTable(rows) : ["No runs."];
+}
+
+function showFiles(files) {
+  const rows = files.map(({ status, added, deleted, path, from }) => ({
+    change: status,
+    lines: added === null ? "" : `+${added} -${deleted}`,
+    file: from ? `${from} -> ${path}` : path,
+  }));
+  return showTable(rows);
+}
+
+function showNextCommands({ runId, mode, changes }) {
+  const decide = changes?.state === "applied" ? "undo" : "apply";
+  const verbs = changes?.fileCount && mode !== READ_ONLY ? ["diff", decide] : [];
+  if (changes?.state === "unapplied") verbs.push("discard");
+  return verbs.map((verb) => paint("dim", `${NAME} ${verb} ${runId}`));
+}
+
+function showRun(run) {
+  const { runId, answer, changes, check, commits, truncated } = run;
+  const more = (field, part) =>
+    truncated.includes(field) ? [paint("dim", `(cut; see ${NAME} diff ${runId} --part ${part})`)] : [];
+  const blocks = [
+    showRows([run]),
+    answer.trim() ? [printable(answer.trim()), ...more("answer", "answer")] : [],
+    [...showFiles(changes?.files ?? []), ...more("changes.files", "files")],
+    showTable((commits?.created ?? []).map(({ id, subject }) => ({ commit: id.slice(0, 10), subject }))),
+    check && !check.passed
+      ? [printable(withoutColours(check.outputTail).trim()), ...more("check.outputTail", "check")]
+      : [],
+    showTroubles(run),
+    showNextCommands(run),
+  ];
+  return blocks.flatMap((block) => (block.length > 0 ? ["", ...block] : [])).slice(1);
+}
+
+function showRuns(result) {
+  const runs = result.runs ?? [result];
+  if (runs.length < 2) return runs.length > 0 ? showRun(runs[0]) : ["No run is live."];
+  const troubles = runs.flatMap((run) => showTroubles(run, `${run.backend}: `));
+  return [...showRows(runs), ...troubles, "", paint("dim", `${NAME} watch|diff|apply|discard RUN`)];
+}
+
+function showDecision(result) {
+  const { runId, state, files, fileCount } = result;
+  const heading = `Run ${runId} is ${state}${fileCount > 0 ? `: ${plural(fileCount, "file")} changed` : ""}.`;
+  const rest = fileCount > files.length ? [`and ${fileCount - files.length} more`] : [];
+  return [heading, ...[...files, ...rest].map((file) => `  ${cell(file)}`), ...showTroubles(result)];
+}
+
+function showBackends(result) {
+  const backends = result.backends;
+  const rows = backends.map(({ name, available, version, error, modes, experimental }) => ({
+    backend: name,
+    ready: available ? "yes" : "no",
+    modes: Object.keys(modes).join(", ") + (experimental ? " (experimental)" : ""),
+    version: version ?? error.split(". ")[0],
+  }));
+  if (backends.length !== 1) return showTable(rows);
+  const [{ error, modes }] = backends;
+  const details = [error, ...Object.entries(modes).map((mode) => mode.join(": "))];
+  return [...showTable(rows), ...details.filter(Boolean).map(printable)];
+}
+
+function showUnlocked({ cleared }) {
+  const lines = cleared.map((holder) => `Cleared the lock of ${cell(holder)}.`);
+  return [...lines, "The checkout is not locked."];
+}
+
+function showPart({ text: content, part }) {
+  const colours = { "+": "green", "-": "red", "@": "cyan" };
+  const colour = (line) => (/^(diff|---|\+\+\+) /.test(line) ? "bold" : colours[line[0]]);
+  const lines = content ? printable(String(content)).replace(/\n$/, "").split("\n") : [];
+  return part === "patch" ? lines.map((line) => paint(colour(line), line)) : lines;
+}
+
+/** Prints each new line of activity to stderr, after the time since the command began. */
+function showProgress() {
+  const began = Date.now();
+  let shown = [];
+  return (latest) => {
+    const time = paint("dim", showDuration(Date.now() - began).padStart(6), process.stderr);
+    const lines = unique(latest.split("\n"));
+    for (const line of lines) if (!shown.includes(line)) process.stderr.write(`${time}  ${cell(line)}\n`);
+    shown = lines;
+  };
+}
+
+// ==== lib/terminal/commands.mts ====
+// They call the same functions as the tools, and take the tools' arguments as flags.
+
+// type Invoked = { words: string[]; args: Data; json: boolean; call: Call };
+// type Action = (invoked: Invoked) => Promise<Result>;
+// /** In `usage`, a word in brackets may be left out, and one with "..." may be repeated. */
+// type TerminalCommand = [usage: string, summary: string, flags: Fields, run: Action, show: (result: Data) => string[]];
+
+const callByName = (name, args, call) => callTool(findTool(name), args, call);
+const inHere = (args) => (args.continueRunId ? args : { workspacePath: process.cwd(), ...args });
+const usageFailure = (message) => new Failure("usage", `${message} See "${NAME} --help".`);
+
+function onRun(name) {
+  return ({ words: [runId], args, call }) => callByName(name, { ...args, runId }, call);
+}
+
+/** A function, so that a server does not pay for it at start-up. */
+function terminalCommands() {
+  const { task: _task, waitMs: _waitMs, ...delegation } = findTool("delegate_task")?.input.properties ?? {};
+  const here = { workspacePath: textArg("The checkout, or a folder in it. Default: the current folder.") };
+  const part = { part: described(PART, `One of ${PART.enum?.join(", ")}. Default: patch.`) };
+  const force = { force: flag("Even if it holds other work.") };
+  const running = { ...delegation, ...here };
+  const backends = ({ words: [backend], call }) => callByName("list_backends", backend ? { backend } : {}, call);
+  const runs = ({ args, call }) => callByName("workspace_status", inHere(args), call);
+  const showListed = (result) => showRows(result.runs);
+  return {
+    run: ["[BACKENDS] TASK", "Delegate a task (- for stdin). a,b,c compares them.", running, delegate, showRuns],
+    backends: ["[BACKEND]", "Show which CLIs are ready.", {}, backends, showBackends],
+    runs: ["", "List the checkout's active and latest runs.", here, runs, showListed],
+    watch: ["[RUN...]", "Follow runs to their end; by default, the checkout's live ones.", here, watch, showRuns],
+    diff: ["RUN [PATH]", "Print a run's patch (PATH is from the checkout's top).", part, printPart, showPart],
+    cancel: ["RUN", "Stop a run, keeping its edits so far.", {}, onRun("cancel_run"), showRuns],
+    apply: ["RUN", "Bring in an isolated or undone run's changes.", ELSEWHERE, onRun("apply_run"), showDecision],
+    undo: ["RUN", "Take a run's changes back out.", ELSEWHERE, onRun("undo_run"), showDecision],
+    discard: ["RUN", "Remove an isolated run's worktree.", force, onRun("discard_run"), showDecision],
+    unlock: ["", "Clear a lock whose owner cannot be observed.", here, unlock, showUnlocked],
+  };
+}
+
+async function delegate({ words, args, call }) {
+  const backends = [...(args.backend ?? []), ...words.slice(0, -1)].flatMap((list) => list.split(","));
+  const hasBackend = backends.length > 0 || args.continueRunId;
+  if (!hasBackend) throw usageFailure("run takes a backend and then one task, in quotes.");
+  if (backends.length > MOST_COMPARED) throw usageFailure(`run compares at most ${MOST_COMPARED} backends.`);
+  const readInput = () => abortable(require("node:stream/consumers").text(process.stdin), call.signal);
+  const request = { ...inHere(args), task: words.at(-1) === "-" ? await readInput() : words.at(-1) };
+  if (backends.length === 1) request.backend = backends[0];
+  if (backends.length < 2) return callByName("delegate_task", { ...request, waitMs: LONGEST_WAIT_MS }, call);
+  if (args.continueRunId) throw usageFailure("A follow-up goes to one backend.");
+  const requests = backends.map((backend) => ({ ...request, backend, isolate: true }));
+  return delegateToEach(requests, call);
+}
+
+async function delegateToEach(requests, call) {
+  for (const each of requests) {
+    checkArguments(findTool("delegate_task"), each);
+    await prepareOrder(each, undefined, call.signal); // So that a mistake in one starts none.
+  }
+  const started = await together(...requests.map((each) => startRun(each, call.signal)));
+  const runIds = started.map(({ record }) => record.run.runId);
+  // Ctrl-C cancels the runs, which then end by themselves and are still worth showing.
+  return follow(runIds, { ...call, signal: NEVER });
+}
+
+async function follow(runIds, call) {
+  const found = await waitForRuns(runIds, Infinity, call);
+  return { ...describeRuns(found, RESULT_BYTES * found.length), ok: found.every(isOk) };
+}
+
+async function watch({ words, args, call }) {
+  if (words.length > MOST_COMPARED) throw usageFailure(`watch follows at most ${MOST_COMPARED} runs.`);
+  if (words.length > 0) return follow(words, call);
+  const { root } = await openRepo(inHere(args).workspacePath, call);
+  const live = (await listRuns(root, call.signal)).filter(isUnderWay).map(({ runId }) => runId);
+  return follow(live.slice(0, MOST_COMPARED), call);
+}
+
+/** A patch that goes to a pipe is written exactly, so that it applies. */
+async function printPart({ words: [runId, path], args, json, call }) {
+  const request = { runId, part: "patch", ...args, ...(path !== undefined && { path }) };
+  checkArguments(findTool("read_run"), request);
+  const raw = request.part === "patch" && !json && !process.stdout.isTTY;
+  const { bytes } = readPart(await findRun(runId, call.signal), request, Infinity, raw && path === undefined);
+  if (raw) process.stdout.write(bytes);
+  return { ok: true, runId, part: request.part, text: raw ? "" : bytes.toString(), nextOffset: null };
+}
+
+/** Clears the tickets of owners that cannot be observed. A live one is never displaced; a dead one is recovered. */
+async function unlock({ args, call: { signal } }) {
+  const repo = await openRepo(inHere(args).workspacePath, { signal });
+  const cleared = [];
+  for (const ticket of [lockOf(repo), worktreeListLock(repo)].flatMap(listTickets)) {
+    const { owner, path } = ticket;
+    const liveness = owner ? livenessOf(owner) : "unknown";
+    const alive = liveness === "alive" || (owner && liveness === "dead" && !(await recoverOwner(owner, signal)));
+    if (alive && cleared.length > 0) break;
+    if (alive) refuse("busy", `The lock is held by ${describeHolder(ticket)}, which is alive. Cancel it, or wait.`);
+    fs.rmSync(path, { force: true });
+    cleared.push(describeHolder(ticket));
+  }
+  return { ok: true, worktreeRoot: repo.root, cleared };
+}
+
+function showHelp(commands, name) {
+  const wrap = (words) => words.replace(/(.{1,50})(?: |$)/g, `$1\n${" ".repeat(29)}`).trimEnd();
+  const line = (left, right = "") => `  ${left.padEnd(27)}${wrap(right.replace(" Default false.", ""))}`;
+  if (!Object.hasOwn(commands, name)) {
+    const rows = Object.entries(commands).map(([each, [usage, summary]]) => line(`${each} ${usage}`, summary));
+    const closing = "Each takes --json and --help. Exit status: 0 success, 1 failure, 2 bad usage.";
+    return [`Usage: ${NAME} COMMAND`, "With no command, it serves MCP on stdio.", "", ...rows, "", closing];
+  }
+  const [usage, summary, flags] = commands[name];
+  const rows = Object.entries({ ...flags, json: described(BOOLEAN, "Print the result as JSON.") }).map(
+    ([each, shape]) => line(`--${flagOf(each)}${shape.type === "boolean" ? "" : " VALUE"}`, shape.description),
+  );
+  return [`Usage: ${NAME} ${name} ${usage}`.trim(), summary, "", ...rows];
+}
+
+/** Turns flags into a tool's arguments. The tool then checks them, as it would a host's. */
+function parseCommandLine([usage, , flags], argv) {
+  const options = { json: { type: "boolean" } };
+  for (const [name, { type }] of Object.entries(flags)) {
+    options[flagOf(name)] = {
+      type: type === "boolean" ? type : "string",
+      multiple: name === "backend" || type === "array",
+    };
+  }
+  const { parseArgs } = require("node:util");
+  const { values, positionals: words } = parseArgs({ args: argv, options, allowPositionals: true });
+  const slots = usage.split(" ").filter(Boolean);
+  const most = usage.includes("...") ? Infinity : slots.length;
+  if (words.length < slots.filter((slot) => !slot.startsWith("[")).length || words.length > most) {
+    const quoting = usage.includes("TASK") ? " Put the task in quotes." : "";
+    throw usageFailure(`Expected ${usage || "no arguments"}, but got ${plural(words.length, "argument")}.${quoting}`);
+  }
+  const args = {};
+  for (const name of Object.keys(flags).filter((each) => flagOf(each) in values)) {
+    const value = values[flagOf(name)];
+    const isNumber = flags[name].type === "integer" && /^\d+$/.test(value);
+    args[name] = isNumber ? Number(value) : name === "workspacePath" ? paths.resolve(value) : value;
+  }
+  return { words, args };
+}
+
+/** Returns the lines for stdout, and the exit status. */
+async function runTerminal([name, ...argv]) {
+  const commands = terminalCommands();
+  const options = [name, ...(argv.includes("--") ? argv.slice(0, argv.indexOf("--")) : argv)];
+  const json = options.includes("--json");
+  if (process.stderr.isTTY) process.once("SIGINT", () => process.stderr.write("\n")); // After the terminal's ^C.
+  process.stderr.on("error", () => {}); // Whoever read the activity may have gone; the run goes on.
+  if (options.includes("--help") || options.includes("-h") || name === "help") return [showHelp(commands, name), 0];
+  if (!json) adviseInCommands();
+  if (name === "--version") return [[VERSION], 0];
+  let result;
+  try {
+    if (!Object.hasOwn(commands, name)) throw usageFailure(`There is no command "${name}".`);
+    const [, , , run, show] = commands[name];
+    const call = { signal: shutdown.signal, progress: json ? () => {} : showProgress() };
+    result = await run({ ...parseCommandLine(commands[name], argv), json, call });
+    if (!json && (result.ok || result.status || result.runs)) return [show(result), result.ok ? 0 : 1];
+  } catch (error) {
+    result = describeFailure(codeOf(error)?.startsWith("ERR_PARSE_ARGS") ? usageFailure(messageOf(error)) : error);
+  }
+  if (!json) process.stderr.write(`${NAME}: ${printable(String(result.error))}\n`);
+  const isMisuse = result.code === "usage" || result.code === "invalid_argument";
+  return [json ? [toJson(result, 2)] : [], result.ok ? 0 : isMisuse ? 2 : 1];
+}
+
+// ==== server.mts ====
 // One message a line. Requests run side by side, a bad line harms no other, and a cancelled request gets no answer.
 
 const LONGEST_MESSAGE = 8 * MIB;
 const ABANDONED = new Failure("cancelled", "Stopped before there was an answer.");
+// type Session = { version?: string; pending: Map<unknown, AbortController> };
 
-
-const isId = (value         )          => typeof value === "string" || Number.isInteger(value);
-const send = (message         )       => void process.stdout.write(`${toJson(message)}\n`);
-const errorReply = (id         , error      )       => ({ jsonrpc: "2.0", id: isId(id) ? id : undefined, error });
+const isId = (value) => typeof value === "string" || Number.isInteger(value);
+const send = (message) => void process.stdout.write(`${toJson(message)}\n`);
+const errorReply = (id, error) => ({ jsonrpc: "2.0", id: isId(id) ? id : undefined, error });
 
 /** Sends the latest text three times a second at most, and at least every five seconds, until the signal aborts. */
-function reportProgress(progressToken         , signal             )                   {
+function reportProgress(progressToken, signal) {
   if (typeof progressToken !== "string" && typeof progressToken !== "number") return () => {};
   let message = "Working";
   let last = { message, at: Date.now(), progress: 0 };
@@ -4577,7 +5214,7 @@ function reportProgress(progressToken         , signal             )            
   };
 }
 
-async function dispatch(session         , method        , params         , signal             )                {
+async function dispatch(session, method, params, signal) {
   if (!Object.hasOwn(METHODS, method)) protocolFault(-32601, "Method not found");
   if (!isData(params)) protocolFault(-32602, "params must be an object.");
   const meta = isData(params._meta) ? params._meta : {};
@@ -4588,8 +5225,8 @@ async function dispatch(session         , method        , params         , signa
 }
 
 /** The response to one message, if it needs one. */
-async function respond(session         , message         )                            {
-  const { jsonrpc, id, method, params = {}, result, error } = isData(message) ? message : ({}        );
+async function respond(session, message) {
+  const { jsonrpc, id, method, params = {}, result, error } = isData(message) ? message : {};
   if (method === undefined && (result !== undefined || error !== undefined)) return undefined;
   if (jsonrpc !== "2.0" || typeof method !== "string" || (id !== undefined && !isId(id)) || session.pending.has(id)) {
     return errorReply(id, { code: -32600, message: 'A request needs jsonrpc "2.0", a method, and an id not in use.' });
@@ -4609,13 +5246,13 @@ async function respond(session         , message         )                      
   return request.signal.reason === CANCELLED ? undefined : reply;
 }
 
-function describeFault(method        , cause         )       {
+function describeFault(method, cause) {
   if (codeOf(cause) === "protocol") return asFailure(cause).details;
   diagnose(method, cause);
   return { code: -32603, message: "Internal error" };
 }
 
-async function answerLine(session         , line               )                   {
+async function answerLine(session, line) {
   if (line === null) return errorReply(null, { code: -32600, message: "The message is over 8 MiB, and was dropped." });
   if (line.trim() === "") return undefined;
   const message = attempt(() => JSON.parse(line.trim()));
@@ -4627,9 +5264,9 @@ async function answerLine(session         , line               )                
 }
 
 /** Resolves once shutdown has begun and every request has been answered. */
-async function serve()                {
-  const session          = { pending: new Map() };
-  const answering = new Set               ();
+async function serve() {
+  const session = { pending: new Map() };
+  const answering = new Set();
   const lines = splitLines(LONGEST_MESSAGE, (line) => {
     const done = answerLine(session, line).then((reply) => {
       answering.delete(done);
@@ -4637,378 +5274,25 @@ async function serve()                {
     });
     answering.add(done);
   });
-  const close = ()       => shutdown.abort(ABANDONED);
+  const close = () => shutdown.abort(ABANDONED);
   process.stdin.on("data", lines.write).on("end", lines.flush).on("end", close).on("error", close);
   await new Promise((resolve) => shutdown.signal.addEventListener("abort", resolve));
   for (const request of session.pending.values()) request.abort(ABANDONED);
   await Promise.all(answering);
 }
 
-// ==== Terminal output ====
-// Lays out the tools' results for a person. Nothing that a worker wrote can drive the terminal.
-
-const COLOURS = { bold: 1, dim: 2, red: 31, green: 32, yellow: 33, cyan: 36 };
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-const printable = (value        )         =>
-  value
-    .replace(/\r(?=\n|$)/g, "")
-    .replace(/[^\P{Cc}\n\t]/gu, escapeCharacter)
-    .replace(UNSAFE, escapeCharacter);
-const cell = (value         )         => printable(String(value ?? "")).replace(/[\n\t]/g, escapeCharacter);
-const withoutColours = (text        )         => require("node:util").stripVTControlCharacters(text);
-
-const flagOf = (name        )         =>
-  name === "workspacePath" ? "workspace" : name.replace(/[A-Z]/g, (letter) => `-${letter.toLowerCase()}`);
-
-/** Advice names tools and their arguments, which here are commands and flags. */
-function showAdvice(text        )         {
-  const commands      = { read_run: "diff", wait_runs: "watch", workspace_status: "runs", list_backends: "backends" };
-  const tools = /(?<= )((apply|undo|discard)_run|read_run|wait_runs|workspace_status|list_backends)(?=[ ']|\.( |$))/g;
-  return printable(text)
-    .replace(/\b(allowDirty|isolate|check): true|(?<=_run with )(force)/g, (_all, a, b) => `--${flagOf(a ?? b)}`)
-    .replace(tools, (_all, name, verb) => `"${NAME} ${verb ?? commands[name]}"`);
-}
-
-function showTroubles({ warnings = [], error }                                                , prefix = "")           {
-  const lines = warnings.map((warning) => paint("yellow", showAdvice(prefix + warning)));
-  return error ? [...lines, paint("red", showAdvice(prefix + error))] : lines;
-}
-
-function paint(colour        , value        , stream                     = process.stdout)         {
-  const wanted = colour && value && stream.isTTY && !process.env.NO_COLOR && process.env.TERM !== "dumb";
-  return wanted ? `\x1b[${COLOURS[colour]}m${value}\x1b[0m` : value;
-}
-
-function colourOf(word        )         {
-  if (/^(succeeded|passed|yes|added)$/.test(word)) return "green";
-  if (/^(failed|timed_out|no|deleted)$/.test(word)) return "red";
-  return /^(queued|running|cancelled|interrupted|no_changes)$/.test(word) ? "yellow" : undefined;
-}
-
-function showDuration(ms        )         {
-  const seconds = String(Math.floor(ms / 1000) % 60).padStart(2, "0");
-  return ms < 60_000 ? `${(ms / 1000).toFixed(1)}s` : `${Math.floor(ms / 60_000)}m${seconds}s`;
-}
-
-/** Aligned columns under a heading, without those that are empty. On a terminal the last one is cut to fit. */
-function showTable(body        )           {
-  if (body.length === 0) return [];
-  const names = Object.keys(body[0]).filter((name) => body.some((row) => cell(row[name]) !== ""));
-  const rows = [names.map((name) => name.toUpperCase()), ...body.map((row) => names.map((name) => cell(row[name])))];
-  const widths = names.map((_name, column) => Math.max(...rows.map((row) => row[column].length)) + 2);
-  const taken = widths.slice(0, -1).reduce((sum, width) => sum + width, 0);
-  const room = (process.stdout.columns || Infinity) - taken;
-  const shorten = (value        )         =>
-    value.length <= Math.max(room, 8) ? value : room < 8 ? "" : `${value.slice(0, room - 3)}...`;
-  return rows.map((row, at) => {
-    const cells = row.map((value, column) => {
-      const shown = column === names.length - 1 ? shorten(value) : value;
-      return paint(at === 0 ? "bold" : colourOf(value), shown) + " ".repeat(widths[column] - value.length);
-    });
-    return cells.join("").trimEnd();
-  });
-}
-
-function showRows(runs            )           {
-  const rows = runs.map(({ runId, backend, status, changes, check, durationMs, usage, activity, task, code }) => ({
-    run: runId,
-    backend,
-    status,
-    files: changes?.fileCount,
-    lines: changes && `+${changes.added} -${changes.deleted}`,
-    check: check && (check.passed ? "passed" : "failed"),
-    state: changes?.fileCount ? changes.state : "",
-    time: showDuration(durationMs),
-    cost: usage?.costUsd === undefined ? "" : `$${usage.costUsd.toFixed(4)}`,
-    note: activity?.text ?? task ?? (code === status ? "" : code),
-  }));
-  return runs.length > 0 ? showTable(rows) : ["No runs."];
-}
-
-function showFiles(files              )           {
-  const rows = files.map(({ status, added, deleted, path, from }) => ({
-    change: status,
-    lines: added === null ? "" : `+${added} -${deleted}`,
-    file: from ? `${from} -> ${path}` : path,
-  }));
-  return showTable(rows);
-}
-
-function showNextCommands({ runId, mode, changes }          )           {
-  const decide = changes?.state === "applied" ? "undo" : "apply";
-  const verbs = changes?.fileCount && mode !== READ_ONLY ? ["diff", decide] : [];
-  if (changes?.state === "unapplied") verbs.push("discard");
-  return verbs.map((verb) => paint("dim", `${NAME} ${verb} ${runId}`));
-}
-
-function showRun(run          )           {
-  const { runId, answer, changes, check, commits, truncated } = run;
-  const more = (field        , part        )           =>
-    truncated.includes(field) ? [paint("dim", `(cut; see ${NAME} diff ${runId} --part ${part})`)] : [];
-  const blocks = [
-    showRows([run]),
-    answer.trim() ? [printable(answer.trim()), ...more("answer", "answer")] : [],
-    [...showFiles(changes?.files ?? []), ...more("changes.files", "files")],
-    showTable((commits?.created ?? []).map(({ id, subject }) => ({ commit: id.slice(0, 10), subject }))),
-    check && !check.passed
-      ? [printable(withoutColours(check.outputTail).trim()), ...more("check.outputTail", "check")]
-      : [],
-    showTroubles(run),
-    showNextCommands(run),
-  ];
-  return blocks.flatMap((block) => (block.length > 0 ? ["", ...block] : [])).slice(1);
-}
-
-function showRuns(result      )           {
-  const runs = (result.runs ?? [result])              ;
-  if (runs.length < 2) return runs.length > 0 ? showRun(runs[0]) : ["No run is live."];
-  const troubles = runs.flatMap((run) => showTroubles(run, `${run.backend}: `));
-  return [...showRows(runs), ...troubles, "", paint("dim", `${NAME} watch|diff|apply|discard RUN`)];
-}
-
-function showDecision(result      )           {
-  const { runId, state, files, fileCount } = result                                                 ;
-  const heading = `Run ${runId} is ${state}${fileCount > 0 ? `: ${plural(fileCount, "file")} changed` : ""}.`;
-  const rest = fileCount > files.length ? [`and ${fileCount - files.length} more`] : [];
-  return [heading, ...[...files, ...rest].map((file) => `  ${cell(file)}`), ...showTroubles(result)];
-}
-
-function showBackends(result      )           {
-  const backends = result.backends                  ;
-  const rows = backends.map(({ name, available, version, error, modes, experimental }) => ({
-    backend: name,
-    ready: available ? "yes" : "no",
-    modes: Object.keys(modes).join(", ") + (experimental ? " (experimental)" : ""),
-    version: version ?? error.split(". ")[0],
-  }));
-  if (backends.length !== 1) return showTable(rows);
-  const [{ error, modes }] = backends;
-  const details = [error, ...Object.entries(modes).map((mode) => mode.join(": "))];
-  return [...showTable(rows), ...details.filter(Boolean).map(printable)];
-}
-
-function showUnlocked({ cleared }      )           {
-  const lines = (cleared            ).map((holder) => `Cleared the lock of ${cell(holder)}.`);
-  return [...lines, "The checkout is not locked."];
-}
-
-function showPart({ text: content, part }      )           {
-  const colours                         = { "+": "green", "-": "red", "@": "cyan" };
-  const colour = (line        )         => (/^(diff|---|\+\+\+) /.test(line) ? "bold" : colours[line[0]]);
-  const lines = content ? printable(String(content)).replace(/\n$/, "").split("\n") : [];
-  return part === "patch" ? lines.map((line) => paint(colour(line), line)) : lines;
-}
-
-/** Prints each new line of activity to stderr, after the time since the command began. */
-function showProgress()                   {
-  const began = Date.now();
-  let shown           = [];
-  return (latest) => {
-    const time = paint("dim", showDuration(Date.now() - began).padStart(6), process.stderr);
-    const lines = unique(latest.split("\n"));
-    for (const line of lines) if (!shown.includes(line)) process.stderr.write(`${time}  ${cell(line)}\n`);
-    shown = lines;
-  };
-}
-
-// ==== Terminal commands ====
-// They call the same functions as the tools, and take the tools' arguments as flags.
-
-
-
-/** In `usage`, a word in brackets may be left out, and one with "..." may be repeated. */
-
-
-const callByName = (name        , args      , call      )                  =>
-  callTool(findTool(name)        , args, call);
-const inHere = (args      )       => (args.continueRunId ? args : { workspacePath: process.cwd(), ...args });
-const usageFailure = (message        )          => new Failure("usage", `${message} See "${NAME} --help".`);
-
-function onRun(name        )         {
-  return ({ words: [runId], args, call }) => callByName(name, { ...args, runId }, call);
-}
-
-/** A function, so that a server does not pay for it at start-up. */
-function terminalCommands()                                  {
-  const { task: _task, waitMs: _waitMs, ...delegation } = findTool("delegate_task")?.input.properties ?? {};
-  const here = { workspacePath: textArg("The checkout, or a folder in it. Default: the current folder.") };
-  const part = { part: described(PART, `One of ${PART.enum?.join(", ")}. Default: patch.`) };
-  const force = { force: flag("Even if it holds other work.") };
-  const running = { ...delegation, ...here };
-  const backends         = ({ words: [backend], call }) =>
-    callByName("list_backends", backend ? { backend } : {}, call);
-  const runs         = ({ args, call }) => callByName("workspace_status", inHere(args), call);
-  const showListed = (result      )           => showRows(result.runs              );
-  return {
-    run: ["[BACKENDS] TASK", "Delegate a task (- for stdin). a,b,c compares them.", running, delegate, showRuns],
-    backends: ["[BACKEND]", "Show which CLIs are ready.", {}, backends, showBackends],
-    runs: ["", "List the checkout's active and latest runs.", here, runs, showListed],
-    watch: ["[RUN...]", "Follow runs to their end; by default, the checkout's live ones.", here, watch, showRuns],
-    diff: ["RUN [PATH]", "Print a run's patch (PATH is from the checkout's top).", part, printPart, showPart],
-    cancel: ["RUN", "Stop a run, keeping its edits so far.", {}, onRun("cancel_run"), showRuns],
-    apply: ["RUN", "Bring in an isolated or undone run's changes.", ELSEWHERE, onRun("apply_run"), showDecision],
-    undo: ["RUN", "Take a run's changes back out.", ELSEWHERE, onRun("undo_run"), showDecision],
-    discard: ["RUN", "Remove an isolated run's worktree.", force, onRun("discard_run"), showDecision],
-    unlock: ["", "Clear a lock whose owner cannot be observed.", here, unlock, showUnlocked],
-  };
-}
-
-async function delegate({ words, args, call }         )                  {
-  const backends = [...((args.backend            ) ?? []), ...words.slice(0, -1)].flatMap((list) => list.split(","));
-  const hasBackend = backends.length > 0 || args.continueRunId;
-  if (!hasBackend) throw usageFailure("run takes a backend and then one task, in quotes.");
-  if (backends.length > MOST_COMPARED) throw usageFailure(`run compares at most ${MOST_COMPARED} backends.`);
-  const readInput = ()                  => abortable(require("node:stream/consumers").text(process.stdin), call.signal);
-  const request       = { ...inHere(args), task: words.at(-1) === "-" ? await readInput() : words.at(-1) };
-  if (backends.length === 1) request.backend = backends[0];
-  if (backends.length < 2) return callByName("delegate_task", { ...request, waitMs: LONGEST_WAIT_MS }, call);
-  if (args.continueRunId) throw usageFailure("A follow-up goes to one backend.");
-  const requests = backends.map((backend) => ({ ...request, backend, isolate: true })              );
-  return delegateToEach(requests, call);
-}
-
-async function delegateToEach(requests              , call      )                  {
-  for (const each of requests) {
-    checkArguments(findTool("delegate_task")        , each);
-    await prepareOrder(each, undefined, call.signal); // So that a mistake in one starts none.
-  }
-  const started = await together(...requests.map((each) => startRun(each, call.signal)));
-  const runIds = started.map(({ record }) => record.run.runId);
-  // Ctrl-C cancels the runs, which then end by themselves and are still worth showing.
-  return follow(runIds, { ...call, signal: NEVER });
-}
-
-async function follow(runIds          , call      )                  {
-  const found = await waitForRuns(runIds, Infinity, call);
-  return { ...describeRuns(found, RESULT_BYTES * found.length), ok: found.every(isOk) };
-}
-
-async function watch({ words, args, call }         )                  {
-  if (words.length > MOST_COMPARED) throw usageFailure(`watch follows at most ${MOST_COMPARED} runs.`);
-  if (words.length > 0) return follow(words, call);
-  const { root } = await openRepo(inHere(args).workspacePath          , call);
-  const live = (await listRuns(root, call.signal)).filter(isUnderWay).map(({ runId }) => runId          );
-  return follow(live.slice(0, MOST_COMPARED), call);
-}
-
-/** A patch that goes to a pipe is written exactly, so that it applies. */
-async function printPart({ words: [runId, path], args, json, call }         )                  {
-  const request = { runId, part: "patch", ...args, ...(path !== undefined && { path }) }               ;
-  checkArguments(findTool("read_run")        , request);
-  const raw = request.part === "patch" && !json && !process.stdout.isTTY;
-  const { bytes } = readPart(await findRun(runId, call.signal), request, Infinity, raw && path === undefined);
-  if (raw) process.stdout.write(bytes);
-  return { ok: true, runId, part: request.part, text: raw ? "" : bytes.toString(), nextOffset: null };
-}
-
-/** Clears the tickets of owners that cannot be observed. A live one is never displaced; a dead one is recovered. */
-async function unlock({ args, call: { signal } }         )                  {
-  const { listTickets, livenessOf } = await locking();
-  const repo = await openRepo(inHere(args).workspacePath          , { signal });
-  const cleared           = [];
-  for (const ticket of [lockOf(repo), worktreeListLock(repo)].flatMap(listTickets)) {
-    const { owner, path } = ticket;
-    const liveness = owner ? livenessOf(owner) : "unknown";
-    const alive = liveness === "alive" || (owner && liveness === "dead" && !(await recoverOwner(owner, signal)));
-    if (alive && cleared.length > 0) break;
-    if (alive) refuse("busy", `The lock is held by ${describeHolder(ticket)}, which is alive. Cancel it, or wait.`);
-    fs.rmSync(path, { force: true });
-    cleared.push(describeHolder(ticket));
-  }
-  return { ok: true, worktreeRoot: repo.root, cleared };
-}
-
-function showHelp(commands                                 , name        )           {
-  const wrap = (words        )         => words.replace(/(.{1,50})(?: |$)/g, `$1\n${" ".repeat(29)}`).trimEnd();
-  const line = (left        , right = "")         =>
-    `  ${left.padEnd(27)}${wrap(right.replace(" Default false.", ""))}`;
-  if (!Object.hasOwn(commands, name)) {
-    const rows = Object.entries(commands).map(([each, [usage, summary]]) => line(`${each} ${usage}`, summary));
-    const closing = "Each takes --json and --help. Exit status: 0 success, 1 failure, 2 bad usage.";
-    return [`Usage: ${NAME} COMMAND`, "With no command, it serves MCP on stdio.", "", ...rows, "", closing];
-  }
-  const [usage, summary, flags] = commands[name];
-  const rows = Object.entries({ ...flags, json: described(BOOLEAN, "Print the result as JSON.") }).map(
-    ([each, shape]) => line(`--${flagOf(each)}${shape.type === "boolean" ? "" : " VALUE"}`, shape.description),
-  );
-  return [`Usage: ${NAME} ${name} ${usage}`.trim(), summary, "", ...rows];
-}
-
-/** Turns flags into a tool's arguments. The tool then checks them, as it would a host's. */
-function parseCommandLine([usage, , flags]                 , argv          )                                  {
-  const options       = { json: { type: "boolean" } };
-  for (const [name, { type }] of Object.entries(flags)) {
-    options[flagOf(name)] = { type: type === "boolean" ? type : "string", multiple: name === "backend" };
-  }
-  const { parseArgs } = require("node:util");
-  const { values, positionals: words } = parseArgs({ args: argv, options, allowPositionals: true });
-  const slots = usage.split(" ").filter(Boolean);
-  const most = usage.includes("...") ? Infinity : slots.length;
-  if (words.length < slots.filter((slot) => !slot.startsWith("[")).length || words.length > most) {
-    const quoting = usage.includes("TASK") ? " Put the task in quotes." : "";
-    throw usageFailure(`Expected ${usage || "no arguments"}, but got ${plural(words.length, "argument")}.${quoting}`);
-  }
-  const args       = {};
-  for (const name of Object.keys(flags).filter((each) => flagOf(each) in values)) {
-    const value = values[flagOf(name)];
-    const isNumber = flags[name].type === "integer" && /^\d+$/.test(value);
-    args[name] = isNumber ? Number(value) : name === "workspacePath" ? paths.resolve(value) : value;
-  }
-  return { words, args };
-}
-
-/** Returns the lines for stdout, and the exit status. */
-async function runTerminal([name, ...argv]          )                              {
-  const commands = terminalCommands();
-  const options = [name, ...(argv.includes("--") ? argv.slice(0, argv.indexOf("--")) : argv)];
-  const json = options.includes("--json");
-  if (process.stderr.isTTY) process.once("SIGINT", () => process.stderr.write("\n")); // After the terminal's ^C.
-  process.stderr.on("error", () => {}); // Whoever read the activity may have gone; the run goes on.
-  if (options.includes("--help") || options.includes("-h") || name === "help") return [showHelp(commands, name), 0];
-  if (name === "--version") return [[VERSION], 0];
-  let result        ;
-  try {
-    if (!Object.hasOwn(commands, name)) throw usageFailure(`There is no command "${name}".`);
-    const [, , , run, show] = commands[name];
-    const call = { signal: shutdown.signal, progress: json ? () => {} : showProgress() };
-    result = await run({ ...parseCommandLine(commands[name], argv), json, call });
-    if (!json && (result.ok || result.status || result.runs)) return [show(result), result.ok ? 0 : 1];
-  } catch (error) {
-    result = describeFailure(codeOf(error)?.startsWith("ERR_PARSE_ARGS") ? usageFailure(messageOf(error)) : error);
-  }
-  if (!json) process.stderr.write(`${NAME}: ${showAdvice(String(result.error))}\n`);
-  const isMisuse = result.code === "usage" || result.code === "invalid_argument";
-  return [json ? [toJson(result, 2)] : [], result.ok ? 0 : isMisuse ? 2 : 1];
-}
-
-// ==== Main ====
 // Starting does no probing, Git work or writing. Closed input, broken output and signals share one way out.
 
-async function main(argv          )                  {
+async function main(argv) {
   if (argv[0] === "--finish") return watchOver(argv[1]).then(() => 0);
   const serving = argv.length === 0;
-  const stop = ()       => shutdown.abort(ABANDONED);
+  const stop = () => shutdown.abort(ABANDONED);
   for (const signal of ["SIGINT", "SIGTERM", "SIGHUP"]) process.on(signal, stop);
   process.stdout.on("error", stop);
   shutdown.signal.addEventListener("abort", () => {
     for (const job of jobs.values()) job.stop.abort(serving ? INTERRUPTED : CANCELLED);
   });
-  const [lines, status] = await (serving ? serve().then(()                     => [[], 0]) : runTerminal(argv));
+  const [lines, status] = await (serving ? serve().then(() => [[], 0]) : runTerminal(argv));
   stop();
   await Promise.all([...jobs.values()].map((job) => job.done));
   await expiring;

@@ -8,9 +8,9 @@ import { IMPORT, LAYERS, layerOf, readModules } from "./modules.mjs";
 
 const ROOT = fileURLToPath(new URL("..", import.meta.url));
 const TARGET = join(ROOT, "dist", "server.mjs");
-const HEADER = /^#!.*\n\/\*\*\n[\s\S]*?\n \*\/\n/;
-/** A type's declaration ends at the first semicolon that is followed by a line at the margin. */
-const TYPE = /^(?:\/\*\*(?:(?!\*\/)[\s\S])*\*\/\n)?type [\s\S]*?;\n(?=\S|\n|$(?![\s\S]))/gm;
+const HEADER = /^#!.*\n+\/\*\*\n[\s\S]*?\n \*\/\n/;
+/** A type's declaration, with its comment and the indented or closing lines that follow. */
+const TYPE = /^(?:\/\*\*.*\*\/\n)?type .*\n(?:[ }>\])].*\n)*/gm;
 
 /** Types stay as comments, since they tell a reader what the data is. */
 function toSection({ path, text }) {

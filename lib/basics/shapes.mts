@@ -83,10 +83,10 @@ function findKeyFault(data: Data, shape: Shape, prefix: string): string | undefi
   return missing && `${prefix}${missing} is required`;
 }
 
-export function readStored<T>(path: string, shape: Shape<T>, limit = MIB): T {
+export function readStored<T>(path: string, shape: Shape<T>, limit = MIB, migrate = (value: unknown) => value): T {
   let fault: string | undefined;
   try {
-    const value = readJson(path, limit);
+    const value = migrate(readJson(path, limit));
     fault = findFault(value, shape);
     if (!fault) return value as T;
   } catch (error) {

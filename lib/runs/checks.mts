@@ -5,7 +5,7 @@ import type { TypeOf } from "../basics/shapes.mts";
 import type { Ending } from "../process-tree/containment.mts";
 import { type Command, shellCommand } from "../process-tree/programs.mts";
 import { throughFifo } from "../process-tree/spawning.mts";
-import { type Job, logOf, markLog, runFor, saveJob, setActivity } from "./job.mts";
+import { type Job, logAction, logOf, markLog, runFor, saveJob, setActivity } from "./job.mts";
 import { logSink, noteCut } from "./logs.mts";
 import type { CHECK } from "./record.mts";
 
@@ -17,6 +17,7 @@ export async function runShell(job: Job, kind: string, line: string, cwd: string
   const log = logOf(job, "check");
   const [stdout, stderr] = [logSink(record, log), logSink(record, log)];
   setActivity(job, `Running the ${kind}: ${line}`);
+  logAction(job, kind, line);
   stdout.write(Buffer.from(`$ ${line}\n`));
   const readOutput = markLog(job, "check", 6000);
   const fifo = join(record.owner.folder, `output-${record.run.runId}`);

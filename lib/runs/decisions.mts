@@ -17,7 +17,14 @@ import { withLock } from "./recovery.mts";
 import { type Outcome, transfer } from "./transfer.mts";
 
 const LOCK_WAIT_MS = 20_000;
-type Decision = { runId: string; workspacePath?: string; force?: boolean };
+type Decision = {
+  runId: string;
+  workspacePath?: string;
+  paths?: string[];
+  markers?: boolean;
+  branch?: string;
+  force?: boolean;
+};
 
 /** A decision does not queue behind a whole run: it gives up as `busy`, naming the holder. */
 function withLockSoon<T>(lock: Lock, label: string, caller: AbortSignal, work: () => Promise<T>): Promise<T> {

@@ -1,16 +1,18 @@
 // A live run's record is kept in memory and stored often enough for any other server to follow it.
 
 import { oneLine, RESULT_BYTES } from "../basics/budget.mts";
-import { succeeds } from "../basics/errors.mts";
+import { attempt, succeeds } from "../basics/errors.mts";
 import { writeWhole } from "../basics/files.mts";
 import { mask, type Sink } from "../basics/secrets.mts";
 import { type Ending, type Role, runContained } from "../process-tree/containment.mts";
 import type { Command } from "../process-tree/programs.mts";
 import type { Report } from "../workers/events.mts";
-import { type Log, tailOf } from "./logs.mts";
+import { appendToLog, type Log, tailOf } from "./logs.mts";
 import type { Order } from "./order.mts";
 import { type RunRecord, runPath, saveRecord, warn } from "./record.mts";
 import { noteSurvivors } from "./recovery.mts";
+
+const LONGEST_ACTION = 2000;
 
 /** A live run of this server. */
 export type Job = {
@@ -56,6 +58,13 @@ export function keepAnswer(job: Job): void {
 export function logOf({ logs, record }: Job, name: string): Log {
   logs[name] ??= { path: runPath(record.run.runId, name), size: 0, cursor: 0 };
   return logs[name];
+}
+
+/** Adds a line to the part `actions`: the time since the run began, a word such as "did", "asked" or "told", and text. */
+export function logAction(job: Job, kind: string, text: string): void {
+  const seconds = ((Date.now() - job.record.createdAt) / 1000).toFixed(1);
+  const line = Buffer.from(`${seconds}s\t${kind}\t${oneLine(text, LONGEST_ACTION)}\n`);
+  attempt(() => appendToLog(logOf(job, "actions"), line));
 }
 
 /** Returns a way to read the last `most` bytes of whatever a log gains from now on. */

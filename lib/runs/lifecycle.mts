@@ -11,18 +11,9 @@ import { becomeOwner } from "../process-tree/owners.mts";
 import { READ_ONLY } from "../workers/configuration.mts";
 import { type Job, saveJob, setActivity } from "./job.mts";
 import { lockOf, runLock, stateLock } from "./locks.mts";
+import { RECORD_FORMAT } from "./migration.mts";
 import { type Delegation, type Order, prepareOrder } from "./order.mts";
-import {
-  fail,
-  isLive,
-  newRunId,
-  RECORD_FORMAT,
-  type Run,
-  type RunRecord,
-  readRecord,
-  runPath,
-  saveRecord,
-} from "./record.mts";
+import { fail, isLive, newRunId, type Run, type RunRecord, readRecord, runPath, saveRecord } from "./record.mts";
 import { conclude, recoverDeadOwners, recoverOwner, saveFinalRecord, takeLock } from "./recovery.mts";
 import { expireRuns } from "./retention.mts";
 import { runRounds } from "./rounds.mts";
@@ -84,6 +75,7 @@ function createRecord(order: Order, run: Run, owner: Owner, createdAt: number): 
   const { request, backend, turn, checkout, previous } = order;
   const record: RunRecord = {
     format: RECORD_FORMAT,
+    phase: "queued",
     run,
     state: request.isolate ? "unapplied" : "applied",
     title: oneLine(turn.task, 80),
@@ -150,6 +142,7 @@ async function queueUp(job: Job, releases: (() => void)[]): Promise<void> {
     tell(`the ${MOST_WORKERS} workers that this server already runs`);
     await nextEnding(1000, stop.signal);
   }
+  record.phase = "preparing";
   record.run.status = "running";
   setActivity(job, "Starting");
 }

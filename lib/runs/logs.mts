@@ -14,7 +14,7 @@ export type Log = { path: string; size: number; ring?: Buffer; cursor: number; s
 let collectGarbage: ((options?: Data) => void) | undefined;
 let lastFullCollection = 0;
 
-function appendToLog(log: Log, bytes: Buffer): void {
+export function appendToLog(log: Log, bytes: Buffer): void {
   if (log.size + bytes.length > LONGEST_LOG) log.ring ??= readRange(log.path, -HALF_A_LOG).bytes;
   if (log.ring) {
     bytes.copy(log.ring, 0, bytes.copy(log.ring, log.cursor));

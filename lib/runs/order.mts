@@ -8,17 +8,28 @@ import { abortable, together } from "../basics/waits.mts";
 import { openRepo, type Repo } from "../git/calls.mts";
 import { backendCommand } from "../process-tree/spawning.mts";
 import { isInsideWorker } from "../process-tree/teardown.mts";
-import { type Backend, findBackend, findWorkspace, loadConfig, READ_ONLY, uses } from "../workers/configuration.mts";
+import {
+  type Backend,
+  type Config,
+  findBackend,
+  findWorkspace,
+  loadConfig,
+  READ_ONLY,
+  uses,
+} from "../workers/configuration.mts";
 import { invocationOf, type Turn } from "../workers/invocation.mts";
 import { isLive, listLiveRuns, type RunRecord, readRecord, withoutLimits } from "./record.mts";
 
-export type Delegation = { task: string } & Partial<
+export type Delegation = { task: string; mcpServers?: string[] } & Partial<
   Record<"backend" | "workspacePath" | "mode" | "model" | "effort" | "continueRunId" | "resumeSessionId", string> &
-    Record<"allowDirty" | "isolate" | "check", boolean> &
+    Record<"base" | "diffBase" | "checkCommand", string> &
+    Record<"allowDirty" | "isolate" | "check" | "detach", boolean> &
     Record<"repairs" | "timeoutMs" | "waitMs", number>
 >;
 export type Order = {
   request: Delegation;
+  /** As it was when the request came. */
+  config: Config;
   backend: Backend;
   turn: Turn;
   checkout: Repo;
@@ -52,7 +63,7 @@ export async function prepareOrder(
   }
   turn.cwd = realPath(cwd) ?? cwd;
   const commands = { setup, check: request.check ? check : undefined };
-  return { request, backend, turn, checkout: withoutLimits(checkout), previous, ...commands };
+  return { request, config, backend, turn, checkout: withoutLimits(checkout), previous, ...commands };
 }
 
 /** A follow-up keeps the backend, folder and isolation, and by default the mode, model and effort. */

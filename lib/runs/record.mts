@@ -5,7 +5,7 @@ import { nameTool } from "../basics/advice.mts";
 import { fit, oneLine, RESULT_BYTES } from "../basics/budget.mts";
 import { asFailure, refuse } from "../basics/errors.mts";
 import { statePath, writeWhole } from "../basics/files.mts";
-import { fs } from "../basics/runtime.mts";
+import { fs, MIB } from "../basics/runtime.mts";
 import {
   BOOLEAN,
   having,
@@ -29,8 +29,8 @@ import { SNAPSHOT } from "../git/status.mts";
 import { CONTAINMENT } from "../process-tree/leaders.mts";
 import { listOwnerFolders, notesOf, OWNER } from "../process-tree/owners.mts";
 import { PLAIN_VALUE } from "../workers/invocation.mts";
+import { migrateRecord, RECORD_FORMAT } from "./migration.mts";
 
-export const RECORD_FORMAT = 1;
 /** The time, so that ids sort, then a tag of the checkout, so that its runs are listed without opening the others. */
 export const RUN_ID = /^[0-9a-z]{8,9}-[0-9a-f]{10}$/;
 const ID: Shape<string> = { type: "string", pattern: RUN_ID.source };
@@ -67,6 +67,8 @@ const RUN = having(
 const RECORD = having(
   {
     format: { ...NUMBER, minimum: RECORD_FORMAT, maximum: RECORD_FORMAT },
+    /** From "working" on, a baseline is on disk and a worker may have started. */
+    phase: oneOf("queued", "preparing", "working", "ended"),
     run: RUN,
     state: oneOf("applied", "unapplied", "undone", "discarded"),
     title: TEXT,
@@ -102,7 +104,7 @@ export type Run = TypeOf<typeof RUN>;
 export type RunRecord = TypeOf<typeof RECORD>;
 
 export const isUnderWay = ({ status }: Data): boolean => status === "queued" || status === "running";
-export const isLive = ({ run }: RunRecord): boolean => isUnderWay(run);
+export const isLive = ({ phase }: RunRecord): boolean => phase !== "ended";
 export const isOk = (record: RunRecord): boolean => isLive(record) || record.run.code === undefined;
 export const runPath = (runId: string, ...names: string[]): string => statePath("runs", runId, ...names);
 export const worktreePath = (name: string): string => statePath("worktrees", name);
@@ -123,7 +125,9 @@ export function readRecord(runId: string): RunRecord {
   const folder = RUN_ID.test(runId) && fs.lstatSync(runPath(runId), { throwIfNoEntry: false });
   const hint = `Give the whole id, as ${nameTool("workspace_status")} lists it. Finished runs are removed after 14 days.`;
   if (!folder) refuse("unknown_run", `There is no run "${oneLine(runId)}". ${hint}`);
-  const record = folder.isDirectory() ? readStored(runPath(runId, "record.json"), RECORD) : undefined;
+  const record = folder.isDirectory()
+    ? readStored(runPath(runId, "record.json"), RECORD, MIB, migrateRecord)
+    : undefined;
   if (record?.run.runId === runId) return record;
   refuse("unreadable_run", `${runPath(runId)} is damaged: it is not that run's folder.`);
 }

@@ -48,7 +48,7 @@ export const STOPS = ["timed_out", "cancelled", "interrupted"] as const;
 export async function conclude(record: RunRecord, changed: boolean): Promise<void> {
   const { run, worktree } = record;
   // If no worker started, the run holds no work, and neither does a worktree that was made for it.
-  if (worktree && !record.repo) {
+  if (worktree && record.phase !== "working") {
     record.state = "discarded";
     if (record.madeWorktree) await removeWorktree(record.checkout, worktree).catch(() => {});
   }
@@ -56,9 +56,10 @@ export async function conclude(record: RunRecord, changed: boolean): Promise<voi
   const stderr = tailOf(record, "stderr", 2000);
   run.stderrTail = stderr.text;
   noteCut(record, "stderrTail", stderr.cut);
-  if (run.status === "queued") run.error += ` No worker had started: ${record.activity?.text}.`;
+  if (record.phase === "queued") run.error += ` No worker had started: ${record.activity?.text}.`;
   if (run.code) run.status = STOPS.find((status) => status === run.code) ?? "failed";
   else run.status = changed || run.mode === READ_ONLY ? "succeeded" : "no_changes";
+  record.phase = "ended";
   record.endedAt = Date.now();
   record.activity = undefined;
 }

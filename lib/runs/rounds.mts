@@ -135,6 +135,7 @@ async function takeTurn(job: Job, site: Site, turn: Turn): Promise<Survey | unde
   const command = await abortable(backendCommand(order.backend.command, args, turn.cwd, env), stop.signal);
   if (record.worktree) writeWhole(latestPath(record.worktree), record.run.runId);
   record.repo = withoutLimits(site.repo);
+  record.phase = "working";
   record.unmeasured = true;
   record.answerIsStdout = !expectsJson(order.backend.events);
   setActivity(job, `Started ${turn.backend}`);

@@ -12,7 +12,7 @@ import { describeExit } from "../process-tree/spawning.mts";
 import { COUNTERS } from "../workers/configuration.mts";
 import { LONGEST_EVENT, type Report, readEvents, type Usage } from "../workers/events.mts";
 import type { Turn } from "../workers/invocation.mts";
-import { type Job, keepAnswer, logOf, markLog, runFor, saveJob, setActivity } from "./job.mts";
+import { type Job, keepAnswer, logAction, logOf, markLog, runFor, saveJob, setActivity } from "./job.mts";
 import { logSink } from "./logs.mts";
 import { fail, type RunRecord, warn } from "./record.mts";
 import { STOPS } from "./recovery.mts";
@@ -54,6 +54,7 @@ function keepReport(record: RunRecord, { denials, overflowed, understood, answer
 function followReport(job: Job, { backend, session }: Turn, report: Report): void {
   const { record, order, stop } = job;
   if (report.activity !== undefined) setActivity(job, report.activity);
+  if (report.activity !== undefined) logAction(job, "did", report.activity);
   report.activity = undefined;
   job.ahead = true;
   if (report.problem === "auth") {

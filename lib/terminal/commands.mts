@@ -163,7 +163,10 @@ function showHelp(commands: Record<string, TerminalCommand>, name: string): stri
 function parseCommandLine([usage, , flags]: TerminalCommand, argv: string[]): { words: string[]; args: Data } {
   const options: Data = { json: { type: "boolean" } };
   for (const [name, { type }] of Object.entries(flags)) {
-    options[flagOf(name)] = { type: type === "boolean" ? type : "string", multiple: name === "backend" };
+    options[flagOf(name)] = {
+      type: type === "boolean" ? type : "string",
+      multiple: name === "backend" || type === "array",
+    };
   }
   const { parseArgs } = require("node:util");
   const { values, positionals: words } = parseArgs({ args: argv, options, allowPositionals: true });

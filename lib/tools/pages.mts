@@ -10,7 +10,7 @@ import type { Dictionary } from "../basics/values.mts";
 import { loadPatchIndex } from "../git/patch.mts";
 import { isLive, type RunRecord, runPath } from "../runs/record.mts";
 
-export const PART = oneOf("patch", "files", "answer", "stdout", "stderr", "check");
+export const PART = oneOf("patch", "files", "answer", "actions", "stdout", "stderr", "check");
 export type PartRequest = { runId: string; part: TypeOf<typeof PART>; path?: string; offset?: number };
 
 /** Up to `length` bytes of a part. `exact` asks for the patch with nothing masked. */

@@ -59,6 +59,7 @@ const WHICH_RUN = { runId: textArg("The whole id, from delegate_task or workspac
 export const ELSEWHERE = {
   workspacePath: textArg("Absolute path of the checkout, only if it has moved or is another one."),
 };
+const PATHS = { paths: described(listOf(WORDS), "Only these files or folders, as in changes.files.") };
 const WAIT = range(0, LONGEST_WAIT_MS, DEFAULT_WAIT_MS, "How long this call waits, in ms. The run goes on.");
 
 export const TOOLS = [
@@ -108,11 +109,16 @@ export const TOOLS = [
         allowDirty: flag("Edit in place despite uncommitted changes. They stay out of the patch."),
         mode: textArg('A mode of the backend. Default "edit". "read-only" suits reviews, and accepts a dirty tree.'),
         isolate: flag("Work in parallel, in a private copy of the checkout with its uncommitted work."),
+        base: textArg("With isolate: start from this revision, without the uncommitted work."),
+        detach: flag("Go on even if this server ends. Needs isolate or read-only."),
+        diffBase: textArg("Show the worker the diff since this revision, such as main. In read-only, default HEAD."),
+        mcpServers: described(listOf(WORDS), "MCP servers for the worker, by their names in the user's file."),
         model: described(PLAIN_VALUE, "The model, as the CLI names it."),
         effort: described(PLAIN_VALUE, "Reasoning effort, as the CLI names it."),
         continueRunId: textArg("Follow up a finished run in its session, folder, mode and model."),
         resumeSessionId: described(PLAIN_VALUE, "Resume a CLI session that began elsewhere."),
         check: flag("Afterwards, run the check that the user configured for this checkout."),
+        checkCommand: textArg("Afterwards, run this command as the check, if the user allows it."),
         repairs: range(0, 3, 0, "Times to send a failing check's output back to the worker."),
         timeoutMs: range(5000, LONGEST_WAIT_MS, DEFAULT_TIMEOUT_MS, "Limit in ms on queueing, worker and checks."),
         waitMs: WAIT,
@@ -173,14 +179,19 @@ export const TOOLS = [
     description:
       "Bring in an isolated or undone run's changes, merging around later edits. A conflict changes nothing.",
     effect: "writes",
-    input: only(WHICH_RUN, ELSEWHERE),
+    input: only(WHICH_RUN, {
+      ...PATHS,
+      markers: flag("Write text conflicts with Git's markers."),
+      branch: textArg("Commit to this new branch instead. The checkout is untouched."),
+      ...ELSEWHERE,
+    }),
     run: (decision, { signal }) => transferRun("apply", decision, signal),
   }),
   tool({
     name: "undo_run",
     description: "Take a run's changes back out, keeping earlier work and later edits. A conflict changes nothing.",
     effect: "writes",
-    input: only(WHICH_RUN, ELSEWHERE),
+    input: only(WHICH_RUN, { ...PATHS, force: flag("Undo even if the evidence was taken late."), ...ELSEWHERE }),
     run: (decision, { signal }) => transferRun("undo", decision, signal),
   }),
   tool({

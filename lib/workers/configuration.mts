@@ -59,7 +59,7 @@ const CONFIG = only({}, { backends: mapOf(BACKEND), workspaces: mapOf(WORKSPACE)
 export type Effect = (typeof EFFECTS)[number];
 export type Rule = TypeOf<typeof RULE>;
 export type Backend = TypeOf<typeof BACKEND>;
-type Config = Required<TypeOf<typeof CONFIG>> & { file: string };
+export type Config = Required<TypeOf<typeof CONFIG>> & { file: string };
 
 export const uses = (args: string[] | undefined, name: string): boolean =>
   (args ?? []).some((arg) => arg.includes(`<${name}>`));

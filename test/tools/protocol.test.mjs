@@ -232,12 +232,12 @@ test("the tool list is the same whatever is installed or configured", async (t) 
   assert.deepEqual(await listTools(startBridge(t, onlyBackends(t, {}, { PATH: "" }))), usual);
 });
 
-test("tools/list names the nine tools in 8,000 bytes, with truthful annotations", async (t) => {
+test("tools/list names the nine tools in 9,500 bytes, with truthful annotations", async (t) => {
   const response = await startBridge(t).request("tools/list", modern());
   const { tools } = response.result;
   const named = (wanted) => tools.filter((tool) => wanted(tool.annotations)).map((tool) => tool.name);
 
-  assert.ok(Buffer.byteLength(JSON.stringify(response)) <= 8000);
+  assert.ok(Buffer.byteLength(JSON.stringify(response)) <= 9500);
   assert.deepEqual(
     named((hints) => hints.readOnlyHint),
     ["list_backends", "workspace_status", "wait_runs", "read_run"],
