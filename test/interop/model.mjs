@@ -3,8 +3,9 @@
 //   { write: path }          through the CLI's own file tool
 //   { shell: command }       through its own shell tool
 //   { tool: RegExp, args }   the first tool offered whose name matches
-// A step whose tool is not offered is skipped. The position comes from the request's own history, so only a session
-// that really resumed reaches its second turn.
+// A step is skipped if its tool is not offered, or if it has `after: text` and the model was not told that text.
+// The position comes from the request's own history, so only a session that really resumed reaches its second turn.
+// A subagent whose prompt is SUBTASK plays the steps in `subagent`.
 import { once } from "node:events";
 import { createServer } from "node:http";
 import { resolve } from "node:path";
@@ -13,6 +14,7 @@ import { defer } from "../support/repo.mjs";
 import { FORMATS, sendJson } from "./wire-formats.mjs";
 
 export const ANSWER = "The script has ended.";
+export const SUBTASK = "Play the subagent's part.";
 export const CONTENT = "from the scripted model\n";
 
 /** Keeps the arguments that the tool's schema knows. */
@@ -53,7 +55,10 @@ function callFor(step, tools, folder) {
 function nextMove(model, { history, tools }, isToolResult) {
   if (tools.length === 0) return { text: "A side request, such as for a title." };
   const isAnswer = (message) => /^(assistant|model)$/.test(message.role) && JSON.stringify(message).includes(ANSWER);
-  const steps = model.turns[history.filter(isAnswer).length] ?? [];
+  const heard = (words, messages = history) => JSON.stringify(messages).includes(words);
+  const isSubagent = heard(SUBTASK, history.filter(({ role }) => role === "user").slice(0, 1));
+  const script = isSubagent ? model.subagent : model.turns[history.filter(isAnswer).length];
+  const steps = (script ?? []).filter(({ after = "" }) => heard(after));
   const done = history.slice(history.findLastIndex(isAnswer) + 1).filter(isToolResult).length;
   const calls = steps.map((step) => callFor(step, tools, model.folder)).filter(Boolean);
   return calls[done] ?? { text: ANSWER };
@@ -71,10 +76,17 @@ async function answer(model, request, response) {
     const error = { type: "authentication_error", status: "UNAUTHENTICATED", code: 401, message: "the key is wrong" };
     return sendJson(response, 401, { type: "error", error });
   }
+  if (conversation.tools.length > 0 && model.refusals?.length > 0) {
+    const { status, error } = model.refusals.shift();
+    return sendJson(response, status, { type: "error", error });
+  }
   format.reply(response, nextMove(model, conversation, format.isToolResult), body, path);
 }
 
-/** `script` is `{ turns?, folder?, unauthorized? }`. Paths to write are made absolute when `folder` is given. */
+/**
+ * `script` is `{ turns?, subagent?, folder?, unauthorized?, refusals? }`. Paths to write are made absolute when `folder`
+ * is given. `refusals` is a list of `{ status, error }`, with which the first requests are answered.
+ */
 export async function startModel(t, script) {
   const model = { turns: [], ...script, requests: [] };
   const server = createServer((request, response) => answer(model, request, response).catch(() => response.destroy()));
