@@ -1,4 +1,5 @@
 #!/usr/bin/env node
+
 /**
  * cli-agent-bridge: an MCP server that runs a local coding CLI in a Git checkout and returns evidence.
  *
@@ -17,7 +18,7 @@
  *   - on Linux `perl` with REAPER; on macOS and BSD `ps`; on both `mkfifo`, and `/bin/sh` with GATE, WATCHDOG
  *     or REDIRECT;
  *   - on Windows, Node with LAUNCHER, PowerShell with ps1-runner.ps1 or a .ps1 backend, and cmd.exe for a .cmd one;
- *   - itself, to finish the runs of a killed server, and Node with REMOVER, to empty the trash.
+ *   - itself, to finish the runs of a killed server, and to empty the trash.
  * IT SIGNALS only the processes that a bridge started, and their descendants.
  * IT READS its environment, configuration and state folder, PATH and the shims on it, the checkout with its Git
  *   directory, the process table, and the owner folder that a lock ticket names. Like the configuration, the state
@@ -40,6 +41,7 @@ import { atMost, newController } from "./lib/basics/waits.mts";
 import { retireOwner } from "./lib/process-tree/owners.mts";
 import { CANCELLED, type Call, expiring, jobs, shutdown } from "./lib/runs/lifecycle.mts";
 import { INTERRUPTED, watchOver } from "./lib/runs/recovery.mts";
+import { emptyTrash } from "./lib/runs/retention.mts";
 import { runTerminal } from "./lib/terminal/commands.mts";
 import { META, METHODS, protocolFault, readEra, serverInfo } from "./lib/tools/mcp.mts";
 
@@ -141,6 +143,7 @@ async function serve(): Promise<void> {
 
 async function main(argv: string[]): Promise<number> {
   if (argv[0] === "--finish") return watchOver(argv[1]).then(() => 0);
+  if (argv[0] === "--empty-trash") return emptyTrash(argv[1]).then(() => 0);
   const serving = argv.length === 0;
   const stop = (): void => shutdown.abort(ABANDONED);
   for (const signal of ["SIGINT", "SIGTERM", "SIGHUP"]) process.on(signal, stop);

@@ -41,17 +41,47 @@ export const realPath = (path: string): string | undefined => attempt(() => fs.r
 export const isOlder = (path: string, ms: number): boolean =>
   (attempt(() => fs.lstatSync(path).mtimeMs) ?? NaN) < Date.now() - ms;
 export const makeFolder = (path: PathLike): void => void fs.mkdirSync(path, { recursive: true });
-export const removeAll = (path: PathLike): void => fs.rmSync(path, { recursive: true, force: true, maxRetries: 3 });
 
 /** On Windows a virus scanner or another reader can hold a file for a moment. */
-export function rename(from: PathLike, to: PathLike, tries = WINDOWS ? 40 : 1): void {
+function persist(action: () => void, tries = WINDOWS ? 40 : 1): void {
   try {
-    fs.renameSync(from, to);
+    action();
   } catch (error) {
-    if (tries === 1 || !/EPERM|EACCES|EBUSY/.test(codeOf(error) ?? "")) throw error;
+    if (tries === 1 || !/EPERM|EACCES|EBUSY|ENOTEMPTY/.test(codeOf(error) ?? "")) throw error;
     Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 25);
-    rename(from, to, tries - 1);
+    persist(action, tries - 1);
   }
+}
+
+export const rename = (from: PathLike, to: PathLike): void => persist(() => fs.renameSync(from, to));
+
+/** Only bytes hold every POSIX name, and only text gets past the 260 characters of Windows in every Node. */
+const inFolder = (folder: PathLike, name: Buffer): PathLike =>
+  WINDOWS ? `${folder}/${name}` : Buffer.concat([Buffer.from(folder as string), Buffer.from("/"), name]);
+
+/**
+ * Removes a file, a link or a whole folder, if it is there, and follows no link or junction. In some releases of
+ * Node, `fs.rmSync` skips a dangling link, and on Windows it and `fs.cpSync` fail on a path that is not ASCII.
+ */
+export function removeAll(path: PathLike): void {
+  try {
+    const stats = fs.lstatSync(path);
+    if (stats.isDirectory()) {
+      if (~stats.mode & 0o700) attempt(() => fs.chmodSync(path, 0o700)); // Tools such as Go leave read-only folders.
+      for (const name of fs.readdirSync(path, "buffer")) removeAll(inFolder(path, name));
+    }
+    persist(() => (stats.isDirectory() ? fs.rmdirSync(path) : fs.unlinkSync(path)));
+  } catch (error) {
+    if (codeOf(error) !== "ENOENT") throw error;
+  }
+}
+
+/** Copies a file of the state folder, or a folder of such files. */
+export function copyAll(from: string, to: string): void {
+  const isFolder = fs.lstatSync(from).isDirectory();
+  if (isFolder) makeFolder(to);
+  else fs.copyFileSync(from, to, fs.constants.COPYFILE_FICLONE);
+  for (const name of isFolder ? fs.readdirSync(from) : []) copyAll(join(from, name), join(to, name));
 }
 
 export function writeWhole(path: string, data: string | Buffer): void {

@@ -115,7 +115,7 @@ async function startGate(command: Command, marker?: number): Promise<Leader> {
 
 /** The command reaches the launcher over IPC once the launcher is inside the job. No job means no worker. */
 async function startInJob(command: Command): Promise<Leader> {
-  const child = await startProcess(nodeCommand(LAUNCHER), { stdio: ["pipe", "pipe", "pipe", "ipc"] });
+  const child = await startProcess(nodeCommand("-e", LAUNCHER), { stdio: ["pipe", "pipe", "pipe", "ipc"] });
   const died = exitOf(child).then(() => ({ exitCode: null }));
   const noJob = (cause: string): never => {
     child.kill();

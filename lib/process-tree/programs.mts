@@ -63,9 +63,9 @@ export async function helperCommand(name: string, args: string[], env: Env = {})
 }
 
 /** Runs Node outside any checkout, and without the user's preloads. */
-export function nodeCommand(script: string, args: string[] = []): Command {
+export function nodeCommand(...args: string[]): Command {
   const [file, cwd] = [process.execPath, dirname(process.execPath)];
-  return { file, args: ["-e", script, ...args], cwd, env: childEnvironment(cwd, { NODE_OPTIONS: "" }) };
+  return { file, args, cwd, env: childEnvironment(cwd, { NODE_OPTIONS: "" }) };
 }
 
 export const system32 = (...names: string[]): string =>

@@ -1,7 +1,7 @@
 // A worktree starts as a copy of the checkout, leaves no branch, and is removed only when the patch holds all its work.
 
 import { attempt } from "../basics/errors.mts";
-import { exists, makeFolder, readWhole, removeAll, stateFolder } from "../basics/files.mts";
+import { copyAll, exists, makeFolder, readWhole, removeAll, stateFolder } from "../basics/files.mts";
 import { fs, join, NAME } from "../basics/runtime.mts";
 import { unique } from "../basics/values.mts";
 import { forEachGently, NEVER, together } from "../basics/waits.mts";
@@ -70,7 +70,7 @@ export async function removeWorktree(checkout: Repo, name: string): Promise<void
 /** A follow-up in a worktree takes over the earlier run's baseline and, unless they were applied, its changes. */
 export function inheritEvidence(record: RunRecord, { run, state }: RunRecord): Evidence {
   for (const name of ["baseline", "objects"].filter((each) => exists(runPath(run.runId, each)))) {
-    fs.cpSync(runPath(run.runId, name), runPath(record.run.runId, name), { recursive: true });
+    copyAll(runPath(run.runId, name), runPath(record.run.runId, name));
   }
   const evidence = loadEvidence(run.runId);
   if (state === "applied") return { ...evidence, changes: leftOut(evidence.changes) };

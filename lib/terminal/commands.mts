@@ -4,7 +4,8 @@ import { listTickets, livenessOf } from "../../workspace-lock.mts";
 import { adviseInCommands, flagOf } from "../basics/advice.mts";
 import { RESULT_BYTES, type Result, toJson } from "../basics/budget.mts";
 import { codeOf, Failure, messageOf, refuse } from "../basics/errors.mts";
-import { fs, NAME, paths, require, VERSION } from "../basics/runtime.mts";
+import { removeAll } from "../basics/files.mts";
+import { NAME, paths, require, VERSION } from "../basics/runtime.mts";
 import { BOOLEAN, type Fields } from "../basics/shapes.mts";
 import { type Data, plural } from "../basics/values.mts";
 import { abortable, NEVER, together } from "../basics/waits.mts";
@@ -137,7 +138,7 @@ async function unlock({ args, call: { signal } }: Invoked): Promise<Result> {
     const alive = liveness === "alive" || (owner && liveness === "dead" && !(await recoverOwner(owner, signal)));
     if (alive && cleared.length > 0) break;
     if (alive) refuse("busy", `The lock is held by ${describeHolder(ticket)}, which is alive. Cancel it, or wait.`);
-    fs.rmSync(path, { force: true });
+    removeAll(path);
     cleared.push(describeHolder(ticket));
   }
   return { ok: true, worktreeRoot: repo.root, cleared };
