@@ -12,7 +12,7 @@ export const os = (): typeof import("node:os") => require("node:os");
 export const { basename, dirname, isAbsolute, join } = paths;
 
 export const NAME = "cli-agent-bridge";
-export const VERSION = "0.1.0";
+export const VERSION = "0.2.0";
 const THIS_FILE: string = require("node:url").fileURLToPath(import.meta.url);
 export const PACKAGE = join(THIS_FILE, THIS_FILE.endsWith(".mjs") ? "../.." : "../../..");
 export const ENTRY = THIS_FILE.endsWith(".mjs") ? THIS_FILE : join(PACKAGE, "server.mts");
