@@ -1,4 +1,5 @@
 #!/usr/bin/env node
+
 /**
  * cli-agent-bridge: an MCP server that runs a local coding CLI in a Git checkout and returns evidence.
  *
@@ -28,7 +29,7 @@
  *   - on Linux `perl` with REAPER; on macOS and BSD `ps`; on both `mkfifo`, and `/bin/sh` with GATE, WATCHDOG
  *     or REDIRECT;
  *   - on Windows, Node with LAUNCHER, PowerShell with ps1-runner.ps1 or a .ps1 backend, and cmd.exe for a .cmd one;
- *   - itself, to finish the runs of a killed server, and Node with REMOVER, to empty the trash.
+ *   - itself, to finish the runs of a killed server, and to empty the trash.
  * IT SIGNALS only the processes that a bridge started, and their descendants.
  * IT READS its environment, configuration and state folder, PATH and the shims on it, the checkout with its Git
  *   directory, the process table, and the owner folder that a lock ticket names. Like the configuration, the state
@@ -56,7 +57,7 @@ const os = () => require("node:os");
 const { basename, dirname, isAbsolute, join } = paths;
 
 const NAME = "cli-agent-bridge";
-const VERSION = "0.1.0";
+const VERSION = "0.2.0";
 const THIS_FILE = require("node:url").fileURLToPath(import.meta.url);
 const PACKAGE = join(THIS_FILE, THIS_FILE.endsWith(".mjs") ? "../.." : "../../..");
 const ENTRY = THIS_FILE.endsWith(".mjs") ? THIS_FILE : join(PACKAGE, "server.mts");
@@ -339,17 +340,47 @@ const exists = (path) => fs.lstatSync(path, { throwIfNoEntry: false }) !== undef
 const realPath = (path) => attempt(() => fs.realpathSync.native(path));
 const isOlder = (path, ms) => (attempt(() => fs.lstatSync(path).mtimeMs) ?? NaN) < Date.now() - ms;
 const makeFolder = (path) => void fs.mkdirSync(path, { recursive: true });
-const removeAll = (path) => fs.rmSync(path, { recursive: true, force: true, maxRetries: 3 });
 
 /** On Windows a virus scanner or another reader can hold a file for a moment. */
-function rename(from, to, tries = WINDOWS ? 40 : 1) {
+function persist(action, tries = WINDOWS ? 40 : 1) {
   try {
-    fs.renameSync(from, to);
+    action();
   } catch (error) {
-    if (tries === 1 || !/EPERM|EACCES|EBUSY/.test(codeOf(error) ?? "")) throw error;
+    if (tries === 1 || !/EPERM|EACCES|EBUSY|ENOTEMPTY/.test(codeOf(error) ?? "")) throw error;
     Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 25);
-    rename(from, to, tries - 1);
+    persist(action, tries - 1);
   }
+}
+
+const rename = (from, to) => persist(() => fs.renameSync(from, to));
+
+/** Only bytes hold every POSIX name, and only text gets past the 260 characters of Windows in every Node. */
+const inFolder = (folder, name) =>
+  WINDOWS ? `${folder}/${name}` : Buffer.concat([Buffer.from(folder), Buffer.from("/"), name]);
+
+/**
+ * Removes a file, a link or a whole folder, if it is there, and follows no link or junction. In some releases of
+ * Node, `fs.rmSync` skips a dangling link, and on Windows it and `fs.cpSync` fail on a path that is not ASCII.
+ */
+function removeAll(path) {
+  try {
+    const stats = fs.lstatSync(path);
+    if (stats.isDirectory()) {
+      if (~stats.mode & 0o700) attempt(() => fs.chmodSync(path, 0o700)); // Tools such as Go leave read-only folders.
+      for (const name of fs.readdirSync(path, "buffer")) removeAll(inFolder(path, name));
+    }
+    persist(() => (stats.isDirectory() ? fs.rmdirSync(path) : fs.unlinkSync(path)));
+  } catch (error) {
+    if (codeOf(error) !== "ENOENT") throw error;
+  }
+}
+
+/** Copies a file of the state folder, or a folder of such files. */
+function copyAll(from, to) {
+  const isFolder = fs.lstatSync(from).isDirectory();
+  if (isFolder) makeFolder(to);
+  else fs.copyFileSync(from, to, fs.constants.COPYFILE_FICLONE);
+  for (const name of isFolder ? fs.readdirSync(from) : []) copyAll(join(from, name), join(to, name));
 }
 
 function writeWhole(path, data) {
@@ -850,9 +881,9 @@ async function helperCommand(name, args, env = {}) {
 }
 
 /** Runs Node outside any checkout, and without the user's preloads. */
-function nodeCommand(script, args = []) {
+function nodeCommand(...args) {
   const [file, cwd] = [process.execPath, dirname(process.execPath)];
-  return { file, args: ["-e", script, ...args], cwd, env: childEnvironment(cwd, { NODE_OPTIONS: "" }) };
+  return { file, args, cwd, env: childEnvironment(cwd, { NODE_OPTIONS: "" }) };
 }
 
 const system32 = (...names) => join(process.env.SystemRoot ?? "C:\\Windows", "System32", ...names);
@@ -1240,7 +1271,7 @@ async function startGate(command, marker) {
 
 /** The command reaches the launcher over IPC once the launcher is inside the job. No job means no worker. */
 async function startInJob(command) {
-  const child = await startProcess(nodeCommand(LAUNCHER), { stdio: ["pipe", "pipe", "pipe", "ipc"] });
+  const child = await startProcess(nodeCommand("-e", LAUNCHER), { stdio: ["pipe", "pipe", "pipe", "ipc"] });
   const died = exitOf(child).then(() => ({ exitCode: null }));
   const noJob = (cause) => {
     child.kill();
@@ -3322,32 +3353,20 @@ async function giveUpMeasuring(record, error) {
 // Only runs whose record proves them finished, old and of no further use are removed.
 
 const RETENTION_MS = 14 * DAY_MS;
-/** Tools such as Go leave read-only folders, which have to be opened up first. */
-const REMOVER = `
-const fs = require("node:fs");
-const remove = (path) => fs.rmSync(path, { recursive: true, force: true, maxRetries: 3 });
-function openUp(path) {
-  if (!fs.lstatSync(path).isDirectory()) return;
-  fs.chmodSync(path, 0o700);
-  for (const name of fs.readdirSync(path)) openUp(path + "/" + name);
-}
-for (const path of process.argv.slice(1)) {
-  try {
-    remove(path);
-  } catch {
-    openUp(path);
-    remove(path);
-  }
-}`;
 
 /** Moves folders out of the way at once. Removing a large worktree takes seconds, so another process does that. */
 async function throwAway(folders) {
-  const trash = stateFolder("trash");
-  const bins = listFolder(trash).flatMap((name) => (name.startsWith("bin-") ? join(trash, name) : []));
-  const bin = fs.mkdtempSync(join(trash, "bin-"));
+  const bin = fs.mkdtempSync(join(stateFolder("trash"), "bin-"));
   for (const folder of folders) rename(folder, join(bin, basename(folder)));
-  const command = nodeCommand(REMOVER, [bin, ...bins.filter((path) => isOlder(path, DAY_MS))]);
-  await startProcess(command, { stdio: "ignore", detached: true });
+  await startProcess(nodeCommand(ENTRY, "--empty-trash", basename(bin)), { stdio: "ignore", detached: true });
+}
+
+/** The work of that process. It also takes any bin that an earlier one did not finish. */
+async function emptyTrash(bin) {
+  for (const name of listFolder(statePath("trash")).filter((each) => each.startsWith("bin-"))) {
+    const path = statePath("trash", name);
+    if (name === bin || isOlder(path, DAY_MS)) attempt(() => removeAll(path));
+  }
 }
 
 async function expireRuns() {
@@ -3421,7 +3440,7 @@ async function removeWorktree(checkout, name) {
 /** A follow-up in a worktree takes over the earlier run's baseline and, unless they were applied, its changes. */
 function inheritEvidence(record, { run, state }) {
   for (const name of ["baseline", "objects"].filter((each) => exists(runPath(run.runId, each)))) {
-    fs.cpSync(runPath(run.runId, name), runPath(record.run.runId, name), { recursive: true });
+    copyAll(runPath(run.runId, name), runPath(record.run.runId, name));
   }
   const evidence = loadEvidence(run.runId);
   if (state === "applied") return { ...evidence, changes: leftOut(evidence.changes) };
@@ -5114,7 +5133,7 @@ async function unlock({ args, call: { signal } }) {
     const alive = liveness === "alive" || (owner && liveness === "dead" && !(await recoverOwner(owner, signal)));
     if (alive && cleared.length > 0) break;
     if (alive) refuse("busy", `The lock is held by ${describeHolder(ticket)}, which is alive. Cancel it, or wait.`);
-    fs.rmSync(path, { force: true });
+    removeAll(path);
     cleared.push(describeHolder(ticket));
   }
   return { ok: true, worktreeRoot: repo.root, cleared };
@@ -5285,6 +5304,7 @@ async function serve() {
 
 async function main(argv) {
   if (argv[0] === "--finish") return watchOver(argv[1]).then(() => 0);
+  if (argv[0] === "--empty-trash") return emptyTrash(argv[1]).then(() => 0);
   const serving = argv.length === 0;
   const stop = () => shutdown.abort(ABANDONED);
   for (const signal of ["SIGINT", "SIGTERM", "SIGHUP"]) process.on(signal, stop);

@@ -51,7 +51,7 @@ build_git() (
   install -D git.exe "$rig/git/mingw64/bin/git.exe"
 )
 
-install_packages wine wine64 iproute2 mono-mcs
+install_packages wine wine64 iproute2
 [ -f "$rig/env/node.exe" ] || install_node_and_powershell
 [ -f "$rig/prefix/drive_c/windows/system32/WindowsPowerShell/v1.0/pwsh.exe" ] || make_prefix
 [ -f "$rig/git/mingw64/bin/git.exe" ] || build_git

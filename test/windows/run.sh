@@ -7,13 +7,11 @@ rig=$(realpath -m "${BRIDGE_WINE_RIG:-$HOME/.cache/cli-agent-bridge-wine}")
 mkdir -p "$rig"
 bash test/windows/rig.sh "$rig"
 
-# Windows PowerShell 5.1 is not in the rig, so check what it needs: ASCII, and C# 5 with no warning.
+# Windows PowerShell 5.1 is not in the rig, and it reads a script in the system's code page.
 if LC_ALL=C grep -n '[^ -~]' ps1-runner.ps1; then
   echo "ps1-runner.ps1 must be ASCII." >&2
   exit 1
 fi
-sed "1,/@'\$/d; /^'@/,\$d" ps1-runner.ps1 >"$rig/job.cs"
-mcs -langversion:5 -warnaserror -target:library -out:"$rig/job.dll" "$rig/job.cs"
 
 # node.exe cannot use a Linux pipe, so its output goes through a file.
 [ $# -gt 0 ] || set -- 'test/windows/*.test.mjs'

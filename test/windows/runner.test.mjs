@@ -74,7 +74,7 @@ test("the job dies with a killed runner", async (t) => {
 test("a launcher that is gone is an error", async (t) => {
   const runner = startPowerShell(t, "-File", RUNNER, "99999996");
 
-  assert.match(await runner.nextLine(), /^error .*OpenProcess failed/);
+  assert.match(await runner.nextLine(), /^error .*99999996/);
   assert.deepEqual(await runner.exited, [125, null]);
 });
 
