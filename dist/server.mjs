@@ -9,7 +9,7 @@
  *   lib/process-tree    programs, windows-scripts, spawning, teardown, leaders, owners, containment
  *   lib/git             checkout-files, calls, status, baseline, changes, commits, patch, position, restore-files,
  *                       restore-git
- *   lib/workers         configuration, invocation, events
+ *   lib/workers         configuration, invocation, events, workspaces
  *   lib/runs            migration, record, logs, order, evidence, retention, copies, locks, side-effects, recovery,
  *                       job, checks, turns, rounds, lifecycle, transfer, decisions
  *   lib/tools           results, pages, table, mcp
@@ -2635,7 +2635,7 @@ const BACKEND = only(
     experimental: BOOLEAN,
   },
 );
-const WORKSPACE = only({}, { check: WORDS, setup: WORDS });
+const WORKSPACE = only({}, { check: WORDS, setup: WORDS, allow: listOf(WORDS) });
 const CONFIG = only({}, { backends: mapOf(BACKEND), workspaces: mapOf(WORKSPACE) });
 
 // type Effect = (typeof EFFECTS)[number];
@@ -2726,9 +2726,6 @@ function findBackend({ backends }, name) {
   if (Object.hasOwn(backends, name)) return backends[name];
   invalid(`There is no backend "${name}". Configured: ${Object.keys(backends).join(", ") || "none"}.`);
 }
-
-const findWorkspace = ({ workspaces }, root) =>
-  Object.entries(workspaces).find(([path]) => realPath(path) === root)?.[1] ?? {};
 
 // ==== lib/workers/invocation.mts ====
 // A caller's text is substituted once and never becomes a flag. What a backend cannot pass on is refused.
@@ -2878,6 +2875,37 @@ function readEvents(rules, report) {
     stdout: splitLines(LONGEST_EVENT, onJson, mayBeJson),
     stderr: splitLines(64 * 1024, onText, () => rules.length > 0),
   };
+}
+
+// ==== lib/workers/workspaces.mts ====
+// A workspace entry serves its folder, all that is in it, and the same folder of the repository's linked worktrees.
+// For each setting, the entry that is nearest to where the run starts wins.
+
+// type Settings = Config["workspaces"][string];
+// /** `folders` has, for each setting, the folder of the entry that gave it, from the top of the checkout. */
+// type Workspace = Settings & { folders: Record<string, string> };
+
+function findWorkspace({ workspaces }, { root, commonDir }, cwd) {
+  // A bare repository has no main worktree, and is named itself.
+  const main = basename(commonDir) === ".git" ? dirname(commonDir) : commonDir;
+  const entries = unique([main, root]).flatMap((top) =>
+    Object.entries(workspaces).flatMap(([key, settings]) => {
+      const folder = pathInside(top, realPath(key) ?? key);
+      return folder !== undefined && pathInside(join(root, folder), cwd) !== undefined ? { folder, settings } : [];
+    }),
+  );
+  const workspace = { folders: {} };
+  for (const { folder, settings } of entries.sort((a, b) => a.folder.length - b.folder.length)) {
+    Object.assign(workspace, settings);
+    for (const name of Object.keys(settings)) workspace.folders[name] = folder;
+  }
+  return workspace;
+}
+
+/** The way from `folder` down to `path`, if that is the folder or lies in it. */
+function pathInside(folder, path) {
+  const way = paths.relative(folder, path);
+  return way.split(paths.sep)[0] === ".." || isAbsolute(way) ? undefined : way;
 }
 
 // ==== lib/runs/migration.mts ====
@@ -3112,6 +3140,7 @@ function noteCut({ run }, field, isCut) {
 //   backend: Backend;
 //   turn: Turn;
 //   checkout: Repo;
+//   workspace: Workspace;
 //   previous?: RunRecord;
 //   setup?: string;
 //   check?: string;
@@ -3131,14 +3160,15 @@ async function prepareOrder(given, previous, signal) {
   const lookUp = abortable(backendCommand(backend.command, args, cwd, env), signal);
   const folder = previous && !fs.existsSync(cwd) ? previous.checkout.root : cwd; // The worker may have moved it.
   const [checkout] = await together(openRepo(folder, { signal }), lookUp);
-  const { setup, check } = findWorkspace(config, checkout.root);
+  turn.cwd = realPath(cwd) ?? cwd;
+  const workspace = findWorkspace(config, checkout, turn.cwd);
+  const { setup, check } = workspace;
   if (request.check && !check) {
     const lines = JSON.stringify({ workspaces: { [checkout.root]: { check: "npm test" } } });
     refuse("config", `This checkout has no check. The user can add one to ${config.file}: ${lines}`);
   }
-  turn.cwd = realPath(cwd) ?? cwd;
   const commands = { setup, check: request.check ? check : undefined };
-  return { request, config, backend, turn, checkout: withoutLimits(checkout), previous, ...commands };
+  return { request, config, backend, turn, checkout: withoutLimits(checkout), workspace, previous, ...commands };
 }
 
 /** A follow-up keeps the backend, folder and isolation, and by default the mode, model and effort. */
@@ -3757,18 +3787,20 @@ async function runFor(job, command, input, sinks, role) {
 
 // type ShellEnding = Ending & { tail: string; cut: boolean };
 
-/** Both a setup and a check write to the `check` log. */
-async function runShell(job, kind, line, cwd) {
-  const { record } = job;
+/** Both a setup and a check write to the `check` log. A configured one runs in the folder of its entry. */
+async function runShell(job, kind, line, root) {
+  const { record, order } = job;
+  const cwd = join(root, line === order.workspace[kind] ? order.workspace.folders[kind] : "");
   const log = logOf(job, "check");
   const [stdout, stderr] = [logSink(record, log), logSink(record, log)];
   setActivity(job, `Running the ${kind}: ${line}`);
   logAction(job, kind, line);
   stdout.write(Buffer.from(`$ ${line}\n`));
   const readOutput = markLog(job, "check", 6000);
+  const env = childEnvironment(cwd, { CLI_AGENT_BRIDGE_CHECKOUT: order.checkout.root });
   const fifo = join(record.owner.folder, `output-${record.run.runId}`);
   const run = (command) => runFor(job, command, "", [[stdout], [stderr]]);
-  const ending = await throughFifo(fifo, logSink(record, log), shellCommand(line, cwd), run);
+  const ending = await throughFifo(fifo, logSink(record, log), shellCommand(line, cwd, env), run);
   return { ...ending, ...readOutput() };
 }
 

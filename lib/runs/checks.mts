@@ -3,7 +3,7 @@
 import { join } from "../basics/runtime.mts";
 import type { TypeOf } from "../basics/shapes.mts";
 import type { Ending } from "../process-tree/containment.mts";
-import { type Command, shellCommand } from "../process-tree/programs.mts";
+import { type Command, childEnvironment, shellCommand } from "../process-tree/programs.mts";
 import { throughFifo } from "../process-tree/spawning.mts";
 import { type Job, logAction, logOf, markLog, runFor, saveJob, setActivity } from "./job.mts";
 import { logSink, noteCut } from "./logs.mts";
@@ -11,18 +11,20 @@ import type { CHECK } from "./record.mts";
 
 type ShellEnding = Ending & { tail: string; cut: boolean };
 
-/** Both a setup and a check write to the `check` log. */
-export async function runShell(job: Job, kind: string, line: string, cwd: string): Promise<ShellEnding> {
-  const { record } = job;
+/** Both a setup and a check write to the `check` log. A configured one runs in the folder of its entry. */
+export async function runShell(job: Job, kind: "setup" | "check", line: string, root: string): Promise<ShellEnding> {
+  const { record, order } = job;
+  const cwd = join(root, line === order.workspace[kind] ? order.workspace.folders[kind] : "");
   const log = logOf(job, "check");
   const [stdout, stderr] = [logSink(record, log), logSink(record, log)];
   setActivity(job, `Running the ${kind}: ${line}`);
   logAction(job, kind, line);
   stdout.write(Buffer.from(`$ ${line}\n`));
   const readOutput = markLog(job, "check", 6000);
+  const env = childEnvironment(cwd, { CLI_AGENT_BRIDGE_CHECKOUT: order.checkout.root });
   const fifo = join(record.owner.folder, `output-${record.run.runId}`);
   const run = (command: Command): Promise<Ending> => runFor(job, command, "", [[stdout], [stderr]]);
-  const ending = await throughFifo(fifo, logSink(record, log), shellCommand(line, cwd), run);
+  const ending = await throughFifo(fifo, logSink(record, log), shellCommand(line, cwd, env), run);
   return { ...ending, ...readOutput() };
 }
 

@@ -8,16 +8,9 @@ import { abortable, together } from "../basics/waits.mts";
 import { openRepo, type Repo } from "../git/calls.mts";
 import { backendCommand } from "../process-tree/spawning.mts";
 import { isInsideWorker } from "../process-tree/teardown.mts";
-import {
-  type Backend,
-  type Config,
-  findBackend,
-  findWorkspace,
-  loadConfig,
-  READ_ONLY,
-  uses,
-} from "../workers/configuration.mts";
+import { type Backend, type Config, findBackend, loadConfig, READ_ONLY, uses } from "../workers/configuration.mts";
 import { invocationOf, type Turn } from "../workers/invocation.mts";
+import { findWorkspace, type Workspace } from "../workers/workspaces.mts";
 import { isLive, listLiveRuns, type RunRecord, readRecord, withoutLimits } from "./record.mts";
 
 export type Delegation = { task: string; mcpServers?: string[] } & Partial<
@@ -33,6 +26,7 @@ export type Order = {
   backend: Backend;
   turn: Turn;
   checkout: Repo;
+  workspace: Workspace;
   previous?: RunRecord;
   setup?: string;
   check?: string;
@@ -56,14 +50,15 @@ export async function prepareOrder(
   const lookUp = abortable(backendCommand(backend.command, args, cwd, env), signal);
   const folder = previous && !fs.existsSync(cwd) ? previous.checkout.root : cwd; // The worker may have moved it.
   const [checkout] = await together(openRepo(folder, { signal }), lookUp);
-  const { setup, check } = findWorkspace(config, checkout.root);
+  turn.cwd = realPath(cwd) ?? cwd;
+  const workspace = findWorkspace(config, checkout, turn.cwd);
+  const { setup, check } = workspace;
   if (request.check && !check) {
     const lines = JSON.stringify({ workspaces: { [checkout.root]: { check: "npm test" } } });
     refuse("config", `This checkout has no check. The user can add one to ${config.file}: ${lines}`);
   }
-  turn.cwd = realPath(cwd) ?? cwd;
   const commands = { setup, check: request.check ? check : undefined };
-  return { request, config, backend, turn, checkout: withoutLimits(checkout), previous, ...commands };
+  return { request, config, backend, turn, checkout: withoutLimits(checkout), workspace, previous, ...commands };
 }
 
 /** A follow-up keeps the backend, folder and isolation, and by default the mode, model and effort. */

@@ -1,7 +1,7 @@
 // Commands come only from the bundled file and the user's own. A wrong setting fails with file, key and cause.
 
 import { attempt, invalid, messageOf, refuse } from "../basics/errors.mts";
-import { exists, pathFromEnvironment, readWhole, realPath, statePath } from "../basics/files.mts";
+import { exists, pathFromEnvironment, readWhole, statePath } from "../basics/files.mts";
 import { basename, fs, isAbsolute, join, PACKAGE } from "../basics/runtime.mts";
 import { learnSecrets } from "../basics/secrets.mts";
 import {
@@ -53,7 +53,7 @@ const BACKEND = only(
     experimental: BOOLEAN,
   },
 );
-const WORKSPACE = only({}, { check: WORDS, setup: WORDS });
+const WORKSPACE = only({}, { check: WORDS, setup: WORDS, allow: listOf(WORDS) });
 const CONFIG = only({}, { backends: mapOf(BACKEND), workspaces: mapOf(WORKSPACE) });
 
 export type Effect = (typeof EFFECTS)[number];
@@ -146,6 +146,3 @@ export function findBackend({ backends }: Config, name: string): Backend {
   if (Object.hasOwn(backends, name)) return backends[name];
   invalid(`There is no backend "${name}". Configured: ${Object.keys(backends).join(", ") || "none"}.`);
 }
-
-export const findWorkspace = ({ workspaces }: Config, root: string): TypeOf<typeof WORKSPACE> =>
-  Object.entries(workspaces).find(([path]) => realPath(path) === root)?.[1] ?? {};

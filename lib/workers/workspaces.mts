@@ -1,0 +1,35 @@
+// A workspace entry serves its folder, all that is in it, and the same folder of the repository's linked worktrees.
+// For each setting, the entry that is nearest to where the run starts wins.
+
+import { realPath } from "../basics/files.mts";
+import { basename, dirname, isAbsolute, join, paths } from "../basics/runtime.mts";
+import { unique } from "../basics/values.mts";
+import type { Repo } from "../git/calls.mts";
+import type { Config } from "./configuration.mts";
+
+type Settings = Config["workspaces"][string];
+/** `folders` has, for each setting, the folder of the entry that gave it, from the top of the checkout. */
+export type Workspace = Settings & { folders: Record<string, string> };
+
+export function findWorkspace({ workspaces }: Config, { root, commonDir }: Repo, cwd: string): Workspace {
+  // A bare repository has no main worktree, and is named itself.
+  const main = basename(commonDir) === ".git" ? dirname(commonDir) : commonDir;
+  const entries = unique([main, root]).flatMap((top) =>
+    Object.entries(workspaces).flatMap(([key, settings]) => {
+      const folder = pathInside(top, realPath(key) ?? key);
+      return folder !== undefined && pathInside(join(root, folder), cwd) !== undefined ? { folder, settings } : [];
+    }),
+  );
+  const workspace: Workspace = { folders: {} };
+  for (const { folder, settings } of entries.sort((a, b) => a.folder.length - b.folder.length)) {
+    Object.assign(workspace, settings);
+    for (const name of Object.keys(settings)) workspace.folders[name] = folder;
+  }
+  return workspace;
+}
+
+/** The way from `folder` down to `path`, if that is the folder or lies in it. */
+function pathInside(folder: string, path: string): string | undefined {
+  const way = paths.relative(folder, path);
+  return way.split(paths.sep)[0] === ".." || isAbsolute(way) ? undefined : way;
+}
