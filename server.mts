@@ -18,6 +18,7 @@
  *   - on Linux `perl` with REAPER; on macOS and BSD `ps`; on both `mkfifo`, and `/bin/sh` with GATE, WATCHDOG
  *     or REDIRECT;
  *   - on Windows, Node with LAUNCHER, PowerShell with ps1-runner.ps1 or a .ps1 backend, and cmd.exe for a .cmd one;
+ *   - itself, by way of Node with DETACHER, as the runner of a detached run;
  *   - itself, to finish the runs of a killed server, and to empty the trash.
  * IT SIGNALS only the processes that a bridge started, and their descendants.
  * IT READS its environment, configuration and state folder, PATH and the shims on it, the checkout with its Git
@@ -39,6 +40,7 @@ import { MIB } from "./lib/basics/runtime.mts";
 import { type Data, isData } from "./lib/basics/values.mts";
 import { atMost, newController } from "./lib/basics/waits.mts";
 import { retireOwner } from "./lib/process-tree/owners.mts";
+import { runDetached } from "./lib/runs/detach.mts";
 import { CANCELLED, type Call, expiring, jobs, shutdown } from "./lib/runs/lifecycle.mts";
 import { INTERRUPTED, watchOver } from "./lib/runs/recovery.mts";
 import { emptyTrash } from "./lib/runs/retention.mts";
@@ -144,21 +146,21 @@ async function serve(): Promise<void> {
 async function main(argv: string[]): Promise<number> {
   if (argv[0] === "--finish") return watchOver(argv[1]).then(() => 0);
   if (argv[0] === "--empty-trash") return emptyTrash(argv[1]).then(() => 0);
-  const serving = argv.length === 0;
+  const service = argv.length === 0 ? serve : argv[0] === "--runner" ? runDetached : undefined;
   const stop = (): void => shutdown.abort(ABANDONED);
   for (const signal of ["SIGINT", "SIGTERM", "SIGHUP"]) process.on(signal, stop);
   process.stdout.on("error", stop);
   shutdown.signal.addEventListener("abort", () => {
-    for (const job of jobs.values()) job.stop.abort(serving ? INTERRUPTED : CANCELLED);
+    for (const job of jobs.values()) job.stop.abort(service ? INTERRUPTED : CANCELLED);
   });
-  const [lines, status] = await (serving ? serve().then((): [string[], number] => [[], 0]) : runTerminal(argv));
+  const [lines, status] = await (service ? service().then((): [string[], number] => [[], 0]) : runTerminal(argv));
   stop();
   await Promise.all([...jobs.values()].map((job) => job.done));
   await expiring;
   await retireOwner();
   const flushed = new Promise((resolve) => process.stdout.write(lines.map((line) => `${line}\n`).join(""), resolve));
   // A host that has stopped reading must not keep the server alive; a pager may take its time.
-  await (serving ? atMost(1000, flushed) : flushed);
+  await (service ? atMost(1000, flushed) : flushed);
   return status;
 }
 

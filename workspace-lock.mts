@@ -12,7 +12,8 @@ import { attempt, codeOf } from "./lib/basics/errors.mts";
 import { basename, fs, join, os } from "./lib/basics/runtime.mts";
 import { sleep } from "./lib/basics/waits.mts";
 
-export type Lock = { folder: string; name: string };
+/** `seats` is how many may hold it at once. The default is one. */
+export type Lock = { folder: string; name: string; seats?: number };
 export type Owner = { folder: string; pid: number; user: number; host: string; boot: string; namespace: string };
 export type Liveness = "alive" | "dead" | "unknown";
 /** `owner` is missing from a ticket that cannot be read. */
@@ -158,19 +159,21 @@ async function isVoid({ path, owner }: Ticket, liveness: Liveness, claim: LockRe
 }
 
 async function waitInQueue(lock: Lock, mine: string, claim: LockRequest): Promise<void> {
-  const queue = listQueue(lock);
-  let pause = 1;
+  const { seats = 1 } = lock;
   // Nobody can get ahead of a queued ticket, so the tickets seen now are all that there is to wait for.
-  for (const path of queue.filter((other) => other < mine)) {
-    for (;;) {
-      claim.signal.throwIfAborted();
-      const ticket = readTicket(path);
-      const liveness = ticket.owner ? livenessOf(ticket.owner) : "unknown";
-      if (await isVoid(ticket, liveness, claim)) break;
+  const ahead = listQueue(lock).filter((other) => other < mine);
+  for (let holders = 0, pause = 1; ahead.length >= seats; ) {
+    claim.signal.throwIfAborted();
+    const ticket = readTicket(ahead[holders]);
+    const liveness = ticket.owner ? livenessOf(ticket.owner) : "unknown";
+    if (await isVoid(ticket, liveness, claim)) {
+      unlink(ticket.path);
+      ahead.splice(holders, 1);
+    } else if (++holders === seats) {
       claim.onWait(ticket, liveness);
       await sleep(Math.min(pause++, LONGEST_POLL_MS));
+      holders = 0;
     }
-    unlink(path);
   }
   claim.signal.throwIfAborted();
   if (!fs.existsSync(mine)) throw new Error(`the lock in ${lock.folder} was moved or cleared during the wait`);

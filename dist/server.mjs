@@ -11,7 +11,7 @@
  *                       restore-git
  *   lib/workers         configuration, invocation, events, workspaces
  *   lib/runs            migration, record, logs, order, evidence, retention, copies, locks, side-effects, recovery,
- *                       job, checks, turns, rounds, lifecycle, transfer, decisions
+ *                       job, checks, turns, rounds, lifecycle, transfer, decisions, detach
  *   lib/tools           results, pages, table, mcp
  *   lib/terminal        output, commands
  *   server.mts
@@ -29,6 +29,7 @@
  *   - on Linux `perl` with REAPER; on macOS and BSD `ps`; on both `mkfifo`, and `/bin/sh` with GATE, WATCHDOG
  *     or REDIRECT;
  *   - on Windows, Node with LAUNCHER, PowerShell with ps1-runner.ps1 or a .ps1 backend, and cmd.exe for a .cmd one;
+ *   - itself, by way of Node with DETACHER, as the runner of a detached run;
  *   - itself, to finish the runs of a killed server, and to empty the trash.
  * IT SIGNALS only the processes that a bridge started, and their descendants.
  * IT READS its environment, configuration and state folder, PATH and the shims on it, the checkout with its Git
@@ -636,7 +637,8 @@ async function forEachGently(items, visit) {
 // - An owner that cannot be observed (another user, machine or PID namespace) is "unknown", and is waited for.
 // - Releasing twice is harmless, and a release that fails strands nobody: the missing stub voids the ticket.
 
-// type Lock = { folder: string; name: string };
+// /** `seats` is how many may hold it at once. The default is one. */
+// type Lock = { folder: string; name: string; seats?: number };
 // type Owner = { folder: string; pid: number; user: number; host: string; boot: string; namespace: string };
 // type Liveness = "alive" | "dead" | "unknown";
 // /** `owner` is missing from a ticket that cannot be read. */
@@ -782,19 +784,21 @@ async function isVoid({ path, owner }, liveness, claim) {
 }
 
 async function waitInQueue(lock, mine, claim) {
-  const queue = listQueue(lock);
-  let pause = 1;
+  const { seats = 1 } = lock;
   // Nobody can get ahead of a queued ticket, so the tickets seen now are all that there is to wait for.
-  for (const path of queue.filter((other) => other < mine)) {
-    for (;;) {
-      claim.signal.throwIfAborted();
-      const ticket = readTicket(path);
-      const liveness = ticket.owner ? livenessOf(ticket.owner) : "unknown";
-      if (await isVoid(ticket, liveness, claim)) break;
+  const ahead = listQueue(lock).filter((other) => other < mine);
+  for (let holders = 0, pause = 1; ahead.length >= seats; ) {
+    claim.signal.throwIfAborted();
+    const ticket = readTicket(ahead[holders]);
+    const liveness = ticket.owner ? livenessOf(ticket.owner) : "unknown";
+    if (await isVoid(ticket, liveness, claim)) {
+      unlink(ticket.path);
+      ahead.splice(holders, 1);
+    } else if (++holders === seats) {
       claim.onWait(ticket, liveness);
       await sleep(Math.min(pause++, LONGEST_POLL_MS));
+      holders = 0;
     }
-    unlink(path);
   }
   claim.signal.throwIfAborted();
   if (!fs.existsSync(mine)) throw new Error(`the lock in ${lock.folder} was moved or cleared during the wait`);
@@ -2919,7 +2923,7 @@ function migrateRecord(stored) {
   const { status } = stored.run;
   const running = stored.repo ? "working" : "preparing";
   const phase = status === "queued" ? status : status === "running" ? running : "ended";
-  return { ...stored, format: RECORD_FORMAT, phase };
+  return { ...stored, format: RECORD_FORMAT, phase, settings: { check: stored.run.check !== undefined } };
 }
 
 // ==== lib/runs/record.mts ====
@@ -2980,6 +2984,8 @@ const RECORD = having(
     activity: having({ text: TEXT, at: TIME }),
     model: PLAIN_VALUE,
     effort: PLAIN_VALUE,
+    /** The other arguments that a follow-up keeps. */
+    settings: having({}, { check: BOOLEAN, checkCommand: TEXT, repairs: NUMBER, mcpServers: TEXTS, detach: BOOLEAN }),
     /** The earlier run in the same worktree whose changes this one's include. */
     includes: ID,
     /** An isolated worktree is named after the first run in it. */
@@ -3148,12 +3154,13 @@ function noteCut({ run }, field, isCut) {
 
 async function prepareOrder(given, previous, signal) {
   if (isInsideWorker()) refuse("nested_delegation", "A worker cannot delegate in turn. Do the task yourself.");
-  const request = previous ? followUp(given, previous) : given;
+  const config = loadConfig();
+  const request = previous ? followUp(given, previous, config) : given;
   const { task, backend: name, workspacePath: cwd, mode = "edit", model, effort, resumeSessionId: session } = request;
   if (!name || !cwd) invalid("backend and workspacePath are required, unless continueRunId is given.");
-  const config = loadConfig();
   const backend = findBackend(config, name);
-  const turn = { backend: name, task, mode, model, effort, session, resume: Boolean(previous || session), cwd };
+  const resume = previous?.run.backend === name || session !== undefined;
+  const turn = { backend: name, task, mode, model, effort, session, resume, cwd };
   const { args, env } = invocationOf(backend, turn);
   checkRequest(request, backend, turn);
   if (turn.resume) checkResume(backend, turn, previous);
@@ -3171,25 +3178,47 @@ async function prepareOrder(given, previous, signal) {
   return { request, config, backend, turn, checkout: withoutLimits(checkout), workspace, previous, ...commands };
 }
 
-/** A follow-up keeps the backend, folder and isolation, and by default the mode, model and effort. */
-function followUp(request, previous) {
+/** A follow-up keeps the folder and isolation, and by default all else. A hand-off leaves out what is one CLI's own. */
+function followUp(request, previous, config) {
   const { run, model, effort, workspacePath } = previous;
-  const kept = { backend: run.backend, workspacePath, isolate: previous.worktree !== undefined };
-  const given = { ...kept, ...request };
+  const fixed = { workspacePath, isolate: previous.worktree !== undefined };
+  const given = { backend: run.backend, mode: run.mode, ...fixed, ...request };
   if (isAbsolute(given.workspacePath)) given.workspacePath = realPath(given.workspacePath) ?? given.workspacePath;
-  const changed = ["backend", "workspacePath", "isolate"].find((key) => given[key] !== kept[key]);
-  if (changed) invalid(`A follow-up cannot change ${changed} from ${kept[changed]}. Leave it out, or start a new run.`);
+  const changed = ["workspacePath", "isolate"].find((key) => given[key] !== fixed[key]);
+  if (changed)
+    invalid(`A follow-up cannot change ${changed} from ${fixed[changed]}. Leave it out, or start a new run.`);
   if (request.resumeSessionId) invalid("Give continueRunId or resumeSessionId, not both.");
-  if (isLive(previous))
-    refuse("busy", `Run ${run.runId} is still ${run.status}. Wait for it with ${nameTool("wait_runs")} first.`);
-  return { mode: run.mode, model, effort, ...given, allowDirty: true, resumeSessionId: run.sessionId };
+  if (isLive(previous)) {
+    const remedy = `Wait for it with ${nameTool("wait_runs")}, or give it further words with ${nameTool("steer_run")}.`;
+    refuse("busy", `Run ${run.runId} is still ${run.status}. ${remedy}`);
+  }
+  const session = given.backend === run.backend && { model, effort, resumeSessionId: run.sessionId };
+  return {
+    ...keptSettings(given, previous, findBackend(config, given.backend)),
+    ...session,
+    ...given,
+    allowDirty: true,
+  };
 }
 
-function checkRequest({ task, check, repairs, isolate }, backend, turn) {
-  const mayWrite = turn.mode !== READ_ONLY || isolate;
+/** The earlier run's settings, less a check that this one declines or cannot have, and repairs that it cannot make. */
+function keptSettings(given, { settings = {} }, backend) {
+  const { check, checkCommand, repairs, ...rest } = settings;
+  if (given.check === false || !mayWrite(given)) return rest;
+  return { ...rest, check, checkCommand, repairs: backend.resumeArgs ? repairs : undefined };
+}
+
+const mayWrite = ({ mode, isolate }) => mode !== READ_ONLY || isolate === true;
+
+function checkRequest(request, backend, turn) {
+  const { task, check, repairs, isolate, detach } = request;
+  if (detach && !isolate && turn.mode !== READ_ONLY) {
+    const remedy = `Pass ${nameSwitch("isolate")} or the mode read-only, or turn ${nameArgument("detach")} off.`;
+    invalid(`A detached run cannot edit the checkout in place, as you may be editing it too. ${remedy}`);
+  }
   if (Buffer.byteLength(task) > MIB) invalid("task is over 1 MiB. Put the material in a file and name that.");
   if (repairs && !check) invalid(`${nameArgument("repairs")} needs ${nameSwitch("check")}.`);
-  if (check && !mayWrite) invalid("A check may write, so an in-place read-only run cannot have one.");
+  if (check && !mayWrite(request)) invalid("A check may write, so an in-place read-only run cannot have one.");
   if (repairs && !backend.resumeArgs) {
     refuse("unsupported", `${turn.backend} cannot resume a session, which repairs need.`);
   }
@@ -4057,9 +4086,11 @@ function movedRefs({ run: { commits, denials }, worktree }) {
 }
 
 // ==== lib/runs/lifecycle.mts ====
-// Check the order, record it, queue, work, conclude, unlock. A run ends with its server; any server can follow it.
+// Check the order, record it, queue, work, conclude, unlock. A run ends with its process; any server can follow it.
 
 const MOST_WORKERS = 8;
+/** Those that wait for a seat count too, since each is a process. */
+const MOST_DETACHED = 64;
 const DEFAULT_TIMEOUT_MS = 3_600_000;
 const POLL_MS = 25;
 const CANCELLED = new Failure("cancelled", "The run was cancelled. Its edits so far are kept.");
@@ -4074,6 +4105,8 @@ const shutdown = newController();
 let lastHousekeeping = 0;
 /** A terminal command would otherwise exit before this had removed anything. */
 let expiring;
+
+const detachedSeats = () => ({ ...stateLock("detached"), seats: MOST_WORKERS });
 
 /** The run as it stands. One whose server and watchdog both died is finished first. */
 async function findRun(runId, signal) {
@@ -4091,6 +4124,9 @@ async function startRun(request, caller) {
     const previous = continueRunId === undefined ? undefined : await findRun(continueRunId, signal);
     return together(prepareOrder(request, previous, signal), abortable(chooseLeader(), signal));
   });
+  if (order.request.detach && listTickets(detachedSeats()).length >= MOST_DETACHED) {
+    refuse("busy", `${MOST_DETACHED} detached runs are live already. Wait for some to end, or cancel them.`);
+  }
   const owner = await becomeOwner();
   for (const signal of [caller, shutdown.signal]) signal.throwIfAborted();
   const stop = newController();
@@ -4113,6 +4149,7 @@ function newRun({ checkout, turn: { backend, mode, session } }, containment) {
 /** A record that cannot be written stops the launch. */
 function createRecord(order, run, owner, createdAt) {
   const { request, backend, turn, checkout, previous } = order;
+  const { check, checkCommand, repairs, mcpServers, detach } = request;
   const record = {
     format: RECORD_FORMAT,
     phase: "queued",
@@ -4127,6 +4164,7 @@ function createRecord(order, run, owner, createdAt) {
     resumable: backend.resumeArgs !== undefined,
     model: turn.model,
     effort: turn.effort,
+    settings: { check, checkCommand, repairs, mcpServers, detach },
     worktree: request.isolate ? (previous?.worktree ?? run.runId) : undefined,
   };
   const note = join(owner.folder, `run-${run.runId}`);
@@ -4177,6 +4215,8 @@ async function queueUp(job, releases) {
   if (resume) releases.push(await takeLock(stateLock(`session-${sessionKey(backend, session ?? cwd)}`), claim));
   if (record.worktree) releases.push(await takeLock(runLock(record.worktree), claim));
   else if (mode !== READ_ONLY) releases.push(await takeLock(lockOf(order.checkout), claim));
+  const tellOfSeats = () => tell(`the ${MOST_WORKERS} detached workers that already run`);
+  if (order.request.detach) releases.push(await takeLock(detachedSeats(), { ...claim, tell: tellOfSeats }));
   seated.add(job);
   while ([...seated].indexOf(job) >= MOST_WORKERS) {
     tell(`the ${MOST_WORKERS} workers that this server already runs`);
@@ -4428,6 +4468,47 @@ function discardRun({ runId, force }, signal) {
   });
 }
 
+// ==== lib/runs/detach.mts ====
+// A detached run is an ordinary run in a bridge process of its own, its runner, which is no descendant of the server.
+
+/** Starts the runner, passes the request on and exits, so that a host which ends its server's descendants finds none. */
+const DETACHER = `
+const [file, ...args] = process.argv.slice(1);
+const settings = { stdio: ["pipe", "inherit", "ignore"], detached: true, windowsHide: true };
+const runner = require("node:child_process").spawn(file, args, settings);
+process.stdin.pipe(runner.stdin);
+runner.unref();`;
+
+const isDetached = ({ detach, continueRunId }) =>
+  detach ?? attempt(() => readRecord(continueRunId ?? "").settings?.detach) ?? false;
+
+/** Starts a run, here or in a runner, and returns its id once it is recorded. */
+async function launchRun(request, signal) {
+  if (!isDetached(request)) return (await startRun(request, signal)).record.run.runId;
+  signal.throwIfAborted();
+  const command = nodeCommand("-e", DETACHER, process.execPath, ENTRY, "--runner");
+  const detacher = await startProcess({ ...command, env: process.env }, { stdio: ["pipe", "pipe", "ignore"] });
+  const nextLine = lineReader(detacher.stdout);
+  detacher.stdin?.end(JSON.stringify(request));
+  const [line] = await abortable(together(nextLine(), exitOf(detacher)), signal).finally(() => closePipes(detacher));
+  if (!line) refuse("system_error", `${ENTRY} did not start. If it was moved or updated, restart this server.`);
+  const { runId, code, message } = JSON.parse(line);
+  return runId ?? refuse(code, message);
+}
+
+/** The runner's work. It answers with one line, and from then on needs nothing of whoever started it. */
+async function runDetached() {
+  const reply = (answer) => attempt(() => fs.writeSync(1, `${JSON.stringify(answer)}\n`));
+  try {
+    const job = await startRun(await require("node:stream/consumers").json(process.stdin), shutdown.signal);
+    reply({ runId: job.record.run.runId });
+    await job.done;
+  } catch (error) {
+    const { code, message } = asFailure(error);
+    reply({ code, message });
+  }
+}
+
 // ==== lib/tools/results.mts ====
 // One builder describes a run to every caller, within the size limit, and says what to do next.
 
@@ -4669,7 +4750,7 @@ const TOOLS = [
         mcpServers: described(listOf(WORDS), "MCP servers for the worker, by their names in the user's file."),
         model: described(PLAIN_VALUE, "The model, as the CLI names it."),
         effort: described(PLAIN_VALUE, "Reasoning effort, as the CLI names it."),
-        continueRunId: textArg("Follow up a finished run in its session, folder, mode and model."),
+        continueRunId: textArg("Follow up a finished run, keeping its settings. Another backend takes it over."),
         resumeSessionId: described(PLAIN_VALUE, "Resume a CLI session that began elsewhere."),
         check: flag("Afterwards, run the check that the user configured for this checkout."),
         checkCommand: textArg("Afterwards, run this command as the check, if the user allows it."),
@@ -4679,13 +4760,15 @@ const TOOLS = [
       },
     ),
     async run(request, call) {
-      const { record, done } = await startRun(request, call.signal);
-      const elapsed = () => Date.now() - record.createdAt;
-      await waitForRuns([record.run.runId], (request.waitMs ?? DEFAULT_WAIT_MS) - elapsed(), call).catch(() => {
-        if (elapsed() < DELIBERATE_CANCEL_MS) requestStop(record);
+      const began = Date.now();
+      const runId = await launchRun(request, call.signal);
+      const job = jobs.get(runId);
+      await waitForRuns([runId], began + (request.waitMs ?? DEFAULT_WAIT_MS) - Date.now(), call).catch(() => {
+        // A host that is closing may cancel its calls, which is what a detached run is meant to outlast.
+        if (job && Date.now() - began < DELIBERATE_CANCEL_MS) requestStop(job.record);
       });
-      if (shutdown.signal.aborted || !isLive(record)) await done;
-      return describeRun(record);
+      if (job && (shutdown.signal.aborted || !isLive(job.record))) await job.done;
+      return describeRun(job?.record ?? readRecord(runId));
     },
   }),
   tool({
@@ -5337,21 +5420,21 @@ async function serve() {
 async function main(argv) {
   if (argv[0] === "--finish") return watchOver(argv[1]).then(() => 0);
   if (argv[0] === "--empty-trash") return emptyTrash(argv[1]).then(() => 0);
-  const serving = argv.length === 0;
+  const service = argv.length === 0 ? serve : argv[0] === "--runner" ? runDetached : undefined;
   const stop = () => shutdown.abort(ABANDONED);
   for (const signal of ["SIGINT", "SIGTERM", "SIGHUP"]) process.on(signal, stop);
   process.stdout.on("error", stop);
   shutdown.signal.addEventListener("abort", () => {
-    for (const job of jobs.values()) job.stop.abort(serving ? INTERRUPTED : CANCELLED);
+    for (const job of jobs.values()) job.stop.abort(service ? INTERRUPTED : CANCELLED);
   });
-  const [lines, status] = await (serving ? serve().then(() => [[], 0]) : runTerminal(argv));
+  const [lines, status] = await (service ? service().then(() => [[], 0]) : runTerminal(argv));
   stop();
   await Promise.all([...jobs.values()].map((job) => job.done));
   await expiring;
   await retireOwner();
   const flushed = new Promise((resolve) => process.stdout.write(lines.map((line) => `${line}\n`).join(""), resolve));
   // A host that has stopped reading must not keep the server alive; a pager may take its time.
-  await (serving ? atMost(1000, flushed) : flushed);
+  await (service ? atMost(1000, flushed) : flushed);
   return status;
 }
 

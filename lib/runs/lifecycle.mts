@@ -1,8 +1,8 @@
-// Check the order, record it, queue, work, conclude, unlock. A run ends with its server; any server can follow it.
+// Check the order, record it, queue, work, conclude, unlock. A run ends with its process; any server can follow it.
 
-import { livenessOf, type Owner } from "../../workspace-lock.mts";
+import { type Lock, listTickets, livenessOf, type Owner } from "../../workspace-lock.mts";
 import { oneLine } from "../basics/budget.mts";
-import { attempt, diagnose, Failure, succeeds } from "../basics/errors.mts";
+import { attempt, diagnose, Failure, refuse, succeeds } from "../basics/errors.mts";
 import { stateFolder, writeWhole } from "../basics/files.mts";
 import { DAY_MS, fs, join } from "../basics/runtime.mts";
 import { abortable, atMost, newController, sleep, together, withDeadline } from "../basics/waits.mts";
@@ -20,6 +20,8 @@ import { runRounds } from "./rounds.mts";
 import { sessionKey } from "./turns.mts";
 
 const MOST_WORKERS = 8;
+/** Those that wait for a seat count too, since each is a process. */
+const MOST_DETACHED = 64;
 export const DEFAULT_TIMEOUT_MS = 3_600_000;
 const POLL_MS = 25;
 export const CANCELLED = new Failure("cancelled", "The run was cancelled. Its edits so far are kept.");
@@ -34,6 +36,8 @@ export const shutdown = newController();
 let lastHousekeeping = 0;
 /** A terminal command would otherwise exit before this had removed anything. */
 export let expiring: Promise<void> | undefined;
+
+const detachedSeats = (): Lock => ({ ...stateLock("detached"), seats: MOST_WORKERS });
 
 /** The run as it stands. One whose server and watchdog both died is finished first. */
 export async function findRun(runId: string, signal: AbortSignal): Promise<RunRecord> {
@@ -51,6 +55,9 @@ export async function startRun(request: Delegation, caller: AbortSignal): Promis
     const previous = continueRunId === undefined ? undefined : await findRun(continueRunId, signal);
     return together(prepareOrder(request, previous, signal), abortable(chooseLeader(), signal));
   });
+  if (order.request.detach && listTickets(detachedSeats()).length >= MOST_DETACHED) {
+    refuse("busy", `${MOST_DETACHED} detached runs are live already. Wait for some to end, or cancel them.`);
+  }
   const owner = await becomeOwner();
   for (const signal of [caller, shutdown.signal]) signal.throwIfAborted();
   const stop = newController();
@@ -73,6 +80,7 @@ function newRun({ checkout, turn: { backend, mode, session } }: Order, containme
 /** A record that cannot be written stops the launch. */
 function createRecord(order: Order, run: Run, owner: Owner, createdAt: number): RunRecord {
   const { request, backend, turn, checkout, previous } = order;
+  const { check, checkCommand, repairs, mcpServers, detach } = request;
   const record: RunRecord = {
     format: RECORD_FORMAT,
     phase: "queued",
@@ -87,6 +95,7 @@ function createRecord(order: Order, run: Run, owner: Owner, createdAt: number): 
     resumable: backend.resumeArgs !== undefined,
     model: turn.model,
     effort: turn.effort,
+    settings: { check, checkCommand, repairs, mcpServers, detach },
     worktree: request.isolate ? (previous?.worktree ?? run.runId) : undefined,
   };
   const note = join(owner.folder, `run-${run.runId}`);
@@ -137,6 +146,8 @@ async function queueUp(job: Job, releases: (() => void)[]): Promise<void> {
   if (resume) releases.push(await takeLock(stateLock(`session-${sessionKey(backend, session ?? cwd)}`), claim));
   if (record.worktree) releases.push(await takeLock(runLock(record.worktree), claim));
   else if (mode !== READ_ONLY) releases.push(await takeLock(lockOf(order.checkout), claim));
+  const tellOfSeats = (): void => tell(`the ${MOST_WORKERS} detached workers that already run`);
+  if (order.request.detach) releases.push(await takeLock(detachedSeats(), { ...claim, tell: tellOfSeats }));
   seated.add(job);
   while ([...seated].indexOf(job) >= MOST_WORKERS) {
     tell(`the ${MOST_WORKERS} workers that this server already runs`);

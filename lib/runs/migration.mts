@@ -10,5 +10,5 @@ export function migrateRecord(stored: unknown): unknown {
   const { status } = stored.run;
   const running = stored.repo ? "working" : "preparing";
   const phase = status === "queued" ? status : status === "running" ? running : "ended";
-  return { ...stored, format: RECORD_FORMAT, phase };
+  return { ...stored, format: RECORD_FORMAT, phase, settings: { check: stored.run.check !== undefined } };
 }

@@ -38,12 +38,13 @@ export async function prepareOrder(
   signal: AbortSignal,
 ): Promise<Order> {
   if (isInsideWorker()) refuse("nested_delegation", "A worker cannot delegate in turn. Do the task yourself.");
-  const request = previous ? followUp(given, previous) : given;
+  const config = loadConfig();
+  const request = previous ? followUp(given, previous, config) : given;
   const { task, backend: name, workspacePath: cwd, mode = "edit", model, effort, resumeSessionId: session } = request;
   if (!name || !cwd) invalid("backend and workspacePath are required, unless continueRunId is given.");
-  const config = loadConfig();
   const backend = findBackend(config, name);
-  const turn = { backend: name, task, mode, model, effort, session, resume: Boolean(previous || session), cwd };
+  const resume = previous?.run.backend === name || session !== undefined;
+  const turn = { backend: name, task, mode, model, effort, session, resume, cwd };
   const { args, env } = invocationOf(backend, turn);
   checkRequest(request, backend, turn);
   if (turn.resume) checkResume(backend, turn, previous);
@@ -61,25 +62,47 @@ export async function prepareOrder(
   return { request, config, backend, turn, checkout: withoutLimits(checkout), workspace, previous, ...commands };
 }
 
-/** A follow-up keeps the backend, folder and isolation, and by default the mode, model and effort. */
-function followUp(request: Delegation, previous: RunRecord): Delegation {
+/** A follow-up keeps the folder and isolation, and by default all else. A hand-off leaves out what is one CLI's own. */
+function followUp(request: Delegation, previous: RunRecord, config: Config): Delegation {
   const { run, model, effort, workspacePath } = previous;
-  const kept = { backend: run.backend, workspacePath, isolate: previous.worktree !== undefined };
-  const given = { ...kept, ...request };
+  const fixed = { workspacePath, isolate: previous.worktree !== undefined };
+  const given = { backend: run.backend, mode: run.mode, ...fixed, ...request };
   if (isAbsolute(given.workspacePath)) given.workspacePath = realPath(given.workspacePath) ?? given.workspacePath;
-  const changed = (["backend", "workspacePath", "isolate"] as const).find((key) => given[key] !== kept[key]);
-  if (changed) invalid(`A follow-up cannot change ${changed} from ${kept[changed]}. Leave it out, or start a new run.`);
+  const changed = (["workspacePath", "isolate"] as const).find((key) => given[key] !== fixed[key]);
+  if (changed)
+    invalid(`A follow-up cannot change ${changed} from ${fixed[changed]}. Leave it out, or start a new run.`);
   if (request.resumeSessionId) invalid("Give continueRunId or resumeSessionId, not both.");
-  if (isLive(previous))
-    refuse("busy", `Run ${run.runId} is still ${run.status}. Wait for it with ${nameTool("wait_runs")} first.`);
-  return { mode: run.mode, model, effort, ...given, allowDirty: true, resumeSessionId: run.sessionId };
+  if (isLive(previous)) {
+    const remedy = `Wait for it with ${nameTool("wait_runs")}, or give it further words with ${nameTool("steer_run")}.`;
+    refuse("busy", `Run ${run.runId} is still ${run.status}. ${remedy}`);
+  }
+  const session = given.backend === run.backend && { model, effort, resumeSessionId: run.sessionId };
+  return {
+    ...keptSettings(given, previous, findBackend(config, given.backend)),
+    ...session,
+    ...given,
+    allowDirty: true,
+  };
 }
 
-function checkRequest({ task, check, repairs, isolate }: Delegation, backend: Backend, turn: Turn): void {
-  const mayWrite = turn.mode !== READ_ONLY || isolate;
+/** The earlier run's settings, less a check that this one declines or cannot have, and repairs that it cannot make. */
+function keptSettings(given: Delegation, { settings = {} }: RunRecord, backend: Backend): Partial<Delegation> {
+  const { check, checkCommand, repairs, ...rest } = settings;
+  if (given.check === false || !mayWrite(given)) return rest;
+  return { ...rest, check, checkCommand, repairs: backend.resumeArgs ? repairs : undefined };
+}
+
+const mayWrite = ({ mode, isolate }: Delegation): boolean => mode !== READ_ONLY || isolate === true;
+
+function checkRequest(request: Delegation, backend: Backend, turn: Turn): void {
+  const { task, check, repairs, isolate, detach } = request;
+  if (detach && !isolate && turn.mode !== READ_ONLY) {
+    const remedy = `Pass ${nameSwitch("isolate")} or the mode read-only, or turn ${nameArgument("detach")} off.`;
+    invalid(`A detached run cannot edit the checkout in place, as you may be editing it too. ${remedy}`);
+  }
   if (Buffer.byteLength(task) > MIB) invalid("task is over 1 MiB. Put the material in a file and name that.");
   if (repairs && !check) invalid(`${nameArgument("repairs")} needs ${nameSwitch("check")}.`);
-  if (check && !mayWrite) invalid("A check may write, so an in-place read-only run cannot have one.");
+  if (check && !mayWrite(request)) invalid("A check may write, so an in-place read-only run cannot have one.");
   if (repairs && !backend.resumeArgs) {
     refuse("unsupported", `${turn.backend} cannot resume a session, which repairs need.`);
   }

@@ -85,6 +85,8 @@ const RECORD = having(
     activity: having({ text: TEXT, at: TIME }),
     model: PLAIN_VALUE,
     effort: PLAIN_VALUE,
+    /** The other arguments that a follow-up keeps. */
+    settings: having({}, { check: BOOLEAN, checkCommand: TEXT, repairs: NUMBER, mcpServers: TEXTS, detach: BOOLEAN }),
     /** The earlier run in the same worktree whose changes this one's include. */
     includes: ID,
     /** An isolated worktree is named after the first run in it. */

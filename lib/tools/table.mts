@@ -13,16 +13,17 @@ import { describeSurvey, survey } from "../git/status.mts";
 import { runContained } from "../process-tree/containment.mts";
 import { backendCommand, capture, describeExit } from "../process-tree/spawning.mts";
 import { discardRun, transferRun } from "../runs/decisions.mts";
+import { launchRun } from "../runs/detach.mts";
 import {
   type Call,
   DEFAULT_TIMEOUT_MS,
   findRun,
+  jobs,
   requestStop,
   shutdown,
-  startRun,
   waitForRuns,
 } from "../runs/lifecycle.mts";
-import { isLive, isUnderWay } from "../runs/record.mts";
+import { isLive, isUnderWay, readRecord } from "../runs/record.mts";
 import { type Backend, findBackend, loadConfig, modesOf } from "../workers/configuration.mts";
 import { PLAIN_VALUE } from "../workers/invocation.mts";
 import { PART, readPage } from "./pages.mts";
@@ -115,7 +116,7 @@ export const TOOLS = [
         mcpServers: described(listOf(WORDS), "MCP servers for the worker, by their names in the user's file."),
         model: described(PLAIN_VALUE, "The model, as the CLI names it."),
         effort: described(PLAIN_VALUE, "Reasoning effort, as the CLI names it."),
-        continueRunId: textArg("Follow up a finished run in its session, folder, mode and model."),
+        continueRunId: textArg("Follow up a finished run, keeping its settings. Another backend takes it over."),
         resumeSessionId: described(PLAIN_VALUE, "Resume a CLI session that began elsewhere."),
         check: flag("Afterwards, run the check that the user configured for this checkout."),
         checkCommand: textArg("Afterwards, run this command as the check, if the user allows it."),
@@ -125,13 +126,15 @@ export const TOOLS = [
       },
     ),
     async run(request, call) {
-      const { record, done } = await startRun(request, call.signal);
-      const elapsed = (): number => Date.now() - record.createdAt;
-      await waitForRuns([record.run.runId], (request.waitMs ?? DEFAULT_WAIT_MS) - elapsed(), call).catch(() => {
-        if (elapsed() < DELIBERATE_CANCEL_MS) requestStop(record);
+      const began = Date.now();
+      const runId = await launchRun(request, call.signal);
+      const job = jobs.get(runId);
+      await waitForRuns([runId], began + (request.waitMs ?? DEFAULT_WAIT_MS) - Date.now(), call).catch(() => {
+        // A host that is closing may cancel its calls, which is what a detached run is meant to outlast.
+        if (job && Date.now() - began < DELIBERATE_CANCEL_MS) requestStop(job.record);
       });
-      if (shutdown.signal.aborted || !isLive(record)) await done;
-      return describeRun(record);
+      if (job && (shutdown.signal.aborted || !isLive(job.record))) await job.done;
+      return describeRun(job?.record ?? readRecord(runId));
     },
   }),
   tool({

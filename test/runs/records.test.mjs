@@ -104,6 +104,7 @@ test("a record that names some other process as its server gets nothing signalle
   const bystander = startBridge(t);
   const claim = ({ run, owner, ...rest }) => ({
     ...rest,
+    phase: "working",
     run: { ...run, status: "running" },
     owner: { ...owner, pid: bystander.child.pid },
   });
