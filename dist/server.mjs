@@ -3851,7 +3851,24 @@ const repairTask = ({ command, exitCode, outputTail }) =>
 
 const sessionKey = (backend, session) => digest(`${backend} ${session}`);
 
-async function runWorker(job, turn, command, input) {
+// type Launch = { turn: Turn; command: Command; input: string };
+
+/** Gives a turn its folders under `root`, and makes them: an earlier turn may have removed the one that it starts in. */
+async function prepareLaunch({ record, order, stop }, planned, root) {
+  const { backend, checkout } = order;
+  const cwd = join(root, paths.relative(checkout.root, planned.cwd));
+  const files = runPath(record.run.runId, "backend");
+  if (cwd !== root) makeFolder(cwd);
+  if (backend.files) makeFolder(files);
+  for (const [name, text] of Object.entries(backend.files ?? {})) writeWhole(join(files, name), text);
+  const turn = { ...planned, cwd, files };
+  const { args, env, input } = invocationOf(backend, turn);
+  const command = await abortable(backendCommand(backend.command, args, cwd, env), stop.signal);
+  record.answerIsStdout = !expectsJson(backend.events);
+  return { turn, command, input };
+}
+
+async function runWorker(job, { turn, command, input }) {
   const { record, order } = job;
   const report = { denials: [], usage: {} };
   job.report = report;
@@ -3942,7 +3959,7 @@ async function runRounds(job) {
   const site = await prepareSite(job);
   let { turn } = order;
   for (let round = 1; ; round++) {
-    const found = await takeTurn(job, site, placeTurn(job, turn, site.repo));
+    const found = await takeTurn(job, site, turn);
     if (!found || record.run.code || !order.check) return;
     const check = await runCheck(job, order.check, site.repo.root, round);
     const resumable = record.run.sessionId || !uses(order.backend.resumeArgs, "session");
@@ -3956,16 +3973,6 @@ async function runRounds(job) {
     if (!repairing) refuse("check_failed", `The check failed after ${plural(round, "round")}. See its output.`);
     turn = { ...turn, task: repairTask(check), resume: true, session: record.run.sessionId };
   }
-}
-
-/** Gives a turn its folders, and makes them: an earlier turn may have removed the one that it starts in. */
-function placeTurn({ record, order: { checkout, backend } }, turn, { root }) {
-  const cwd = join(root, paths.relative(checkout.root, turn.cwd));
-  const files = runPath(record.run.runId, "backend");
-  if (cwd !== root) makeFolder(cwd);
-  if (backend.files) makeFolder(files);
-  for (const [name, text] of Object.entries(backend.files ?? {})) writeWhole(join(files, name), text);
-  return { ...turn, cwd, files };
 }
 
 async function prepareSite(job) {
@@ -4032,17 +4039,15 @@ async function runSetup(job, line, fresh) {
 
 /** One worker and its evidence. Returns the survey that followed it, unless Git could not give one. */
 async function takeTurn(job, site, turn) {
-  const { record, order, stop } = job;
-  const { args, env, input } = invocationOf(order.backend, turn);
-  const command = await abortable(backendCommand(order.backend.command, args, turn.cwd, env), stop.signal);
+  const { record, stop } = job;
+  const launch = await prepareLaunch(job, turn, site.repo.root);
   if (record.worktree) writeWhole(latestPath(record.worktree), record.run.runId);
   record.repo = withoutLimits(site.repo);
   record.phase = "working";
   record.unmeasured = true;
-  record.answerIsStdout = !expectsJson(order.backend.events);
   setActivity(job, `Started ${turn.backend}`);
   saveJob(job);
-  const work = () => runWorker(job, turn, command, input).catch((error) => fail(record, error));
+  const work = () => runWorker(job, launch).catch((error) => fail(record, error));
   site.repo = patient(await followRenames(record.repo, work), stop.signal);
   setActivity(job, "Taking the evidence");
   const found = await takeEvidence(job, site);

@@ -3,19 +3,18 @@
 
 import { nameSwitch } from "../basics/advice.mts";
 import { asFailure, attempt, refuse } from "../basics/errors.mts";
-import { exists, makeFolder, realPath, statePath, writeWhole } from "../basics/files.mts";
-import { fs, join, paths } from "../basics/runtime.mts";
+import { exists, realPath, statePath, writeWhole } from "../basics/files.mts";
+import { fs } from "../basics/runtime.mts";
 import { aFew, plural } from "../basics/values.mts";
-import { abortable, sleep, together } from "../basics/waits.mts";
+import { sleep, together } from "../basics/waits.mts";
 import { loadBaseline, saveBaseline } from "../git/baseline.mts";
 import { type Git, patient, type Repo, repin } from "../git/calls.mts";
 import { aFewPaths } from "../git/checkout-files.mts";
 import { listRefs } from "../git/commits.mts";
 import { type Survey, survey, surveyClosely } from "../git/status.mts";
-import { backendCommand, describeExit } from "../process-tree/spawning.mts";
+import { describeExit } from "../process-tree/spawning.mts";
 import { READ_ONLY, uses } from "../workers/configuration.mts";
-import { expectsJson } from "../workers/events.mts";
-import { invocationOf, type Turn } from "../workers/invocation.mts";
+import type { Turn } from "../workers/invocation.mts";
 import { repairTask, runCheck, runShell } from "./checks.mts";
 import {
   addWorktree,
@@ -33,14 +32,14 @@ import type { Order } from "./order.mts";
 import { fail, type RunRecord, readRecord, runPath, warn, withoutLimits, worktreePath } from "./record.mts";
 import { withLock } from "./recovery.mts";
 import { absorbCheck, findPrepared, noteCheckedFiles } from "./side-effects.mts";
-import { runWorker } from "./turns.mts";
+import { prepareLaunch, runWorker } from "./turns.mts";
 
 export async function runRounds(job: Job): Promise<void> {
   const { record, order, stop } = job;
   const site = await prepareSite(job);
   let { turn } = order;
   for (let round = 1; ; round++) {
-    const found = await takeTurn(job, site, placeTurn(job, turn, site.repo));
+    const found = await takeTurn(job, site, turn);
     if (!found || record.run.code || !order.check) return;
     const check = await runCheck(job, order.check, site.repo.root, round);
     const resumable = record.run.sessionId || !uses(order.backend.resumeArgs, "session");
@@ -54,16 +53,6 @@ export async function runRounds(job: Job): Promise<void> {
     if (!repairing) refuse("check_failed", `The check failed after ${plural(round, "round")}. See its output.`);
     turn = { ...turn, task: repairTask(check), resume: true, session: record.run.sessionId };
   }
-}
-
-/** Gives a turn its folders, and makes them: an earlier turn may have removed the one that it starts in. */
-function placeTurn({ record, order: { checkout, backend } }: Job, turn: Turn, { root }: Repo): Turn {
-  const cwd = join(root, paths.relative(checkout.root, turn.cwd));
-  const files = runPath(record.run.runId, "backend");
-  if (cwd !== root) makeFolder(cwd);
-  if (backend.files) makeFolder(files);
-  for (const [name, text] of Object.entries(backend.files ?? {})) writeWhole(join(files, name), text);
-  return { ...turn, cwd, files };
 }
 
 async function prepareSite(job: Job): Promise<Site> {
@@ -130,17 +119,15 @@ async function runSetup(job: Job, line: string, fresh: Outset): Promise<Outset> 
 
 /** One worker and its evidence. Returns the survey that followed it, unless Git could not give one. */
 async function takeTurn(job: Job, site: Site, turn: Turn): Promise<Survey | undefined> {
-  const { record, order, stop } = job;
-  const { args, env, input } = invocationOf(order.backend, turn);
-  const command = await abortable(backendCommand(order.backend.command, args, turn.cwd, env), stop.signal);
+  const { record, stop } = job;
+  const launch = await prepareLaunch(job, turn, site.repo.root);
   if (record.worktree) writeWhole(latestPath(record.worktree), record.run.runId);
   record.repo = withoutLimits(site.repo);
   record.phase = "working";
   record.unmeasured = true;
-  record.answerIsStdout = !expectsJson(order.backend.events);
   setActivity(job, `Started ${turn.backend}`);
   saveJob(job);
-  const work = (): Promise<void> => runWorker(job, turn, command, input).catch((error) => fail(record, error));
+  const work = (): Promise<void> => runWorker(job, launch).catch((error) => fail(record, error));
   site.repo = patient(await followRenames(record.repo, work), stop.signal);
   setActivity(job, "Taking the evidence");
   const found = await takeEvidence(job, site);

@@ -2,24 +2,42 @@
 
 import { oneLine } from "../basics/budget.mts";
 import { attempt, Failure } from "../basics/errors.mts";
-import { stateFolder, statePath, writeWhole } from "../basics/files.mts";
-import { join, MIB } from "../basics/runtime.mts";
+import { makeFolder, stateFolder, statePath, writeWhole } from "../basics/files.mts";
+import { join, MIB, paths } from "../basics/runtime.mts";
 import { mapOf, NUMBER, readStored } from "../basics/shapes.mts";
 import { digest, unique } from "../basics/values.mts";
+import { abortable } from "../basics/waits.mts";
 import type { Ending } from "../process-tree/containment.mts";
 import type { Command } from "../process-tree/programs.mts";
-import { describeExit } from "../process-tree/spawning.mts";
+import { backendCommand, describeExit } from "../process-tree/spawning.mts";
 import { COUNTERS } from "../workers/configuration.mts";
-import { LONGEST_EVENT, type Report, readEvents, type Usage } from "../workers/events.mts";
-import type { Turn } from "../workers/invocation.mts";
+import { expectsJson, LONGEST_EVENT, type Report, readEvents, type Usage } from "../workers/events.mts";
+import { invocationOf, type Turn } from "../workers/invocation.mts";
 import { type Job, keepAnswer, logAction, logOf, markLog, runFor, saveJob, setActivity } from "./job.mts";
 import { logSink } from "./logs.mts";
-import { fail, type RunRecord, warn } from "./record.mts";
+import { fail, type RunRecord, runPath, warn } from "./record.mts";
 import { STOPS } from "./recovery.mts";
 
 export const sessionKey = (backend: string, session: string): string => digest(`${backend} ${session}`);
 
-export async function runWorker(job: Job, turn: Turn, command: Command, input: string): Promise<void> {
+type Launch = { turn: Turn; command: Command; input: string };
+
+/** Gives a turn its folders under `root`, and makes them: an earlier turn may have removed the one that it starts in. */
+export async function prepareLaunch({ record, order, stop }: Job, planned: Turn, root: string): Promise<Launch> {
+  const { backend, checkout } = order;
+  const cwd = join(root, paths.relative(checkout.root, planned.cwd));
+  const files = runPath(record.run.runId, "backend");
+  if (cwd !== root) makeFolder(cwd);
+  if (backend.files) makeFolder(files);
+  for (const [name, text] of Object.entries(backend.files ?? {})) writeWhole(join(files, name), text);
+  const turn = { ...planned, cwd, files };
+  const { args, env, input } = invocationOf(backend, turn);
+  const command = await abortable(backendCommand(backend.command, args, cwd, env), stop.signal);
+  record.answerIsStdout = !expectsJson(backend.events);
+  return { turn, command, input };
+}
+
+export async function runWorker(job: Job, { turn, command, input }: Launch): Promise<void> {
   const { record, order } = job;
   const report: Report = { denials: [], usage: {} };
   job.report = report;
