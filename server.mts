@@ -44,7 +44,7 @@ import { runDetached } from "./lib/runs/detach.mts";
 import { CANCELLED, type Call, expiring, jobs, shutdown } from "./lib/runs/lifecycle.mts";
 import { INTERRUPTED, watchOver } from "./lib/runs/recovery.mts";
 import { emptyTrash } from "./lib/runs/retention.mts";
-import { runTerminal } from "./lib/terminal/commands.mts";
+import { runTerminal } from "./lib/terminal/command-line.mts";
 import { META, METHODS, protocolFault, readEra, serverInfo } from "./lib/tools/mcp.mts";
 
 // One message a line. Requests run side by side, a bad line harms no other, and a cancelled request gets no answer.

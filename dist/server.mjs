@@ -12,8 +12,8 @@
  *   lib/workers         configuration, invocation, events, workspaces
  *   lib/runs            migration, record, logs, order, evidence, retention, copies, locks, side-effects, recovery,
  *                       job, checks, turns, rounds, lifecycle, transfer, decisions, detach
- *   lib/tools           results, pages, table, mcp
- *   lib/terminal        output, commands
+ *   lib/tools           results, listing, pages, table, mcp
+ *   lib/terminal        output, commands, command-line
  *   server.mts
  *
  * To follow one run, start at `execute` in lib/runs/lifecycle.mts.
@@ -4517,8 +4517,6 @@ async function runDetached() {
 // ==== lib/tools/results.mts ====
 // One builder describes a run to every caller, within the size limit, and says what to do next.
 
-const LISTED_RUNS = 10;
-
 /** The least that a comparison or a listing needs. */
 function describeRow(record) {
   const { run, activity, createdAt, endedAt = Date.now(), state } = record;
@@ -4555,22 +4553,37 @@ function describeRun(record, bytes = RESULT_BYTES) {
   return fit(whole, bytes, tailsOf(record));
 }
 
-function suggestNext(record) {
-  const { run, worktree, state } = record;
+// /** A call that makes sense now. `how` follows the tool's name in a sentence, and `words` its terminal command. */
+// type Step = { tool: ToolName; how: string; words?: string };
+
+function listNextSteps(record) {
+  const { run, worktree, state, includes } = record;
   const editing = run.mode !== READ_ONLY;
-  const caution = "; until then do not edit this checkout, as that would count as the worker's (isolate avoids this)";
-  const wait = `Call wait_runs with runIds ["${run.runId}"] for the result`;
-  if (isLive(record)) return `${wait}${editing && !worktree ? caution : ""}.`;
-  const decide = state === "applied" ? "undo_run if it is wrong" : "apply_run to bring it in";
+  const caution =
+    editing && !worktree ? "; until then do not edit this checkout, as that would count as the worker's" : "";
+  const { runId } = run;
+  const wait = { tool: "wait_runs", how: `with runIds ["${runId}"] for the result${caution}`, words: runId };
+  if (isLive(record)) return [wait];
   const changedFiles = Boolean(run.changes?.fileCount);
-  const canFollowUp = record.resumable && run.sessionId && run.gitBefore;
-  const calls = [
-    editing && (changedFiles || (!worktree && run.commits)) && `read_run to review the patch, then ${decide}`,
-    !editing && changedFiles && record.includes && `apply_run on the editing run before it, ${record.includes}`,
-    worktree && state === "unapplied" && "discard_run to drop the worktree",
-    canFollowUp && `delegate_task with continueRunId "${run.runId}" to follow up`,
-  ].filter(Boolean);
-  return calls.length > 0 ? `Call ${calls.join("; or ")}.` : undefined;
+  const decidable = editing && (changedFiles || (!worktree && run.commits !== null));
+  const [continuing, limited] = [`with continueRunId "${runId}"`, run.code === "rate_limited"];
+  const canResume = record.resumable && run.sessionId && run.gitBefore;
+  const handOff = `${continuing}, another backend and the whole task, to hand the work over`;
+  const steps = [
+    [limited, "delegate_task", handOff, `BACKEND TASK --continue-run-id ${runId}`],
+    [decidable, "read_run", "to review the patch", runId],
+    [decidable && state !== "applied", "apply_run", "to bring it in", runId],
+    [decidable && ["applied", "partial"].includes(state), "undo_run", "if it is wrong", runId],
+    [!editing && changedFiles && includes, "apply_run", `on the editing run before it, ${includes}`, includes],
+    [worktree && state === "unapplied", "discard_run", "to drop it", runId],
+    [canResume && !limited, "delegate_task", `${continuing} to follow up`],
+  ];
+  return steps.flatMap(([applies, tool, how, words]) => (applies ? { tool, how, words } : []));
+}
+
+function suggestNext(record) {
+  const calls = listNextSteps(record).map(({ tool, how }) => `${tool} ${how}`);
+  return calls.length > 0 ? `Call ${calls.join("; ")}.` : undefined;
 }
 
 /** A row that stands in for a whole run names the parts that it leaves out. */
@@ -4588,8 +4601,10 @@ function describeRuns(found, bytes = RESULT_BYTES) {
   const whole = found.map((record) => describeRun(record, share));
   const runs = whole.every((run) => sizeOf(run) <= share) ? whole : found.map(describeBriefly);
   const live = found.filter(isLive).length;
-  const next =
-    live > 0 ? `Call wait_runs again for the ${live} still live.` : "Call wait_runs with one id for all of it.";
+  const undecided = found.filter(({ state }) => state === "unapplied").length;
+  const decide = "Call apply_run on each run to keep, with markers if they clash, and discard_run on the rest. ";
+  const whenDone = `${undecided > 1 ? decide : ""}Call wait_runs with one id for all of that run.`;
+  const next = live > 0 ? `Call wait_runs again for the ${live} still live.` : whenDone;
   return { ok: true, runs, next: found.length > 1 ? next : undefined, truncated: [] };
 }
 
@@ -4598,20 +4613,69 @@ function describeFailure(error) {
   return fit({ ok: false, code, error: message, ...details });
 }
 
-/** A checkout's live runs, then its latest. Of the other stored runs, only the names are read. */
-async function listRuns(root, signal) {
+// ==== lib/tools/listing.mts ====
+// Every run of a checkout is counted, and can be reached a page at a time: the live ones first, then the latest.
+
+const LISTED_RUNS = 10;
+const STATUS_MS = 40_000;
+// type Tally = { runId: string; signature: string; root: string; live: boolean; undecided: boolean; costUsd: number };
+// type Listing = { runCount: number; liveCount: number; undecidedCount: number; costUsd: number; runs: Data[] };
+
+/** What the last listing found, so that a server rereads only the records that have changed. */
+let lastTallies = new Map();
+
+/** Undefined for a run that cannot be read. */
+async function tally(runId, signal) {
+  const signature = signatureOf(attempt(() => fs.lstatSync(runPath(runId, "record.json"))));
+  const known = lastTallies.get(runId);
+  if (known?.signature === signature && !known.live) return known;
+  const record = await findRun(runId, signal).catch(() => signal.throwIfAborted());
+  if (!record) return undefined;
+  const { checkout, run } = record;
+  const [live, undecided, costUsd] = [isLive(record), isUndecided(record), run.usage?.costUsd ?? 0];
+  return { runId, signature, root: checkout.root, live, undecided, costUsd };
+}
+
+const isUndecided = (record) => !isLive(record) && record.state === "unapplied";
+
+/** A page has up to `most` rows, or more while they are live. Of other checkouts' runs, only the names are read. */
+async function listRuns(root, signal, offset = 0, most = LISTED_RUNS) {
   const tag = tagOf(root);
-  const tagged = (ids) => ids.filter((id) => id.includes(tag)).sort();
-  const [active, stored] = [tagged(listLiveRuns()), tagged(listFolder(statePath("runs")))];
-  const rows = [];
-  for (const runId of unique([...active, ...stored.reverse()])) {
-    if (rows.length >= LISTED_RUNS && !active.includes(runId)) break;
-    const record = await findRun(runId, signal).catch(() => signal.throwIfAborted());
-    if (record?.checkout.root !== root) continue;
-    const startedAt = new Date(record.createdAt).toISOString();
-    rows.push({ ...describeRow(record), isolated: record.worktree !== undefined, startedAt, task: record.title });
+  const tagged = listFolder(statePath("runs")).filter((runId) => runId.includes(tag));
+  const all = [];
+  for (const runId of tagged.sort()) {
+    const found = await tally(runId, signal);
+    if (found?.root === root) all.push(found);
   }
-  return rows;
+  lastTallies = new Map(all.map((each) => [each.runId, each]));
+  const [live, ended] = [all.filter((each) => each.live), all.filter((each) => !each.live).reverse()];
+  const page = [...live, ...ended].slice(offset, Math.max(offset + most, live.length));
+  return {
+    runCount: all.length,
+    liveCount: live.length,
+    undecidedCount: all.filter(({ undecided }) => undecided).length,
+    costUsd: Number(all.reduce((sum, { costUsd }) => sum + costUsd, 0).toFixed(8)),
+    runs: await together(...page.map(({ runId }) => findRun(runId, signal).then(describeListed))),
+  };
+}
+
+function describeListed(record) {
+  const { worktree, createdAt, title } = record;
+  const startedAt = new Date(createdAt).toISOString();
+  return { ...describeRow(record), isolated: worktree !== undefined, startedAt, task: title };
+}
+
+function describeWorkspace(folder, caller, offset = 0) {
+  const late = new Failure("git_failed", `Git took over ${STATUS_MS / 1000} s. A filter or a disk may be hanging.`);
+  return withDeadline(caller, STATUS_MS, late, async (signal) => {
+    const repo = await openRepo(folder, { signal });
+    const describing = survey(repo, { ignored: "no" }).then((found) => describeSurvey(repo, found));
+    const [git, listing] = await together(describing, listRuns(repo.root, signal, offset));
+    const whole = { ok: true, worktreeRoot: repo.root, git, ...listing, nextOffset: Number.MAX_SAFE_INTEGER };
+    const result = fit(whole);
+    const end = offset + result.runs.length; // Rows that did not fit are on the next page.
+    return { ...result, nextOffset: end < listing.runCount ? end : null };
+  });
 }
 
 // ==== lib/tools/pages.mts ====
@@ -4674,7 +4738,6 @@ const LONGEST_WAIT_MS = 14_400_000;
 const DELIBERATE_CANCEL_MS = 50_000;
 const MOST_COMPARED = 16;
 const PROBE_MS = 20_000;
-const STATUS_MS = 40_000;
 
 // type Tool<Args = never> = {
 //   name: string;
@@ -4717,19 +4780,13 @@ const TOOLS = [
   }),
   tool({
     name: "workspace_status",
-    description:
-      "Show a Git checkout's branch, uncommitted changes, and active and latest runs. Never waits for a run.",
+    description: "Show a checkout's branch and uncommitted changes, and count and list its runs. Never waits.",
     effect: "reads",
-    input: only({ workspacePath: textArg("Absolute path of the checkout, or of a folder in it.") }),
-    run({ workspacePath }, call) {
-      const late = new Failure("git_failed", `Git took over ${STATUS_MS / 1000} s. A filter or a disk may be hanging.`);
-      return withDeadline(call.signal, STATUS_MS, late, async (signal) => {
-        const repo = await openRepo(workspacePath, { signal });
-        const describing = survey(repo, { ignored: "no" }).then((found) => describeSurvey(repo, found));
-        const [snapshot, runs] = await together(describing, listRuns(repo.root, signal));
-        return { ok: true, worktreeRoot: repo.root, git: snapshot, liveCount: runs.filter(isUnderWay).length, runs };
-      });
-    },
+    input: only(
+      { workspacePath: textArg("Absolute path of the checkout, or of a folder in it.") },
+      { offset: described(atLeast(0), "The last nextOffset, for older runs.") },
+    ),
+    run: ({ workspacePath, offset }, { signal }) => describeWorkspace(workspacePath, signal, offset),
   }),
   tool({
     name: "delegate_task",
@@ -4988,6 +5045,7 @@ function readEra(method, meta) {
 // ==== lib/terminal/output.mts ====
 // Lays out the tools' results for a person. Nothing that a worker wrote can drive the terminal.
 
+const NARROWEST_COLUMN = 16;
 const COLOURS = { bold: 1, dim: 2, red: 31, green: 32, yellow: 33, cyan: 36 };
 // type Colour = keyof typeof COLOURS | undefined;
 // type ShownRun = Run & {
@@ -5034,14 +5092,18 @@ function showDuration(ms) {
   return ms < 60_000 ? `${(ms / 1000).toFixed(1)}s` : `${Math.floor(ms / 60_000)}m${seconds}s`;
 }
 
-/** Aligned columns under a heading, without those that are empty. On a terminal the last one is cut to fit. */
-function showTable(body) {
+/** Aligned columns under a heading, less the empty ones. To fit a terminal, `spare` ones go and the last is cut. */
+function showTable(body, spare = []) {
   if (body.length === 0) return [];
   const names = Object.keys(body[0]).filter((name) => body.some((row) => cell(row[name]) !== ""));
   const rows = [names.map((name) => name.toUpperCase()), ...body.map((row) => names.map((name) => cell(row[name])))];
   const widths = names.map((_name, column) => Math.max(...rows.map((row) => row[column].length)) + 2);
   const taken = widths.slice(0, -1).reduce((sum, width) => sum + width, 0);
   const room = (process.stdout.columns || Infinity) - taken;
+  if (room < Math.min(widths[names.length - 1] - 2, NARROWEST_COLUMN) && spare.length > 0) {
+    const narrower = body.map((row) => ({ ...row, [spare[0]]: "" }));
+    return showTable(narrower, spare.slice(1));
+  }
   const shorten = (value) =>
     value.length <= Math.max(room, 8) ? value : room < 8 ? "" : `${value.slice(0, room - 3)}...`;
   return rows.map((row, at) => {
@@ -5063,10 +5125,25 @@ function showRows(runs) {
     check: check && (check.passed ? "passed" : "failed"),
     state: changes?.fileCount ? changes.state : "",
     time: showDuration(durationMs),
-    cost: usage?.costUsd === undefined ? "" : `$${usage.costUsd.toFixed(4)}`,
+    cost: showCost(usage?.costUsd),
     note: activity?.text ?? task ?? (code === status ? "" : code),
   }));
-  return runs.length > 0 ? showTable(rows) : ["No runs."];
+  return runs.length > 0 ? showTable(rows, ["time", "files", "lines", "cost", "check"]) : ["No runs."];
+}
+
+const showCost = (dollars) => (dollars === undefined ? "" : `$${dollars.toFixed(4)}`);
+
+function showListing(result) {
+  const { runs, runCount, liveCount, undecidedCount, costUsd } = result;
+  const totals = [
+    plural(runCount, "run"),
+    liveCount && `${liveCount} live`,
+    undecidedCount && `${undecidedCount} undecided`,
+  ];
+  const cost = costUsd > 0 && `${showCost(costUsd)} in all`;
+  const more = runCount > runs.length ? ` --all lists the other ${runCount - runs.length}.` : "";
+  const summary = `${[...totals, cost].filter(Boolean).join(", ")}.${more}`;
+  return [...showRows(runs), ...(runCount > 0 ? ["", summary] : [])];
 }
 
 function showFiles(files) {
@@ -5078,36 +5155,41 @@ function showFiles(files) {
   return showTable(rows);
 }
 
-function showNextCommands({ runId, mode, changes }) {
-  const decide = changes?.state === "applied" ? "undo" : "apply";
-  const verbs = changes?.fileCount && mode !== READ_ONLY ? ["diff", decide] : [];
-  if (changes?.state === "unapplied") verbs.push("discard");
-  return verbs.map((verb) => paint("dim", `${NAME} ${verb} ${runId}`));
+function showNextCommands({ runId }) {
+  const steps = attempt(() => listNextSteps(readRecord(runId))) ?? [];
+  return steps.flatMap(({ tool, words }) => (words ? paint("dim", `${commandFor(tool)} ${words}`) : []));
 }
 
+const showCut = ({ runId, truncated }, field, part) =>
+  truncated.includes(field) ? [paint("dim", `(cut; see ${commandFor("read_run")} ${runId} --part ${part})`)] : [];
+const showAnswer = (run) =>
+  run.answer.trim() ? [printable(run.answer.trim()), ...showCut(run, "answer", "answer")] : [];
+const joinBlocks = (blocks) => blocks.flatMap((block) => (block.length > 0 ? ["", ...block] : [])).slice(1);
+
 function showRun(run) {
-  const { runId, answer, changes, check, commits, truncated } = run;
-  const more = (field, part) =>
-    truncated.includes(field) ? [paint("dim", `(cut; see ${NAME} diff ${runId} --part ${part})`)] : [];
+  const { changes, check, commits } = run;
   const blocks = [
     showRows([run]),
-    answer.trim() ? [printable(answer.trim()), ...more("answer", "answer")] : [],
-    [...showFiles(changes?.files ?? []), ...more("changes.files", "files")],
+    showAnswer(run),
+    [...showFiles(changes?.files ?? []), ...showCut(run, "changes.files", "files")],
     showTable((commits?.created ?? []).map(({ id, subject }) => ({ commit: id.slice(0, 10), subject }))),
     check && !check.passed
-      ? [printable(withoutColours(check.outputTail).trim()), ...more("check.outputTail", "check")]
+      ? [printable(withoutColours(check.outputTail).trim()), ...showCut(run, "check.outputTail", "check")]
       : [],
     showTroubles(run),
     showNextCommands(run),
   ];
-  return blocks.flatMap((block) => (block.length > 0 ? ["", ...block] : [])).slice(1);
+  return joinBlocks(blocks);
 }
 
 function showRuns(result) {
   const runs = result.runs ?? [result];
   if (runs.length < 2) return runs.length > 0 ? showRun(runs[0]) : ["No run is live."];
   const troubles = runs.flatMap((run) => showTroubles(run, `${run.backend}: `));
-  return [...showRows(runs), ...troubles, "", paint("dim", `${NAME} watch|diff|apply|discard RUN`)];
+  const reviews = runs.filter(({ mode, answer }) => mode === READ_ONLY && answer.trim());
+  const answers = reviews.map((run) => [paint("bold", `---- ${run.backend} ----`), ...showAnswer(run)]);
+  const commands = reviews.length < runs.length ? [paint("dim", `${NAME} watch|diff|apply|discard RUN`)] : [];
+  return joinBlocks([[...showRows(runs), ...troubles], ...answers, commands]);
 }
 
 function showDecision(result) {
@@ -5156,19 +5238,30 @@ function showProgress() {
 }
 
 // ==== lib/terminal/commands.mts ====
-// They call the same functions as the tools, and take the tools' arguments as flags.
+// The terminal's commands call the same functions as the tools, and take the tools' arguments as flags.
 
 // type Invoked = { words: string[]; args: Data; json: boolean; call: Call };
 // type Action = (invoked: Invoked) => Promise<Result>;
 // /** In `usage`, a word in brackets may be left out, and one with "..." may be repeated. */
-// type TerminalCommand = [usage: string, summary: string, flags: Fields, run: Action, show: (result: Data) => string[]];
+// type TerminalCommand = [
+//   usage: string,
+//   summary: string,
+//   flags: Fields,
+//   run: Action,
+//   show: (result: Data) => string[],
+// ];
 
 const callByName = (name, args, call) => callTool(findTool(name), args, call);
 const inHere = (args) => (args.continueRunId ? args : { workspacePath: process.cwd(), ...args });
 const usageFailure = (message) => new Failure("usage", `${message} See "${NAME} --help".`);
 
-function onRun(name) {
-  return ({ words: [runId], args, call }) => callByName(name, { ...args, runId }, call);
+/** A command that is one tool, given a run. The tool's other arguments are its flags, or the words after the run. */
+function onRun(name, usage, summary, show) {
+  const { properties = {}, required = [] } = findTool(name).input;
+  const flags = Object.fromEntries(Object.entries(properties).filter(([key]) => !required.includes(key)));
+  const run = ({ words, args, call }) =>
+    callByName(name, { ...args, ...Object.fromEntries(required.map((key, at) => [key, words[at]])) }, call);
+  return [usage, summary, flags, run, show];
 }
 
 /** A function, so that a server does not pay for it at start-up. */
@@ -5176,23 +5269,27 @@ function terminalCommands() {
   const { task: _task, waitMs: _waitMs, ...delegation } = findTool("delegate_task")?.input.properties ?? {};
   const here = { workspacePath: textArg("The checkout, or a folder in it. Default: the current folder.") };
   const part = { part: described(PART, `One of ${PART.enum?.join(", ")}. Default: patch.`) };
-  const force = { force: flag("Even if it holds other work.") };
+  const listing = { ...here, all: flag("Every run, not only the latest.") };
   const running = { ...delegation, ...here };
   const backends = ({ words: [backend], call }) => callByName("list_backends", backend ? { backend } : {}, call);
-  const runs = ({ args, call }) => callByName("workspace_status", inHere(args), call);
-  const showListed = (result) => showRows(result.runs);
   return {
     run: ["[BACKENDS] TASK", "Delegate a task (- for stdin). a,b,c compares them.", running, delegate, showRuns],
     backends: ["[BACKEND]", "Show which CLIs are ready.", {}, backends, showBackends],
-    runs: ["", "List the checkout's active and latest runs.", here, runs, showListed],
+    runs: ["", "List the checkout's live and latest runs.", listing, listHere, showListing],
     watch: ["[RUN...]", "Follow runs to their end; by default, the checkout's live ones.", here, watch, showRuns],
     diff: ["RUN [PATH]", "Print a run's patch (PATH is from the checkout's top).", part, printPart, showPart],
-    cancel: ["RUN", "Stop a run, keeping its edits so far.", {}, onRun("cancel_run"), showRuns],
-    apply: ["RUN", "Bring in an isolated or undone run's changes.", ELSEWHERE, onRun("apply_run"), showDecision],
-    undo: ["RUN", "Take a run's changes back out.", ELSEWHERE, onRun("undo_run"), showDecision],
-    discard: ["RUN", "Remove an isolated run's worktree.", force, onRun("discard_run"), showDecision],
+    cancel: onRun("cancel_run", "RUN", "Stop a run, keeping its edits so far.", showRuns),
+    apply: onRun("apply_run", "RUN", "Bring in a run's changes, or some of them.", showDecision),
+    undo: onRun("undo_run", "RUN", "Take a run's changes back out.", showDecision),
+    discard: onRun("discard_run", "RUN", "Drop an isolated run, and remove its copy.", showDecision),
     unlock: ["", "Clear a lock whose owner cannot be observed.", here, unlock, showUnlocked],
   };
+}
+
+async function listHere({ args: { all, ...args }, call }) {
+  if (!all) return callByName("workspace_status", inHere(args), call);
+  const { root } = await openRepo(inHere(args).workspacePath, call);
+  return { ok: true, worktreeRoot: root, ...(await listRuns(root, call.signal, 0, Infinity)) };
 }
 
 async function delegate({ words, args, call }) {
@@ -5203,9 +5300,11 @@ async function delegate({ words, args, call }) {
   const readInput = () => abortable(require("node:stream/consumers").text(process.stdin), call.signal);
   const request = { ...inHere(args), task: words.at(-1) === "-" ? await readInput() : words.at(-1) };
   if (backends.length === 1) request.backend = backends[0];
-  if (backends.length < 2) return callByName("delegate_task", { ...request, waitMs: LONGEST_WAIT_MS }, call);
+  const waitMs = isDetached(request) ? 0 : LONGEST_WAIT_MS;
+  if (backends.length < 2) return callByName("delegate_task", { ...request, waitMs }, call);
   if (args.continueRunId) throw usageFailure("A follow-up goes to one backend.");
-  const requests = backends.map((backend) => ({ ...request, backend, isolate: true }));
+  const isolation = request.mode === READ_ONLY ? {} : { isolate: true }; // Reviewers can share the checkout.
+  const requests = backends.map((backend) => ({ ...request, backend, ...isolation }));
   return delegateToEach(requests, call);
 }
 
@@ -5214,14 +5313,13 @@ async function delegateToEach(requests, call) {
     checkArguments(findTool("delegate_task"), each);
     await prepareOrder(each, undefined, call.signal); // So that a mistake in one starts none.
   }
-  const started = await together(...requests.map((each) => startRun(each, call.signal)));
-  const runIds = started.map(({ record }) => record.run.runId);
+  const runIds = await together(...requests.map((each) => launchRun(each, call.signal)));
   // Ctrl-C cancels the runs, which then end by themselves and are still worth showing.
-  return follow(runIds, { ...call, signal: NEVER });
+  return follow(runIds, { ...call, signal: NEVER }, requests[0].detach ? 0 : Infinity);
 }
 
-async function follow(runIds, call) {
-  const found = await waitForRuns(runIds, Infinity, call);
+async function follow(runIds, call, waitMs = Infinity) {
+  const found = await waitForRuns(runIds, waitMs, call);
   return { ...describeRuns(found, RESULT_BYTES * found.length), ok: found.every(isOk) };
 }
 
@@ -5229,7 +5327,7 @@ async function watch({ words, args, call }) {
   if (words.length > MOST_COMPARED) throw usageFailure(`watch follows at most ${MOST_COMPARED} runs.`);
   if (words.length > 0) return follow(words, call);
   const { root } = await openRepo(inHere(args).workspacePath, call);
-  const live = (await listRuns(root, call.signal)).filter(isUnderWay).map(({ runId }) => runId);
+  const live = (await listRuns(root, call.signal)).runs.filter(isUnderWay).map(({ runId }) => runId);
   return follow(live.slice(0, MOST_COMPARED), call);
 }
 
@@ -5259,6 +5357,9 @@ async function unlock({ args, call: { signal } }) {
   return { ok: true, worktreeRoot: repo.root, cleared };
 }
 
+// ==== lib/terminal/command-line.mts ====
+// A command line becomes the arguments of a command, and its result becomes lines and an exit status.
+
 function showHelp(commands, name) {
   const wrap = (words) => words.replace(/(.{1,50})(?: |$)/g, `$1\n${" ".repeat(29)}`).trimEnd();
   const line = (left, right = "") => `  ${left.padEnd(27)}${wrap(right.replace(" Default false.", ""))}`;
@@ -5282,6 +5383,7 @@ function parseCommandLine([usage, , flags], argv) {
       type: type === "boolean" ? type : "string",
       multiple: name === "backend" || type === "array",
     };
+    if (type === "boolean") options[`no-${flagOf(name)}`] = { type }; // For what a follow-up would keep.
   }
   const { parseArgs } = require("node:util");
   const { values, positionals: words } = parseArgs({ args: argv, options, allowPositionals: true });
@@ -5297,6 +5399,7 @@ function parseCommandLine([usage, , flags], argv) {
     const isNumber = flags[name].type === "integer" && /^\d+$/.test(value);
     args[name] = isNumber ? Number(value) : name === "workspacePath" ? paths.resolve(value) : value;
   }
+  for (const name of Object.keys(flags)) if (values[`no-${flagOf(name)}`]) args[name] = false;
   return { words, args };
 }
 

@@ -15,7 +15,7 @@ const COMMAND_FOR = {
   undo_run: "undo",
   discard_run: "discard",
 };
-type ToolName = keyof typeof COMMAND_FOR;
+export type ToolName = keyof typeof COMMAND_FOR;
 let readerIsPerson = false;
 
 export function adviseInCommands(): void {
@@ -24,7 +24,7 @@ export function adviseInCommands(): void {
 
 export const flagOf = (name: string): string =>
   name === "workspacePath" ? "workspace" : name.replace(/[A-Z]/g, (letter) => `-${letter.toLowerCase()}`);
-const commandFor = (tool: ToolName): string => `${NAME} ${COMMAND_FOR[tool]}`;
+export const commandFor = (tool: ToolName): string => `${NAME} ${COMMAND_FOR[tool]}`;
 export const nameTool = (tool: ToolName): string => (readerIsPerson ? `"${commandFor(tool)}"` : tool);
 export const nameArgument = (name: string): string => (readerIsPerson ? `--${flagOf(name)}` : name);
 /** A boolean argument, switched on. */

@@ -20,7 +20,7 @@ const runner = require("node:child_process").spawn(file, args, settings);
 process.stdin.pipe(runner.stdin);
 runner.unref();`;
 
-const isDetached = ({ detach, continueRunId }: Delegation): boolean =>
+export const isDetached = ({ detach, continueRunId }: Delegation): boolean =>
   detach ?? attempt(() => readRecord(continueRunId ?? "").settings?.detach) ?? false;
 
 /** Starts a run, here or in a runner, and returns its id once it is recorded. */

@@ -1,16 +1,21 @@
 // Lays out the tools' results for a person. Nothing that a worker wrote can drive the terminal.
 
+import { commandFor } from "../basics/advice.mts";
 import { escapeCharacter, UNSAFE } from "../basics/budget.mts";
+import { attempt } from "../basics/errors.mts";
 import { NAME, require } from "../basics/runtime.mts";
 import { type Data, type Dictionary, plural, unique } from "../basics/values.mts";
 import type { FileChange } from "../git/patch.mts";
 import type { Call } from "../runs/lifecycle.mts";
-import type { Run } from "../runs/record.mts";
+import { type Run, readRecord } from "../runs/record.mts";
+import type { Listing } from "../tools/listing.mts";
+import { listNextSteps } from "../tools/results.mts";
 import { READ_ONLY } from "../workers/configuration.mts";
 
+const NARROWEST_COLUMN = 16;
 const COLOURS = { bold: 1, dim: 2, red: 31, green: 32, yellow: 33, cyan: 36 };
 type Colour = keyof typeof COLOURS | undefined;
-export type ShownRun = Run & {
+type ShownRun = Run & {
   changes: { state: string } | null;
   durationMs: number;
   activity?: { text: string };
@@ -54,14 +59,18 @@ function showDuration(ms: number): string {
   return ms < 60_000 ? `${(ms / 1000).toFixed(1)}s` : `${Math.floor(ms / 60_000)}m${seconds}s`;
 }
 
-/** Aligned columns under a heading, without those that are empty. On a terminal the last one is cut to fit. */
-function showTable(body: Data[]): string[] {
+/** Aligned columns under a heading, less the empty ones. To fit a terminal, `spare` ones go and the last is cut. */
+function showTable(body: Data[], spare: string[] = []): string[] {
   if (body.length === 0) return [];
   const names = Object.keys(body[0]).filter((name) => body.some((row) => cell(row[name]) !== ""));
   const rows = [names.map((name) => name.toUpperCase()), ...body.map((row) => names.map((name) => cell(row[name])))];
   const widths = names.map((_name, column) => Math.max(...rows.map((row) => row[column].length)) + 2);
   const taken = widths.slice(0, -1).reduce((sum, width) => sum + width, 0);
   const room = (process.stdout.columns || Infinity) - taken;
+  if (room < Math.min(widths[names.length - 1] - 2, NARROWEST_COLUMN) && spare.length > 0) {
+    const narrower = body.map((row) => ({ ...row, [spare[0]]: "" }));
+    return showTable(narrower, spare.slice(1));
+  }
   const shorten = (value: string): string =>
     value.length <= Math.max(room, 8) ? value : room < 8 ? "" : `${value.slice(0, room - 3)}...`;
   return rows.map((row, at) => {
@@ -73,7 +82,7 @@ function showTable(body: Data[]): string[] {
   });
 }
 
-export function showRows(runs: ShownRun[]): string[] {
+function showRows(runs: ShownRun[]): string[] {
   const rows = runs.map(({ runId, backend, status, changes, check, durationMs, usage, activity, task, code }) => ({
     run: runId,
     backend,
@@ -83,10 +92,25 @@ export function showRows(runs: ShownRun[]): string[] {
     check: check && (check.passed ? "passed" : "failed"),
     state: changes?.fileCount ? changes.state : "",
     time: showDuration(durationMs),
-    cost: usage?.costUsd === undefined ? "" : `$${usage.costUsd.toFixed(4)}`,
+    cost: showCost(usage?.costUsd),
     note: activity?.text ?? task ?? (code === status ? "" : code),
   }));
-  return runs.length > 0 ? showTable(rows) : ["No runs."];
+  return runs.length > 0 ? showTable(rows, ["time", "files", "lines", "cost", "check"]) : ["No runs."];
+}
+
+const showCost = (dollars?: number): string => (dollars === undefined ? "" : `$${dollars.toFixed(4)}`);
+
+export function showListing(result: Data): string[] {
+  const { runs, runCount, liveCount, undecidedCount, costUsd } = result as Listing;
+  const totals = [
+    plural(runCount, "run"),
+    liveCount && `${liveCount} live`,
+    undecidedCount && `${undecidedCount} undecided`,
+  ];
+  const cost = costUsd > 0 && `${showCost(costUsd)} in all`;
+  const more = runCount > runs.length ? ` --all lists the other ${runCount - runs.length}.` : "";
+  const summary = `${[...totals, cost].filter(Boolean).join(", ")}.${more}`;
+  return [...showRows(runs as ShownRun[]), ...(runCount > 0 ? ["", summary] : [])];
 }
 
 function showFiles(files: FileChange[]): string[] {
@@ -98,36 +122,42 @@ function showFiles(files: FileChange[]): string[] {
   return showTable(rows);
 }
 
-function showNextCommands({ runId, mode, changes }: ShownRun): string[] {
-  const decide = changes?.state === "applied" ? "undo" : "apply";
-  const verbs = changes?.fileCount && mode !== READ_ONLY ? ["diff", decide] : [];
-  if (changes?.state === "unapplied") verbs.push("discard");
-  return verbs.map((verb) => paint("dim", `${NAME} ${verb} ${runId}`));
+function showNextCommands({ runId }: ShownRun): string[] {
+  const steps = attempt(() => listNextSteps(readRecord(runId))) ?? [];
+  return steps.flatMap(({ tool, words }) => (words ? paint("dim", `${commandFor(tool)} ${words}`) : []));
 }
 
+const showCut = ({ runId, truncated }: ShownRun, field: string, part: string): string[] =>
+  truncated.includes(field) ? [paint("dim", `(cut; see ${commandFor("read_run")} ${runId} --part ${part})`)] : [];
+const showAnswer = (run: ShownRun): string[] =>
+  run.answer.trim() ? [printable(run.answer.trim()), ...showCut(run, "answer", "answer")] : [];
+const joinBlocks = (blocks: string[][]): string[] =>
+  blocks.flatMap((block) => (block.length > 0 ? ["", ...block] : [])).slice(1);
+
 function showRun(run: ShownRun): string[] {
-  const { runId, answer, changes, check, commits, truncated } = run;
-  const more = (field: string, part: string): string[] =>
-    truncated.includes(field) ? [paint("dim", `(cut; see ${NAME} diff ${runId} --part ${part})`)] : [];
+  const { changes, check, commits } = run;
   const blocks = [
     showRows([run]),
-    answer.trim() ? [printable(answer.trim()), ...more("answer", "answer")] : [],
-    [...showFiles(changes?.files ?? []), ...more("changes.files", "files")],
+    showAnswer(run),
+    [...showFiles(changes?.files ?? []), ...showCut(run, "changes.files", "files")],
     showTable((commits?.created ?? []).map(({ id, subject }) => ({ commit: id.slice(0, 10), subject }))),
     check && !check.passed
-      ? [printable(withoutColours(check.outputTail).trim()), ...more("check.outputTail", "check")]
+      ? [printable(withoutColours(check.outputTail).trim()), ...showCut(run, "check.outputTail", "check")]
       : [],
     showTroubles(run),
     showNextCommands(run),
   ];
-  return blocks.flatMap((block) => (block.length > 0 ? ["", ...block] : [])).slice(1);
+  return joinBlocks(blocks);
 }
 
 export function showRuns(result: Data): string[] {
   const runs = (result.runs ?? [result]) as ShownRun[];
   if (runs.length < 2) return runs.length > 0 ? showRun(runs[0]) : ["No run is live."];
   const troubles = runs.flatMap((run) => showTroubles(run, `${run.backend}: `));
-  return [...showRows(runs), ...troubles, "", paint("dim", `${NAME} watch|diff|apply|discard RUN`)];
+  const reviews = runs.filter(({ mode, answer }) => mode === READ_ONLY && answer.trim());
+  const answers = reviews.map((run) => [paint("bold", `---- ${run.backend} ----`), ...showAnswer(run)]);
+  const commands = reviews.length < runs.length ? [paint("dim", `${NAME} watch|diff|apply|discard RUN`)] : [];
+  return joinBlocks([[...showRows(runs), ...troubles], ...answers, commands]);
 }
 
 export function showDecision(result: Data): string[] {

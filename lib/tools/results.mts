@@ -1,17 +1,14 @@
 // One builder describes a run to every caller, within the size limit, and says what to do next.
 
+import type { ToolName } from "../basics/advice.mts";
 import { cutText, fit, RESULT_BYTES, type Result, sizeOf } from "../basics/budget.mts";
 import { asFailure } from "../basics/errors.mts";
-import { listFolder, statePath } from "../basics/files.mts";
-import { type Data, unique } from "../basics/values.mts";
-import { findRun } from "../runs/lifecycle.mts";
-import { isLive, isOk, listLiveRuns, type RunRecord, tagOf, tailsOf, worktreePath } from "../runs/record.mts";
+import type { Data } from "../basics/values.mts";
+import { isLive, isOk, type RunRecord, tailsOf, worktreePath } from "../runs/record.mts";
 import { READ_ONLY } from "../workers/configuration.mts";
 
-const LISTED_RUNS = 10;
-
 /** The least that a comparison or a listing needs. */
-function describeRow(record: RunRecord): Result {
+export function describeRow(record: RunRecord): Result {
   const { run, activity, createdAt, endedAt = Date.now(), state } = record;
   const { runId, backend, status, code, changes, check, usage } = run;
   return {
@@ -46,22 +43,37 @@ export function describeRun(record: RunRecord, bytes = RESULT_BYTES): Result {
   return fit(whole, bytes, tailsOf(record));
 }
 
-function suggestNext(record: RunRecord): string | undefined {
-  const { run, worktree, state } = record;
+/** A call that makes sense now. `how` follows the tool's name in a sentence, and `words` its terminal command. */
+type Step = { tool: ToolName; how: string; words?: string };
+
+export function listNextSteps(record: RunRecord): Step[] {
+  const { run, worktree, state, includes } = record;
   const editing = run.mode !== READ_ONLY;
-  const caution = "; until then do not edit this checkout, as that would count as the worker's (isolate avoids this)";
-  const wait = `Call wait_runs with runIds ["${run.runId}"] for the result`;
-  if (isLive(record)) return `${wait}${editing && !worktree ? caution : ""}.`;
-  const decide = state === "applied" ? "undo_run if it is wrong" : "apply_run to bring it in";
+  const caution =
+    editing && !worktree ? "; until then do not edit this checkout, as that would count as the worker's" : "";
+  const { runId } = run;
+  const wait: Step = { tool: "wait_runs", how: `with runIds ["${runId}"] for the result${caution}`, words: runId };
+  if (isLive(record)) return [wait];
   const changedFiles = Boolean(run.changes?.fileCount);
-  const canFollowUp = record.resumable && run.sessionId && run.gitBefore;
-  const calls = [
-    editing && (changedFiles || (!worktree && run.commits)) && `read_run to review the patch, then ${decide}`,
-    !editing && changedFiles && record.includes && `apply_run on the editing run before it, ${record.includes}`,
-    worktree && state === "unapplied" && "discard_run to drop the worktree",
-    canFollowUp && `delegate_task with continueRunId "${run.runId}" to follow up`,
-  ].filter(Boolean);
-  return calls.length > 0 ? `Call ${calls.join("; or ")}.` : undefined;
+  const decidable = editing && (changedFiles || (!worktree && run.commits !== null));
+  const [continuing, limited] = [`with continueRunId "${runId}"`, run.code === "rate_limited"];
+  const canResume = record.resumable && run.sessionId && run.gitBefore;
+  const handOff = `${continuing}, another backend and the whole task, to hand the work over`;
+  const steps: [applies: unknown, tool: ToolName, how: string, words?: string][] = [
+    [limited, "delegate_task", handOff, `BACKEND TASK --continue-run-id ${runId}`],
+    [decidable, "read_run", "to review the patch", runId],
+    [decidable && state !== "applied", "apply_run", "to bring it in", runId],
+    [decidable && ["applied", "partial"].includes(state), "undo_run", "if it is wrong", runId],
+    [!editing && changedFiles && includes, "apply_run", `on the editing run before it, ${includes}`, includes],
+    [worktree && state === "unapplied", "discard_run", "to drop it", runId],
+    [canResume && !limited, "delegate_task", `${continuing} to follow up`],
+  ];
+  return steps.flatMap(([applies, tool, how, words]) => (applies ? { tool, how, words } : []));
+}
+
+function suggestNext(record: RunRecord): string | undefined {
+  const calls = listNextSteps(record).map(({ tool, how }) => `${tool} ${how}`);
+  return calls.length > 0 ? `Call ${calls.join("; ")}.` : undefined;
 }
 
 /** A row that stands in for a whole run names the parts that it leaves out. */
@@ -79,28 +91,14 @@ export function describeRuns(found: RunRecord[], bytes = RESULT_BYTES): Result {
   const whole = found.map((record) => describeRun(record, share));
   const runs = whole.every((run) => sizeOf(run) <= share) ? whole : found.map(describeBriefly);
   const live = found.filter(isLive).length;
-  const next =
-    live > 0 ? `Call wait_runs again for the ${live} still live.` : "Call wait_runs with one id for all of it.";
+  const undecided = found.filter(({ state }) => state === "unapplied").length;
+  const decide = "Call apply_run on each run to keep, with markers if they clash, and discard_run on the rest. ";
+  const whenDone = `${undecided > 1 ? decide : ""}Call wait_runs with one id for all of that run.`;
+  const next = live > 0 ? `Call wait_runs again for the ${live} still live.` : whenDone;
   return { ok: true, runs, next: found.length > 1 ? next : undefined, truncated: [] };
 }
 
 export function describeFailure(error: unknown): Result {
   const { code, message, details } = asFailure(error);
   return fit({ ok: false, code, error: message, ...details });
-}
-
-/** A checkout's live runs, then its latest. Of the other stored runs, only the names are read. */
-export async function listRuns(root: string, signal: AbortSignal): Promise<Data[]> {
-  const tag = tagOf(root);
-  const tagged = (ids: string[]): string[] => ids.filter((id) => id.includes(tag)).sort();
-  const [active, stored] = [tagged(listLiveRuns()), tagged(listFolder(statePath("runs")))];
-  const rows: Data[] = [];
-  for (const runId of unique([...active, ...stored.reverse()])) {
-    if (rows.length >= LISTED_RUNS && !active.includes(runId)) break;
-    const record = await findRun(runId, signal).catch(() => signal.throwIfAborted());
-    if (record?.checkout.root !== root) continue;
-    const startedAt = new Date(record.createdAt).toISOString();
-    rows.push({ ...describeRow(record), isolated: record.worktree !== undefined, startedAt, task: record.title });
-  }
-  return rows;
 }

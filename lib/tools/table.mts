@@ -8,8 +8,6 @@ import { LONGEST_SECRET } from "../basics/secrets.mts";
 import { atLeast, BOOLEAN, findFault, listOf, oneOf, only, type Shape, TEXT, WORDS } from "../basics/shapes.mts";
 import type { Data } from "../basics/values.mts";
 import { abortable, together, withDeadline } from "../basics/waits.mts";
-import { openRepo } from "../git/calls.mts";
-import { describeSurvey, survey } from "../git/status.mts";
 import { runContained } from "../process-tree/containment.mts";
 import { backendCommand, capture, describeExit } from "../process-tree/spawning.mts";
 import { discardRun, transferRun } from "../runs/decisions.mts";
@@ -23,11 +21,12 @@ import {
   shutdown,
   waitForRuns,
 } from "../runs/lifecycle.mts";
-import { isLive, isUnderWay, readRecord } from "../runs/record.mts";
+import { isLive, readRecord } from "../runs/record.mts";
 import { type Backend, findBackend, loadConfig, modesOf } from "../workers/configuration.mts";
 import { PLAIN_VALUE } from "../workers/invocation.mts";
+import { describeWorkspace } from "./listing.mts";
 import { PART, readPage } from "./pages.mts";
-import { describeFailure, describeRun, describeRuns, listRuns } from "./results.mts";
+import { describeFailure, describeRun, describeRuns } from "./results.mts";
 
 const DEFAULT_WAIT_MS = 45_000;
 export const LONGEST_WAIT_MS = 14_400_000;
@@ -35,7 +34,6 @@ export const LONGEST_WAIT_MS = 14_400_000;
 const DELIBERATE_CANCEL_MS = 50_000;
 export const MOST_COMPARED = 16;
 const PROBE_MS = 20_000;
-const STATUS_MS = 40_000;
 
 export type Tool<Args = never> = {
   name: string;
@@ -57,7 +55,7 @@ const range = (minimum: number, maximum: number, fallback: number, description: 
 
 const RUN_IDS = { ...listOf(WORDS), minItems: 1, maxItems: MOST_COMPARED };
 const WHICH_RUN = { runId: textArg("The whole id, from delegate_task or workspace_status.") };
-export const ELSEWHERE = {
+const ELSEWHERE = {
   workspacePath: textArg("Absolute path of the checkout, only if it has moved or is another one."),
 };
 const PATHS = { paths: described(listOf(WORDS), "Only these files or folders, as in changes.files.") };
@@ -78,19 +76,13 @@ export const TOOLS = [
   }),
   tool({
     name: "workspace_status",
-    description:
-      "Show a Git checkout's branch, uncommitted changes, and active and latest runs. Never waits for a run.",
+    description: "Show a checkout's branch and uncommitted changes, and count and list its runs. Never waits.",
     effect: "reads",
-    input: only({ workspacePath: textArg("Absolute path of the checkout, or of a folder in it.") }),
-    run({ workspacePath }, call) {
-      const late = new Failure("git_failed", `Git took over ${STATUS_MS / 1000} s. A filter or a disk may be hanging.`);
-      return withDeadline(call.signal, STATUS_MS, late, async (signal) => {
-        const repo = await openRepo(workspacePath, { signal });
-        const describing = survey(repo, { ignored: "no" }).then((found) => describeSurvey(repo, found));
-        const [snapshot, runs] = await together(describing, listRuns(repo.root, signal));
-        return { ok: true, worktreeRoot: repo.root, git: snapshot, liveCount: runs.filter(isUnderWay).length, runs };
-      });
-    },
+    input: only(
+      { workspacePath: textArg("Absolute path of the checkout, or of a folder in it.") },
+      { offset: described(atLeast(0), "The last nextOffset, for older runs.") },
+    ),
+    run: ({ workspacePath, offset }, { signal }) => describeWorkspace(workspacePath, signal, offset),
   }),
   tool({
     name: "delegate_task",

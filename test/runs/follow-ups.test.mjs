@@ -4,8 +4,17 @@ import * as fs from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
 import { eventually, makeHome, SCRIPTED, startBridge } from "../support/bridge.mjs";
-import { assertOk, finishedRun, liveRun } from "../support/checkout.mjs";
-import { assertFailure, makeRecorder, peek, runWhen, startHanging, storedRuns } from "../support/checks.mjs";
+import { assertOk, finishedRun, listed, liveRun, withScripts } from "../support/checkout.mjs";
+import {
+  assertFailure,
+  event,
+  makeRecorder,
+  peek,
+  runWhen,
+  startHanging,
+  storedRuns,
+  withRules,
+} from "../support/checks.mjs";
 import { makeRepo } from "../support/repo.mjs";
 
 const follow = (bridge, run, steps, args = {}) =>
@@ -47,11 +56,11 @@ test("a run whose server stopped is picked up on the tree it left dirty, and sho
   assert.deepEqual([run.changes.fileCount, run.changes.files[0].path], [1, "rest.txt"]);
 });
 
-test("a follow-up may repeat its backend and folder, but not change them, isolate or name a session", async (t) => {
+test("a follow-up may repeat its backend and folder, but not change the folder, isolate or name a session", async (t) => {
   const repo = makeRepo(t);
   const bridge = startBridge(t);
   const first = await bridge.delegate(repo, []);
-  const changes = { backend: "sh", workspacePath: makeRepo(t).path, isolate: true, resumeSessionId: "other" };
+  const changes = { workspacePath: makeRepo(t).path, isolate: true, resumeSessionId: "other" };
 
   for (const [name, value] of Object.entries(changes)) {
     assertFailure(await follow(bridge, first, [], { [name]: value }), "invalid_argument", name);
@@ -149,4 +158,59 @@ test("a follow-up works after undo removed the empty folder that it starts in", 
   assertOk(await followUp([{ write: "two.txt" }]));
 
   assert.ok(repo.has("pkg/two.txt"));
+});
+
+test("a follow-up is checked and repaired as its earlier run was, unless it says otherwise", async (t) => {
+  const repo = makeRepo(t);
+  const bridge = startBridge(t, withScripts(repo, { check: 'process.exitCode = fs.existsSync("fixed") ? 0 : 1' }));
+  const first = await bridge.delegate(repo, [{ write: "a.txt" }], { check: true, repairs: 1 });
+
+  const second = await follow(bridge, first, [{ write: "b.txt" }]);
+  const unchecked = await follow(bridge, second, [{ write: "c.txt" }], { check: false });
+  const review = await follow(bridge, second, [], { mode: "read-only" });
+  const fixed = await follow(bridge, second, [{ write: "fixed" }]);
+
+  assertFailure(second, "check_failed");
+  assert.equal(second.check.rounds, 2);
+  assert.deepEqual(
+    [unchecked.status, unchecked.check, review.status, review.check],
+    ["succeeded", undefined, "succeeded", undefined],
+  );
+  assert.equal(fixed.check.passed, true);
+});
+
+test("a hand-off starts a new session in the same copy, without the other CLI's model", async (t) => {
+  const repo = makeRepo(t);
+  const recorder = makeRecorder(t, { modelArgs: ["<model>"] });
+  const backends = { scripted: { ...SCRIPTED, modelArgs: ["<model>"] }, recorder: recorder.backend };
+  const bridge = startBridge(t, { config: { backends } });
+  const first = await bridge.delegate(repo, [{ write: "half.txt" }], { isolate: true, model: "big" });
+
+  const run = assertOk(await follow(bridge, first, [], { backend: "recorder" }));
+
+  assert.deepEqual([recorder.seen().args, recorder.seen().cwd], [[], first.isolatedPath]);
+  assert.deepEqual([run.backend, run.sessionId, listed(run)], ["recorder", "recorded-session", ["added half.txt"]]);
+});
+
+test("a hand-off never widens read-only", async (t) => {
+  const bridge = startBridge(t);
+  const review = await bridge.delegate(makeRepo(t), [], { mode: "read-only" });
+
+  assertFailure(await follow(bridge, review, [], { backend: "sh" }), "unsupported", "read-only");
+});
+
+test("after a usage limit, next names the hand-off, which needs no session", async (t) => {
+  const repo = makeRepo(t);
+  const bridge = startBridge(t, withRules({ when: { type: "limit" }, problem: "rate_limited" }));
+  const first = await bridge.delegate(repo, [{ write: "half.txt" }, event("limit"), { exit: 1 }]);
+
+  const run = await bridge.call("delegate_task", {
+    continueRunId: first.runId,
+    backend: "sh",
+    task: "cp half.txt all.txt",
+  });
+
+  assertFailure(first, "rate_limited");
+  assert.match(first.next, RegExp(`^Call delegate_task with continueRunId "${first.runId}", another backend`));
+  assert.deepEqual(listed(run), ["added all.txt"]);
 });
