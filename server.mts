@@ -10,7 +10,8 @@
  * WORDS. A request, once checked, is an order. It becomes a run, which has a record on disk and, while it is live, a
  * job in its server. Each start of a worker is a turn. A survey is what `git status` says; a baseline adds the bytes
  * of what is uncommitted; a change is one path's two sides. A position is where HEAD and the index stand. An owner is
- * a bridge process. A tree is a command with all its descendants.
+ * a bridge process. A tree is a command with all its descendants. Leave is permission for one command or other act; a
+ * question asks the person for it, through an asker: a host or a terminal.
  *
  * IT RUNS, all through `startProcess`:
  *   - the backends, and in the system's shell the checks and setups, that the configuration names;
@@ -22,10 +23,10 @@
  *   - itself, to finish the runs of a killed server, and to empty the trash.
  * IT SIGNALS only the processes that a bridge started, and their descendants.
  * IT READS its environment, configuration and state folder, PATH and the shims on it, the checkout with its Git
- *   directory, the process table, and the owner folder that a lock ticket names. Like the configuration, the state
- *   folder is trusted: its files are checked for damage, not for forgery.
+ *   directory, the process table, the owner folder that a lock ticket names, and the terminal for an answer. Like the
+ *   configuration, the state folder is trusted: its files are checked for damage, not for forgery.
  * IT WRITES
- *   - the state folder, ~/.cli-agent-bridge: runs/, worktrees/, owners/, locks/, sessions/ and trash/;
+ *   - the state folder, ~/.cli-agent-bridge: runs/, worktrees/, owners/, locks/, sessions/, trash/ and always.jsonl;
  *   - in the Git directory, lock tickets; and for an isolated run, Git's entry for the worktree and at most an empty
  *     commit and an empty blob;
  *   - only in the two restore modules: the checkout's files (by way of a staging folder in it), index, objects,
@@ -45,13 +46,14 @@ import { CANCELLED, type Call, expiring, jobs, shutdown } from "./lib/runs/lifec
 import { INTERRUPTED, watchOver } from "./lib/runs/recovery.mts";
 import { emptyTrash } from "./lib/runs/retention.mts";
 import { runTerminal } from "./lib/terminal/command-line.mts";
-import { META, METHODS, protocolFault, readEra, serverInfo } from "./lib/tools/mcp.mts";
+import { takeResponses } from "./lib/tools/elicitation.mts";
+import { type Host, META, METHODS, protocolFault, readEra, serverInfo } from "./lib/tools/mcp.mts";
 
 // One message a line. Requests run side by side, a bad line harms no other, and a cancelled request gets no answer.
 
 const LONGEST_MESSAGE = 8 * MIB;
 const ABANDONED = new Failure("cancelled", "Stopped before there was an answer.");
-type Session = { version?: string; pending: Map<unknown, AbortController> };
+type Session = Host & { pending: Map<unknown, AbortController> };
 
 const isId = (value: unknown): boolean => typeof value === "string" || Number.isInteger(value);
 const send = (message: unknown): void => void process.stdout.write(`${toJson(message)}\n`);
@@ -87,7 +89,8 @@ async function dispatch(session: Session, method: string, params: unknown, signa
 /** The response to one message, if it needs one. */
 async function respond(session: Session, message: unknown): Promise<Data | undefined> {
   const { jsonrpc, id, method, params = {}, result, error } = isData(message) ? message : ({} as Data);
-  if (method === undefined && (result !== undefined || error !== undefined)) return undefined;
+  const isReply = method === undefined && (result !== undefined || error !== undefined);
+  if (isReply) return void takeResponses({ [String(id)]: result });
   if (jsonrpc !== "2.0" || typeof method !== "string" || (id !== undefined && !isId(id)) || session.pending.has(id)) {
     return errorReply(id, { code: -32600, message: 'A request needs jsonrpc "2.0", a method, and an id not in use.' });
   }
@@ -125,7 +128,7 @@ async function answerLine(session: Session, line: string | null): Promise<unknow
 
 /** Resolves once shutdown has begun and every request has been answered. */
 async function serve(): Promise<void> {
-  const session: Session = { pending: new Map() };
+  const session: Session = { pending: new Map(), send };
   const answering = new Set<Promise<void>>();
   const lines = splitLines(LONGEST_MESSAGE, (line) => {
     const done = answerLine(session, line).then((reply) => {

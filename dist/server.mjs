@@ -9,11 +9,11 @@
  *   lib/process-tree    programs, windows-scripts, spawning, teardown, leaders, owners, containment
  *   lib/git             checkout-files, calls, status, baseline, changes, commits, patch, position, restore-files,
  *                       restore-git
- *   lib/workers         configuration, invocation, events, workspaces
- *   lib/runs            migration, record, logs, order, evidence, retention, copies, locks, side-effects, recovery,
- *                       job, checks, turns, rounds, lifecycle, transfer, decisions, detach
- *   lib/tools           results, listing, pages, table, mcp
- *   lib/terminal        output, commands, command-line
+ *   lib/workers         configuration, invocation, events, workspaces, permissions
+ *   lib/runs            migration, record, answers, logs, order, evidence, retention, copies, locks, side-effects,
+ *                       recovery, job, checks, questions, turns, rounds, lifecycle, transfer, decisions, detach
+ *   lib/tools           elicitation, results, listing, pages, table, mcp
+ *   lib/terminal        output, commands, prompt, command-line
  *   server.mts
  *
  * To follow one run, start at `execute` in lib/runs/lifecycle.mts.
@@ -21,7 +21,8 @@
  * WORDS. A request, once checked, is an order. It becomes a run, which has a record on disk and, while it is live, a
  * job in its server. Each start of a worker is a turn. A survey is what `git status` says; a baseline adds the bytes
  * of what is uncommitted; a change is one path's two sides. A position is where HEAD and the index stand. An owner is
- * a bridge process. A tree is a command with all its descendants.
+ * a bridge process. A tree is a command with all its descendants. Leave is permission for one command or other act; a
+ * question asks the person for it, through an asker: a host or a terminal.
  *
  * IT RUNS, all through `startProcess`:
  *   - the backends, and in the system's shell the checks and setups, that the configuration names;
@@ -33,10 +34,10 @@
  *   - itself, to finish the runs of a killed server, and to empty the trash.
  * IT SIGNALS only the processes that a bridge started, and their descendants.
  * IT READS its environment, configuration and state folder, PATH and the shims on it, the checkout with its Git
- *   directory, the process table, and the owner folder that a lock ticket names. Like the configuration, the state
- *   folder is trusted: its files are checked for damage, not for forgery.
+ *   directory, the process table, the owner folder that a lock ticket names, and the terminal for an answer. Like the
+ *   configuration, the state folder is trusted: its files are checked for damage, not for forgery.
  * IT WRITES
- *   - the state folder, ~/.cli-agent-bridge: runs/, worktrees/, owners/, locks/, sessions/ and trash/;
+ *   - the state folder, ~/.cli-agent-bridge: runs/, worktrees/, owners/, locks/, sessions/, trash/ and always.jsonl;
  *   - in the Git directory, lock tickets; and for an isolated run, Git's entry for the worktree and at most an empty
  *     commit and an empty blob;
  *   - only in the two restore modules: the checkout's files (by way of a staging folder in it), index, objects,
@@ -2886,8 +2887,14 @@ function readEvents(rules, report) {
 // For each setting, the entry that is nearest to where the run starts wins.
 
 // type Settings = Config["workspaces"][string];
-// /** `folders` has, for each setting, the folder of the entry that gave it, from the top of the checkout. */
-// type Workspace = Settings & { folders: Record<string, string> };
+// type Workspace = Settings & {
+//   /** For each setting, the folder of the entry that gave it, from the top of the checkout. */
+//   folders: Record<string, string>;
+//   /** The main worktree, which names the repository. */
+//   repository: string;
+//   /** The key of the entry that gave `allow`. */
+//   allowedBy?: string;
+// };
 
 function findWorkspace({ workspaces }, { root, commonDir }, cwd) {
   // A bare repository has no main worktree, and is named itself.
@@ -2895,12 +2902,12 @@ function findWorkspace({ workspaces }, { root, commonDir }, cwd) {
   const entries = unique([main, root]).flatMap((top) =>
     Object.entries(workspaces).flatMap(([key, settings]) => {
       const folder = pathInside(top, realPath(key) ?? key);
-      return folder !== undefined && pathInside(join(root, folder), cwd) !== undefined ? { folder, settings } : [];
+      return folder !== undefined && pathInside(join(root, folder), cwd) !== undefined ? { key, folder, settings } : [];
     }),
   );
-  const workspace = { folders: {} };
-  for (const { folder, settings } of entries.sort((a, b) => a.folder.length - b.folder.length)) {
-    Object.assign(workspace, settings);
+  const workspace = { folders: {}, repository: main };
+  for (const { key, folder, settings } of entries.sort((a, b) => a.folder.length - b.folder.length)) {
+    Object.assign(workspace, settings, settings.allow && { allowedBy: key });
     for (const name of Object.keys(settings)) workspace.folders[name] = folder;
   }
   return workspace;
@@ -2910,6 +2917,66 @@ function findWorkspace({ workspaces }, { root, commonDir }, cwd) {
 function pathInside(folder, path) {
   const way = paths.relative(folder, path);
   return way.split(paths.sep)[0] === ".." || isAbsolute(way) ? undefined : way;
+}
+
+// ==== lib/workers/permissions.mts ====
+// Only the user's own words allow a command unasked: an `allow` entry, or an earlier answer of "always".
+// A wildcard admits nothing that sh, cmd or PowerShell would read as more than an argument.
+
+/** What leave is asked for: a command line, or anything else, described in words. */
+const LEAVE = having({ kind: oneOf("command", "other"), text: TEXT });
+// type Leave = TypeOf<typeof LEAVE>;
+
+/** An `@` may begin only a package's scope, because PowerShell would put a variable's value in place of `@name`. */
+const PLAIN_WORD = /^(@[\w-]+\/|(?!@))[\w\p{Ll}\p{Lu}\p{Lo}@.:/=+-]*$/u;
+/** Whatever could hide a part of a command, or make one line pass for two. */
+const INVISIBLE = /(?! )[\p{C}\p{Z}\p{Default_Ignorable_Code_Point}]/gu;
+/** Claude Code cuts a field's description at 2,000 characters, and Codex shows what fits on the screen. */
+const LONGEST_SHOWN = 1000;
+
+const stemOf = (entry) => /^(.*\S) \*$/.exec(entry)?.[1];
+
+function matchesEntry(entry, command) {
+  const stem = stemOf(entry);
+  if (command === entry) return true;
+  if (stem === undefined || !`${command} `.startsWith(`${stem} `)) return false;
+  const words = command.slice(stem.length).split(" ");
+  return words.every((word) => PLAIN_WORD.test(word));
+}
+
+const alwaysFile = () => statePath("always.jsonl");
+const alwaysLine = (repository, { kind, text }) => JSON.stringify({ repository, [kind]: text });
+const readAlways = () => attempt(() => readWhole(fs.realpathSync(alwaysFile()), 16 * MIB).toString()) ?? "";
+
+/** The texts of one kind that the person has allowed for good. A line that cannot be read allows nothing. */
+function listAlways(repository, kind) {
+  const lines = readAlways().split("\n").filter(Boolean);
+  const entries = lines.map((line) => attempt(() => JSON.parse(line.trim())));
+  return entries.flatMap((entry) => (entry?.repository === repository && entry[kind]) || []);
+}
+
+/** A line is appended, so that two servers cannot lose each other's. */
+function keepAlways(repository, leave) {
+  const lineBreak = /[^\n]/.test(readAlways().slice(-1)) ? "\n" : "";
+  fs.appendFileSync(alwaysFile(), `${lineBreak}${alwaysLine(repository, leave)}\n`, { mode: 0o600 });
+}
+
+const isAlways = (repository, { kind, text }) => listAlways(repository, kind).includes(text);
+
+const isAllowed = ({ allow = [], repository }, leave) =>
+  (leave.kind === "command" && allow.some((entry) => matchesEntry(entry, leave.text))) || isAlways(repository, leave);
+
+/** The text itself; or, if it holds a line break or anything else that cannot be seen, the text as a JSON string. */
+function showPlainly(text) {
+  if (text.search(INVISIBLE) < 0) return text;
+  return JSON.stringify(text).replace(INVISIBLE, (hidden) => hidden.split("").map(escapeCharacter).join(""));
+}
+
+/** As an `allow` entry, a command that ends in ` *` would allow more than itself. */
+function howToAllow({ file }, { repository, allowedBy = repository }, leave) {
+  const isEntry = leave.kind === "command" && stemOf(leave.text) === undefined;
+  const entry = JSON.stringify({ workspaces: { [allowedBy]: { allow: [leave.text] } } });
+  return `The user can allow it in ${isEntry ? `${file}: ${entry}` : `${alwaysFile()}: ${alwaysLine(repository, leave)}`}`;
 }
 
 // ==== lib/runs/migration.mts ====
@@ -3054,6 +3121,92 @@ function fail({ run }, cause) {
   if (run.code === undefined) [run.code, run.error] = [code, message];
 }
 
+// ==== lib/runs/answers.mts ====
+// A question is a file in its run's folder, so any server or terminal that follows the run can put it to the person.
+// It is answered by renaming that file: the first answer wins, and a late one finds nothing to rename.
+
+/** In the order shown: Enter alone picks a host's first choice. */
+const ANSWERS = ["deny", "once", "always"];
+const ANSWERS_MEAN = '"always" allows exactly this in this repository from now on.';
+const QUESTION_POLL_MS = 15;
+/** It is not masked, as a mask could hide a part of the command from the person. */
+const QUESTION = having({ heading: TEXT, leave: LEAVE, repository: TEXT });
+
+// /** "declined" is a host's reply without an answer. It may be the person's word, or mean that nobody is there. */
+// type Answer = (typeof ANSWERS)[number] | "declined";
+// /** `key` is the run's id and a random one, joined by a dot. No result holds it. */
+// type Question = TypeOf<typeof QUESTION> & { key: string };
+// /** A way to reach the person. `ask` hears of an open question again and again, and may end the wait by giving true. */
+// type Asker = { name: string; ask(question: Question): boolean };
+
+const questionsPath = (runId, ...names) => runPath(runId, "questions", ...names);
+const questionPath = (key, state = "open") => questionsPath(key.split(".")[0], `${key}.${state}`);
+/** The questions that this server's host has declined, and that a terminal may still answer. */
+const leftToTerminal = new Set();
+
+const nameAsker = (place) => `${place}-${process.pid}`;
+
+/** Where the person can be asked: the processes that have followed the run and still live, if only between two calls. */
+function listPlaces(runId, firstAsker = "") {
+  return [firstAsker, ...listFolder(questionsPath(runId))].flatMap((name) => {
+    const [, place, pid] = /^(host|terminal)-([1-9]\d*)$/.exec(name) ?? [];
+    return place && succeeds(() => process.kill(Number(pid), 0)) ? place : [];
+  });
+}
+
+function readQuestion(key) {
+  return attempt(() => ({ ...readStored(questionPath(key), QUESTION), key }));
+}
+
+function findQuestion(runId) {
+  const name = listFolder(questionsPath(runId)).find((each) => each.endsWith(".open"));
+  return name === undefined ? undefined : readQuestion(name.slice(0, -".open".length));
+}
+
+/** Makes it known that `asker` follows these runs, and hands it their open questions. Says whether to stop waiting. */
+const offerQuestions = (live, asker) =>
+  asker !== undefined && live.map(({ run }) => offerQuestion(run.runId, asker)).includes(true);
+
+function offerQuestion(runId, asker) {
+  const mark = questionsPath(runId, asker.name);
+  if (!exists(mark)) attempt(() => writeInQuestions(runId, mark, ""));
+  const question = findQuestion(runId);
+  if (!question || leftToTerminal.has(question.key) || isAlways(question.repository, question.leave)) return false;
+  return asker.ask(question);
+}
+
+function writeInQuestions(runId, path, text) {
+  makeFolder(questionsPath(runId));
+  writeWhole(path, text);
+}
+
+/** A key that names no open question is ignored. */
+function answerQuestion(key, answer) {
+  const [, runId = ""] = /^(.*)\.[\w-]+$/.exec(key) ?? [];
+  const question = RUN_ID.test(runId) && readQuestion(key);
+  if (!question) return;
+  if (answer === "declined" && listPlaces(runId).includes("terminal")) return void leftToTerminal.add(key);
+  try {
+    rename(questionPath(key), questionPath(key, answer));
+    if (answer === "always") keepAlways(question.repository, question.leave);
+  } catch (error) {
+    if (codeOf(error) !== "ENOENT") diagnose("storing an answer", error);
+  }
+}
+
+async function untilClosed(key) {
+  while (exists(questionPath(key))) await sleep(QUESTION_POLL_MS);
+}
+
+/** Leaves a question open until it is answered, or `isOver` says so. */
+async function putQuestion(runId, question, isOver) {
+  const key = `${runId}.${crypto().randomUUID()}`;
+  writeInQuestions(runId, questionPath(key), JSON.stringify(question));
+  while (exists(questionPath(key)) && !isOver()) await sleep(QUESTION_POLL_MS);
+  const remove = (state) => succeeds(() => fs.unlinkSync(questionPath(key, state)));
+  return remove("open") ? undefined : [...ANSWERS, "declined"].find(remove);
+}
+
 // ==== lib/runs/logs.mts ====
 // A log is masked before it is stored, can be read while it grows, and keeps both ends of a stream that is too long.
 
@@ -3150,9 +3303,15 @@ function noteCut({ run }, field, isCut) {
 //   previous?: RunRecord;
 //   setup?: string;
 //   check?: string;
+//   /** The check is the caller's proposal, and not the user's own. */
+//   checkNeedsLeave: boolean;
+//   /** The process that the request came to, if it can ask the person. */
+//   asker?: string;
 // };
+// /** `isPerson` says that the request was typed on a terminal. */
+// type Caller = { signal: AbortSignal; asker?: Pick<Asker, "name">; isPerson?: boolean };
 
-async function prepareOrder(given, previous, signal) {
+async function prepareOrder(given, previous, { signal, asker, isPerson }) {
   if (isInsideWorker()) refuse("nested_delegation", "A worker cannot delegate in turn. Do the task yourself.");
   const config = loadConfig();
   const request = previous ? followUp(given, previous, config) : given;
@@ -3169,13 +3328,19 @@ async function prepareOrder(given, previous, signal) {
   const [checkout] = await together(openRepo(folder, { signal }), lookUp);
   turn.cwd = realPath(cwd) ?? cwd;
   const workspace = findWorkspace(config, checkout, turn.cwd);
-  const { setup, check } = workspace;
-  if (request.check && !check) {
-    const lines = JSON.stringify({ workspaces: { [checkout.root]: { check: "npm test" } } });
-    refuse("config", `This checkout has no check. The user can add one to ${config.file}: ${lines}`);
-  }
-  const commands = { setup, check: request.check ? check : undefined };
+  const check = chooseCheck(request, config, workspace);
+  const hadLeave = previous?.run.gitBefore && previous.settings?.checkCommand === check;
+  const checkNeedsLeave = check !== workspace.check && !isPerson && !hadLeave;
+  const commands = { setup: workspace.setup, check, checkNeedsLeave, asker: asker?.name };
   return { request, config, backend, turn, checkout: withoutLimits(checkout), workspace, previous, ...commands };
+}
+
+function chooseCheck({ check, checkCommand }, config, workspace) {
+  if (checkCommand || !check) return checkCommand;
+  if (workspace.check) return workspace.check;
+  const lines = JSON.stringify({ workspaces: { [workspace.repository]: { check: "npm test" } } });
+  const remedy = `Pass ${nameArgument("checkCommand")}, or the user can add one to ${config.file}: ${lines}`;
+  refuse("config", `This checkout has no check. ${remedy}`);
 }
 
 /** A follow-up keeps the folder and isolation, and by default all else. A hand-off leaves out what is one CLI's own. */
@@ -3211,13 +3376,16 @@ function keptSettings(given, { settings = {} }, backend) {
 const mayWrite = ({ mode, isolate }) => mode !== READ_ONLY || isolate === true;
 
 function checkRequest(request, backend, turn) {
-  const { task, check, repairs, isolate, detach } = request;
+  const { task, checkCommand, check = checkCommand !== undefined, repairs, isolate, detach } = request;
   if (detach && !isolate && turn.mode !== READ_ONLY) {
     const remedy = `Pass ${nameSwitch("isolate")} or the mode read-only, or turn ${nameArgument("detach")} off.`;
     invalid(`A detached run cannot edit the checkout in place, as you may be editing it too. ${remedy}`);
   }
   if (Buffer.byteLength(task) > MIB) invalid("task is over 1 MiB. Put the material in a file and name that.");
-  if (repairs && !check) invalid(`${nameArgument("repairs")} needs ${nameSwitch("check")}.`);
+  if (repairs && !check)
+    invalid(`${nameArgument("repairs")} needs ${nameSwitch("check")} or ${nameArgument("checkCommand")}.`);
+  if (checkCommand && !check) invalid("checkCommand asks for a check, so check cannot be false.");
+  if (checkCommand?.includes("\0")) invalid("checkCommand cannot hold a NUL character.");
   if (check && !mayWrite(request)) invalid("A check may write, so an in-place read-only run cannot have one.");
   if (repairs && !backend.resumeArgs) {
     refuse("unsupported", `${turn.backend} cannot resume a session, which repairs need.`);
@@ -3633,6 +3801,7 @@ function saveFinalRecord(record) {
   const { run, owner, worktree } = record;
   saveRecord(record);
   if (!worktree && !record.unmeasured) attempt(() => removeAll(runPath(run.runId, "baseline")));
+  attempt(() => removeAll(questionsPath(run.runId)));
   attempt(() => fs.unlinkSync(statePath("owners", basename(owner.folder), `run-${run.runId}`)));
 }
 
@@ -3845,6 +4014,126 @@ async function runCheck(job, command, cwd, rounds) {
 const repairTask = ({ command, exitCode, outputTail }) =>
   `The check failed after your changes. Fix the cause.\n\nCommand: ${command}\nExit status: ${exitCode}\n` +
   `The end of its output:\n${outputTail.replaceAll("\0", "")}`;
+
+// ==== lib/runs/questions.mts ====
+// What a worker or a caller proposes runs only if it is the run's check, is allowed already, or the person says so.
+// Whatever is not allowed is denied in bounded time, and listed with the way to allow it.
+
+const QUESTION_MS = 600_000;
+const MOST_DENIALS = 500;
+
+// /** `reason` finishes the sentence "It is allowed, because" or "It is denied, because". */
+// type Ruling = { allowed: boolean; reason: string };
+
+const allowedBecause = (reason) => ({ allowed: true, reason });
+const deniedBecause = (reason) => ({ allowed: false, reason });
+const RULINGS = {
+  once: allowedBecause("the user allowed it once"),
+  always: allowedBecause("the user allowed it for this repository"),
+  deny: deniedBecause("the user said no"),
+  declined: deniedBecause("the question was declined, or the host had nobody to ask"),
+  listed: allowedBecause("the user's settings allow it"),
+  readOnly: deniedBecause("the run is read-only"),
+};
+/** Each run's latest question. The next one waits for it, so that a person has one at a time. */
+const lastQuestions = new WeakMap();
+
+/** Answers a worker's request. It never rejects, and its `reason` is a sentence for the model. */
+async function askLeave(job, leave, signal) {
+  const { allowed, reason } = noteRuling(job, leave, await ruleOnWorker(job, leave, signal));
+  const advice = "Do not try another way to the same end. Go on without it, and say so in your answer.";
+  return { allowed, reason: allowed ? `Allowed, because ${reason}.` : `Denied, because ${reason}. ${advice}` };
+}
+
+function ruleOnWorker(job, leave, signal) {
+  const { turn, check } = job.order;
+  if (turn.mode === READ_ONLY) return RULINGS.readOnly;
+  if (leave.kind === "command" && leave.text === check) return allowedBecause("it is the run's check");
+  return rule(job, `${turn.backend} asks to ${leave.kind === "command" ? "run" : "do"} this`, leave, signal);
+}
+
+/** A caller's check is ruled on before the run queues, so that a question holds up no other run. */
+async function approveCheck(job) {
+  const leave = proposedCheck(job.order);
+  if (!leave) return;
+  const ruling = await rule(job, "Your assistant asks to run this as a check", leave, job.stop.signal);
+  job.stop.signal.throwIfAborted();
+  if (!noteRuling(job, leave, ruling).allowed) refuseCheck(job.order, leave, ruling);
+}
+
+/** Spares a run whose check could only be denied. */
+function refuseHopelessCheck(order) {
+  const leave = proposedCheck(order);
+  const ruling = leave && ruleUnasked(order, leave, () => order.asker !== undefined);
+  if (ruling && !ruling.allowed) refuseCheck(order, leave, ruling);
+}
+
+const proposedCheck = ({ check, checkNeedsLeave }) =>
+  check && checkNeedsLeave ? { kind: "command", text: check } : undefined;
+
+function refuseCheck(order, leave, ruling) {
+  refuse("denied", `The proposed check was denied: ${describeDenial(order, leave, ruling)}`);
+}
+
+/** Undefined if it is for the person to say. */
+function ruleUnasked({ workspace, turn }, leave, canAsk) {
+  if (isAllowed(workspace, leave)) return RULINGS.listed;
+  if (turn.mode === READ_ONLY) return deniedBecause("a read-only run never asks");
+  if (leave.text.length > LONGEST_SHOWN || showPlainly(leave.text).length > LONGEST_SHOWN) {
+    return deniedBecause(`it is over ${LONGEST_SHOWN} characters, too long to show to the user`);
+  }
+  return canAsk() ? undefined : deniedBecause("there is nobody to ask");
+}
+
+async function rule(job, request, leave, signal) {
+  const canAsk = () => listPlaces(job.record.run.runId, job.order.asker).length > 0;
+  const unasked = () => ruleUnasked(job.order, leave, canAsk);
+  const known = unasked();
+  if (known) return known;
+  const asking = Promise.resolve(lastQuestions.get(job))
+    .then(() => unasked() ?? askPerson(job, request, leave, signal))
+    .catch((error) => deniedBecause(`the question could not be stored (${messageOf(error)})`));
+  lastQuestions.set(job, asking);
+  return asking;
+}
+
+async function askPerson(job, request, leave, signal) {
+  const { record, order, stop } = job;
+  const end = Date.now() + QUESTION_MS;
+  const unanswered = () => {
+    if (signal.aborted || stop.signal.aborted) return deniedBecause("the worker stopped waiting for an answer");
+    if (Date.now() >= end) return deniedBecause("the user did not answer within ten minutes");
+    return isAllowed(order.workspace, leave) ? RULINGS.listed : undefined; // By an "always" to another run.
+  };
+  const known = unanswered();
+  if (known) return known;
+  const heading = `${request} in ${record.worktree ? "a copy of " : ""}${showPlainly(record.workspacePath)}`;
+  const question = { heading, leave, repository: order.workspace.repository };
+  logAction(job, "asked", leave.text);
+  setActivity(job, `Waiting for the user to allow: ${leave.text}`);
+  const answer = await putQuestion(record.run.runId, question, () => unanswered() !== undefined);
+  const ruling = answer ? RULINGS[answer] : (unanswered() ?? RULINGS.declined);
+  setActivity(job, `${ruling.allowed ? "Allowed" : "Denied"}: ${leave.text}`);
+  return ruling;
+}
+
+function noteRuling(job, leave, ruling) {
+  const { run } = job.record;
+  logAction(job, ruling.allowed ? "allowed" : "denied", `${oneLine(leave.text, LONGEST_SHOWN)} (${ruling.reason})`);
+  if (ruling.allowed) return ruling;
+  const denial = describeDenial(job.order, leave, ruling);
+  run.denials ??= [];
+  if (run.denials.length < MOST_DENIALS && !run.denials.includes(denial)) run.denials.push(denial);
+  job.ahead = true;
+  return ruling;
+}
+
+function describeDenial({ config, workspace }, leave, ruling) {
+  const denial = `${oneLine(leave.text)} (${ruling.reason}).`;
+  return ruling === RULINGS.readOnly || leave.text.length > LONGEST_SHOWN
+    ? denial
+    : `${denial} ${howToAllow(config, workspace, leave)}`;
+}
 
 // ==== lib/runs/turns.mts ====
 // Starts one worker for a live run, and says honestly how it went: exit status 0 is not enough.
@@ -4100,7 +4389,13 @@ const DEFAULT_TIMEOUT_MS = 3_600_000;
 const POLL_MS = 25;
 const CANCELLED = new Failure("cancelled", "The run was cancelled. Its edits so far are kept.");
 
-// type Call = { signal: AbortSignal; progress(text: string): void };
+// type Call = Caller & {
+//   progress(text: string): void;
+//   asker?: Asker;
+//   /** When the call first came, and the run that it started then, if a host has sent it again with an answer. */
+//   round?: { began: number; runId?: string };
+// };
+void askLeave;
 
 const jobs = new Map();
 /** The jobs that hold their locks, in order of arrival. The first MOST_WORKERS of them run. */
@@ -4125,15 +4420,16 @@ async function startRun(request, caller) {
   const { timeoutMs = DEFAULT_TIMEOUT_MS, continueRunId } = request;
   const createdAt = Date.now();
   const late = new Failure("timed_out", `The run timed out after ${timeoutMs} ms (timeoutMs). Any edits are kept.`);
-  const [order, { containment }] = await withDeadline(caller, timeoutMs, late, async (signal) => {
+  const [order, { containment }] = await withDeadline(caller.signal, timeoutMs, late, async (signal) => {
     const previous = continueRunId === undefined ? undefined : await findRun(continueRunId, signal);
-    return together(prepareOrder(request, previous, signal), abortable(chooseLeader(), signal));
+    return together(prepareOrder(request, previous, { ...caller, signal }), abortable(chooseLeader(), signal));
   });
   if (order.request.detach && listTickets(detachedSeats()).length >= MOST_DETACHED) {
     refuse("busy", `${MOST_DETACHED} detached runs are live already. Wait for some to end, or cancel them.`);
   }
+  refuseHopelessCheck(order);
   const owner = await becomeOwner();
-  for (const signal of [caller, shutdown.signal]) signal.throwIfAborted();
+  for (const signal of [caller.signal, shutdown.signal]) signal.throwIfAborted();
   const stop = newController();
   const record = createRecord(order, newRun(order, containment), owner, createdAt);
   const job = { record, order, stop, logs: {}, lingering: [] };
@@ -4196,6 +4492,7 @@ async function execute(job) {
     if (++ticks % 10 === 0 && job.ahead) attempt(() => saveJob(job));
   }, POLL_MS);
   try {
+    await approveCheck(job);
     await queueUp(job, releases);
     await runRounds(job);
   } catch (error) {
@@ -4258,7 +4555,7 @@ async function nextEnding(ms, signal) {
   await atMost(ms, abortable(ending, signal)).finally(wake); // Which also takes its listener off the signal.
 }
 
-/** Returns the runs once all, or any, have ended, or when the time is up. It never affects them. */
+/** Returns the runs once all, or any, have ended, or when the time is up. Meanwhile it passes on their questions. */
 async function waitForRuns(runIds, waitMs, call, until = "all") {
   const end = Date.now() + waitMs;
   const found = [];
@@ -4267,7 +4564,8 @@ async function waitForRuns(runIds, waitMs, call, until = "all") {
       if (!found[at] || isLive(found[at])) found[at] = await findRun(runId, call.signal);
     }
     const live = found.filter(isLive);
-    if (live.length === 0 || (until === "any" && live.length < found.length) || Date.now() >= end) return found;
+    if (live.length === 0 || (until === "any" && live.length < found.length)) return found;
+    if (offerQuestions(live, call.asker) || Date.now() >= end) return found;
     call.progress(live.map(({ run, activity }) => `${run.backend}: ${activity?.text ?? run.status}`).join("\n"));
     await nextEnding(Math.min(POLL_MS, end - Date.now()), call.signal);
   }
@@ -4488,13 +4786,14 @@ const isDetached = ({ detach, continueRunId }) =>
   detach ?? attempt(() => readRecord(continueRunId ?? "").settings?.detach) ?? false;
 
 /** Starts a run, here or in a runner, and returns its id once it is recorded. */
-async function launchRun(request, signal) {
-  if (!isDetached(request)) return (await startRun(request, signal)).record.run.runId;
+async function launchRun(request, caller) {
+  const { signal, asker, isPerson } = caller;
+  if (!isDetached(request)) return (await startRun(request, caller)).record.run.runId;
   signal.throwIfAborted();
   const command = nodeCommand("-e", DETACHER, process.execPath, ENTRY, "--runner");
   const detacher = await startProcess({ ...command, env: process.env }, { stdio: ["pipe", "pipe", "ignore"] });
   const nextLine = lineReader(detacher.stdout);
-  detacher.stdin?.end(JSON.stringify(request));
+  detacher.stdin?.end(JSON.stringify({ request, asker, isPerson }));
   const [line] = await abortable(together(nextLine(), exitOf(detacher)), signal).finally(() => closePipes(detacher));
   if (!line) refuse("system_error", `${ENTRY} did not start. If it was moved or updated, restart this server.`);
   const { runId, code, message } = JSON.parse(line);
@@ -4505,13 +4804,79 @@ async function launchRun(request, signal) {
 async function runDetached() {
   const reply = (answer) => attempt(() => fs.writeSync(1, `${JSON.stringify(answer)}\n`));
   try {
-    const job = await startRun(await require("node:stream/consumers").json(process.stdin), shutdown.signal);
+    const { request, ...caller } = await require("node:stream/consumers").json(process.stdin);
+    const job = await startRun(request, { ...caller, signal: shutdown.signal });
     reply({ runId: job.record.run.runId });
     await job.done;
   } catch (error) {
     const { code, message } = asFailure(error);
     reply({ code, message });
   }
+}
+
+// ==== lib/tools/elicitation.mts ====
+// A host puts a question to the person as a form. Only an accepted form, with a known answer to a question that is
+// still open, allows anything. Nothing that the calling model writes comes this way.
+
+/** Codex and Copilot fail a call at its tenth question. The call ends before that, and the next one asks on. */
+const MOST_ROUNDS = 8;
+const ROUND = having({ count: NUMBER, began: NUMBER }, { runId: TEXT });
+
+// /** What a call of the modern era carries from one question to the next, since it is sent anew with each answer. */
+// type Round = TypeOf<typeof ROUND>;
+
+/** The text of each question that a legacy host is showing, by its key. */
+const pushed = new Map();
+
+/** An empty declaration means forms. A worker's own CLI may be a host, but has no person behind it. */
+function showsForms(capabilities) {
+  const declared = isData(capabilities) && capabilities.elicitation;
+  return isData(declared) && ("form" in declared || !("url" in declared)) && !isInsideWorker();
+}
+
+/** Claude Code cuts each line of a message at the screen's edge, so the field's description has the text too. */
+function formOf({ heading, leave }) {
+  const text = showPlainly(leave.text);
+  const decision = { type: "string", description: text, enum: ANSWERS };
+  const requestedSchema = { type: "object", properties: { decision }, required: ["decision"] };
+  const message = `${text}\n${heading}.\n${ANSWERS_MEAN}`;
+  return { method: "elicitation/create", params: { mode: "form", message, requestedSchema } };
+}
+
+const inputRequestsOf = (question) => ({ [question.key]: formOf(question) });
+
+/** `responses` has the host's replies by their questions' keys. */
+function takeResponses(responses) {
+  for (const [key, response] of Object.entries(isData(responses) ? responses : {})) {
+    const decision =
+      isData(response) && response.action === "accept" && isData(response.content) && response.content.decision;
+    pushed.delete(key);
+    answerQuestion(key, ANSWERS.find((answer) => answer === decision) ?? "declined");
+  }
+}
+
+/** In the legacy era a question is a request of the server's. It outlasts the call, and is withdrawn when it closes. */
+function pushQuestion(question, send) {
+  const { key, leave } = question;
+  if ([...pushed.values()].includes(leave.text)) return; // One "always" may answer for several runs.
+  pushed.set(key, leave.text);
+  send({ jsonrpc: "2.0", id: key, ...formOf(question) });
+  void untilClosed(key).then(() => {
+    if (pushed.delete(key)) send({ jsonrpc: "2.0", method: "notifications/cancelled", params: { requestId: key } });
+  });
+}
+
+/** Undefined for a state that this server did not give. */
+function readRound(requestState) {
+  if (requestState === undefined) return { count: 0, began: Date.now() };
+  const round = attempt(() => JSON.parse(requestState));
+  return findFault(round, ROUND) ? undefined : round;
+}
+
+function nextRound({ count, began }, [question], runId) {
+  if (!question || count >= MOST_ROUNDS) return undefined;
+  const requestState = JSON.stringify({ count: count + 1, began, runId });
+  return { resultType: "input_required", inputRequests: inputRequestsOf(question), requestState };
 }
 
 // ==== lib/tools/results.mts ====
@@ -4539,6 +4904,7 @@ function describeRun(record, bytes = RESULT_BYTES) {
   const { run, activity, worktree, workspacePath, state } = record;
   const { code: _code, error, ...rest } = run;
   const row = describeRow(record);
+  const question = isLive(record) ? findQuestion(run.runId)?.leave : undefined;
   const whole = {
     ...row,
     error: row.code && error,
@@ -4547,8 +4913,11 @@ function describeRun(record, bytes = RESULT_BYTES) {
     isolatedPath: worktree && worktreePath(worktree),
     ...rest,
     activity: activity && { ...row.activity, text: activity.text },
+    question,
     changes: run.changes && { state, ...run.changes },
-    next: suggestNext(record),
+    next: question
+      ? `Only the user can answer, here or in "${NAME} watch". ${suggestNext(record)}`
+      : suggestNext(record),
   };
   return fit(whole, bytes, tailsOf(record));
 }
@@ -4822,8 +5191,8 @@ const TOOLS = [
       },
     ),
     async run(request, call) {
-      const began = Date.now();
-      const runId = await launchRun(request, call.signal);
+      const began = call.round?.began ?? Date.now();
+      const runId = call.round?.runId ?? (await launchRun(request, call));
       const job = jobs.get(runId);
       await waitForRuns([runId], began + (request.waitMs ?? DEFAULT_WAIT_MS) - Date.now(), call).catch(() => {
         // A host that is closing may cancel its calls, which is what a detached run is meant to outlast.
@@ -4842,8 +5211,10 @@ const TOOLS = [
       { runIds: described(RUN_IDS, `From 1 to ${MOST_COMPARED} run ids.`) },
       { until: described(oneOf("all", "any"), 'Return when "all" (default) or "any" have ended.'), waitMs: WAIT },
     ),
-    run: async ({ runIds, until, waitMs = DEFAULT_WAIT_MS }, call) =>
-      describeRuns(await waitForRuns(runIds, waitMs, call, until)),
+    async run({ runIds, until, waitMs = DEFAULT_WAIT_MS }, call) {
+      const waited = call.round ? Date.now() - call.round.began : 0;
+      return describeRuns(await waitForRuns(runIds, waitMs - waited, call, until));
+    },
   }),
   tool({
     name: "read_run",
@@ -4865,7 +5236,7 @@ const TOOLS = [
     input: only(WHICH_RUN),
     async run({ runId }, call) {
       requestStop(await findRun(runId, call.signal));
-      const [record] = await waitForRuns([runId], DEFAULT_WAIT_MS, call);
+      const [record] = await waitForRuns([runId], DEFAULT_WAIT_MS, { ...call, asker: undefined });
       if (!isLive(record)) return { ...describeRun(record), ok: true };
       refuse(
         "busy",
@@ -4962,11 +5333,14 @@ function protocolFault(code, message, data) {
   refuse("protocol", message, { code, message, data });
 }
 
-// type Era = { modern: boolean; tasks: boolean };
-// type Context = Call & Era & { session: { version?: string } };
+// type Era = { modern: boolean; tasks: boolean; capabilities?: unknown };
+// /** What a legacy host said of itself at the start, and the way to send it a message. */
+// type Host = { version?: string; capabilities?: unknown; send(message: Data): void };
+// type Context = Call & Era & { session: Host };
 
 const METHODS = {
-  initialize({ protocolVersion }, { session }) {
+  initialize({ protocolVersion, capabilities }, { session }) {
+    session.capabilities = capabilities;
     session.version = LEGACY.find((version) => version === protocolVersion) ?? LEGACY[0];
     return { protocolVersion: session.version, capabilities: { tools: {} }, serverInfo, instructions };
   },
@@ -4975,22 +5349,52 @@ const METHODS = {
     return { supportedVersions: [MODERN, ...LEGACY], capabilities: { tools: {}, ...TASKS }, instructions, ...UNCACHED };
   },
   "tools/list": (_params, { modern }) => ({ tools: TOOLS.map(describeTool), ...(modern && UNCACHED) }),
-  async "tools/call"({ name, arguments: args = {} }, context) {
-    const row = findTool(name);
-    if (!row) protocolFault(-32602, `Unknown tool. There are: ${TOOLS.map((each) => each.name).join(", ")}.`);
-    if (!isData(args)) protocolFault(-32602, "arguments must be an object.");
-    const asTask = context.tasks && row.effect === "delegates" && args.waitMs === undefined;
-    const result = await callTool(row, asTask ? { ...args, waitMs: 1000 } : args, context);
-    if (!asTask || !isUnderWay(result)) return toolResult(result);
-    return { ...describeTask(await findTask(result.runId, context)), resultType: "task" };
+  "tools/call": answerCall,
+  async "tasks/get"({ taskId }, context) {
+    const record = await findTask(taskId, context);
+    const { asker, questions } = askThrough(context);
+    offerQuestions([record].filter(isLive), asker);
+    const input = questions.length > 0 && { status: "input_required", inputRequests: inputRequestsOf(questions[0]) };
+    return { ...describeTask(record), ...input };
   },
-  "tasks/get": async ({ taskId }, context) => describeTask(await findTask(taskId, context)),
   async "tasks/cancel"({ taskId }, context) {
     requestStop(await findTask(taskId, context));
     return {};
   },
-  "tasks/update": ({ taskId }, context) => findTask(taskId, context).then(() => ({})), // A run never asks for input.
+  async "tasks/update"({ taskId, inputResponses }, context) {
+    await findTask(taskId, context);
+    takeResponses(inputResponses);
+    return {};
+  },
 };
+
+async function answerCall(params, context) {
+  const { name, arguments: args = {}, requestState, inputResponses } = params;
+  const [row, round] = [findTool(name), readRound(requestState)];
+  if (!row) protocolFault(-32602, `Unknown tool. There are: ${TOOLS.map((each) => each.name).join(", ")}.`);
+  if (!isData(args)) protocolFault(-32602, "arguments must be an object.");
+  if (!round) protocolFault(-32602, "requestState must be sent back as it was given.");
+  takeResponses(inputResponses);
+  const { asker, questions } = askThrough(context);
+  const asTask = context.tasks && row.effect === "delegates" && args.waitMs === undefined;
+  const result = await callTool(row, asTask ? { ...args, waitMs: 1000 } : args, { ...context, asker, round });
+  if (!asTask || !isUnderWay(result)) return nextRound(round, questions, result.runId) ?? toolResult(result);
+  return { ...describeTask(await findTask(result.runId, context)), resultType: "task" };
+}
+
+/** A modern host can be asked only in a reply, so there a question ends the wait and is left in `questions`. */
+function askThrough({ modern, capabilities, session }) {
+  const questions = [];
+  const ask = (question) => {
+    if (modern) questions.push(question);
+    else pushQuestion(question, session.send);
+    return modern;
+  };
+  return {
+    asker: showsForms(modern ? capabilities : session.capabilities) ? { name: nameAsker("host"), ask } : undefined,
+    questions,
+  };
+}
 
 function describeTool({ name, description, effect, input }) {
   const [reads, delegates] = [effect === "reads", effect === "delegates"];
@@ -5039,7 +5443,8 @@ function readEra(method, meta) {
   if (typeof requested !== "string" || !isData(capabilities)) {
     protocolFault(-32602, `_meta must give ${META}protocolVersion and ${META}clientCapabilities.`);
   }
-  return { modern: true, tasks: isData(capabilities.extensions) && isData(capabilities.extensions[`${META}tasks`]) };
+  const tasks = isData(capabilities.extensions) && isData(capabilities.extensions[`${META}tasks`]);
+  return { modern: true, tasks, capabilities };
 }
 
 // ==== lib/terminal/output.mts ====
@@ -5071,8 +5476,11 @@ const printable = (value) =>
 const cell = (value) => printable(String(value ?? "")).replace(/[\n\t]/g, escapeCharacter);
 const withoutColours = (text) => require("node:util").stripVTControlCharacters(text);
 
-function showTroubles({ warnings = [], error }, prefix = "") {
-  const lines = warnings.map((warning) => paint("yellow", printable(prefix + warning)));
+// type Troubles = { warnings?: string[]; denials?: string[]; error?: string } & Data;
+
+function showTroubles({ warnings = [], denials = [], error }, prefix = "") {
+  const others = denials.flatMap((denial) => (error?.includes(denial) ? [] : `Denied: ${denial}`));
+  const lines = [...others, ...warnings].map((warning) => paint("yellow", printable(prefix + warning)));
   return error ? [...lines, paint("red", printable(prefix + error))] : lines;
 }
 
@@ -5226,10 +5634,11 @@ function showPart({ text: content, part }) {
 }
 
 /** Prints each new line of activity to stderr, after the time since the command began. */
-function showProgress() {
+function showProgress(isHeld) {
   const began = Date.now();
   let shown = [];
   return (latest) => {
+    if (isHeld()) return;
     const time = paint("dim", showDuration(Date.now() - began).padStart(6), process.stderr);
     const lines = unique(latest.split("\n"));
     for (const line of lines) if (!shown.includes(line)) process.stderr.write(`${time}  ${cell(line)}\n`);
@@ -5311,9 +5720,9 @@ async function delegate({ words, args, call }) {
 async function delegateToEach(requests, call) {
   for (const each of requests) {
     checkArguments(findTool("delegate_task"), each);
-    await prepareOrder(each, undefined, call.signal); // So that a mistake in one starts none.
+    await prepareOrder(each, undefined, call); // So that a mistake in one starts none.
   }
-  const runIds = await together(...requests.map((each) => launchRun(each, call.signal)));
+  const runIds = await together(...requests.map((each) => launchRun(each, call)));
   // Ctrl-C cancels the runs, which then end by themselves and are still worth showing.
   return follow(runIds, { ...call, signal: NEVER }, requests[0].detach ? 0 : Infinity);
 }
@@ -5355,6 +5764,59 @@ async function unlock({ args, call: { signal } }) {
     cleared.push(describeHolder(ticket));
   }
   return { ok: true, worktreeRoot: repo.root, cleared };
+}
+
+// ==== lib/terminal/prompt.mts ====
+// A question is answered only by a line typed on the terminal after the question was shown, never by a pipe.
+
+/** Enter alone says no. */
+const TYPED_ANSWERS = [
+  [/^(d|deny|n|no|)$/, "deny"],
+  [/^(o|once|y|yes)$/, "once"],
+  [/^(a|always)$/, "always"],
+];
+const PROMPT = "[d]eny, [o]nce or [a]lways? ";
+let prompting = false;
+
+/** Undefined where nobody could see or answer a question. A task from stdin leaves the keyboard free. */
+function terminalAsker(words) {
+  const hasKeyboard = process.stderr.isTTY && (words.includes("-") || process.stdin.isTTY);
+  if (!hasKeyboard || isInsideWorker()) return undefined;
+  const ask = (question) => {
+    if (!prompting) void prompt(question);
+    return false;
+  };
+  return { name: nameAsker("terminal"), ask };
+}
+
+/** What was typed before a question, perhaps for an earlier one, is thrown away. */
+function openKeyboard() {
+  const { O_RDONLY, O_NONBLOCK } = fs.constants;
+  const descriptor = WINDOWS ? fs.openSync("\\\\.\\CONIN$", "r+") : fs.openSync("/dev/tty", O_RDONLY | O_NONBLOCK);
+  while (!WINDOWS && attempt(() => fs.readSync(descriptor, Buffer.alloc(4096))));
+  return new (require("node:tty").ReadStream)(descriptor).on("error", () => {});
+}
+
+async function prompt({ key, heading, leave }) {
+  const keyboard = attempt(openKeyboard);
+  if (!keyboard) return answerQuestion(key, "deny");
+  prompting = true;
+  const text = paint("bold", showPlainly(leave.text), process.stderr);
+  process.stderr.write(`\n${heading}:\n\n  ${text}\n\n${ANSWERS_MEAN}\n`);
+  const answer = await Promise.race([readAnswer(lineReader(keyboard)), untilClosed(key)]);
+  if (answer) answerQuestion(key, answer);
+  process.stderr.write(answer ? "\n" : "(no longer asked)\n\n");
+  keyboard.destroy();
+  prompting = false;
+}
+
+async function readAnswer(nextLine) {
+  for (;;) {
+    process.stderr.write(PROMPT);
+    const typed = (await nextLine()).toLowerCase();
+    const found = TYPED_ANSWERS.find(([pattern]) => pattern.test(typed));
+    if (found) return found[1];
+  }
 }
 
 // ==== lib/terminal/command-line.mts ====
@@ -5417,7 +5879,9 @@ async function runTerminal([name, ...argv]) {
   try {
     if (!Object.hasOwn(commands, name)) throw usageFailure(`There is no command "${name}".`);
     const [, , , run, show] = commands[name];
-    const call = { signal: shutdown.signal, progress: json ? () => {} : showProgress() };
+    const progress = json ? () => {} : showProgress(() => prompting);
+    const asker = options.includes("--detach") ? undefined : terminalAsker(argv);
+    const call = { signal: shutdown.signal, progress, asker, isPerson: true };
     result = await run({ ...parseCommandLine(commands[name], argv), json, call });
     if (!json && (result.ok || result.status || result.runs)) return [show(result), result.ok ? 0 : 1];
   } catch (error) {
@@ -5433,7 +5897,7 @@ async function runTerminal([name, ...argv]) {
 
 const LONGEST_MESSAGE = 8 * MIB;
 const ABANDONED = new Failure("cancelled", "Stopped before there was an answer.");
-// type Session = { version?: string; pending: Map<unknown, AbortController> };
+// type Session = Host & { pending: Map<unknown, AbortController> };
 
 const isId = (value) => typeof value === "string" || Number.isInteger(value);
 const send = (message) => void process.stdout.write(`${toJson(message)}\n`);
@@ -5469,7 +5933,8 @@ async function dispatch(session, method, params, signal) {
 /** The response to one message, if it needs one. */
 async function respond(session, message) {
   const { jsonrpc, id, method, params = {}, result, error } = isData(message) ? message : {};
-  if (method === undefined && (result !== undefined || error !== undefined)) return undefined;
+  const isReply = method === undefined && (result !== undefined || error !== undefined);
+  if (isReply) return void takeResponses({ [String(id)]: result });
   if (jsonrpc !== "2.0" || typeof method !== "string" || (id !== undefined && !isId(id)) || session.pending.has(id)) {
     return errorReply(id, { code: -32600, message: 'A request needs jsonrpc "2.0", a method, and an id not in use.' });
   }
@@ -5507,7 +5972,7 @@ async function answerLine(session, line) {
 
 /** Resolves once shutdown has begun and every request has been answered. */
 async function serve() {
-  const session = { pending: new Map() };
+  const session = { pending: new Map(), send };
   const answering = new Set();
   const lines = splitLines(LONGEST_MESSAGE, (line) => {
     const done = answerLine(session, line).then((reply) => {

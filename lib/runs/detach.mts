@@ -9,7 +9,7 @@ import { abortable, together } from "../basics/waits.mts";
 import { nodeCommand } from "../process-tree/programs.mts";
 import { closePipes, exitOf, startProcess } from "../process-tree/spawning.mts";
 import { shutdown, startRun } from "./lifecycle.mts";
-import type { Delegation } from "./order.mts";
+import type { Caller, Delegation } from "./order.mts";
 import { readRecord } from "./record.mts";
 
 /** Starts the runner, passes the request on and exits, so that a host which ends its server's descendants finds none. */
@@ -24,13 +24,14 @@ export const isDetached = ({ detach, continueRunId }: Delegation): boolean =>
   detach ?? attempt(() => readRecord(continueRunId ?? "").settings?.detach) ?? false;
 
 /** Starts a run, here or in a runner, and returns its id once it is recorded. */
-export async function launchRun(request: Delegation, signal: AbortSignal): Promise<string> {
-  if (!isDetached(request)) return (await startRun(request, signal)).record.run.runId;
+export async function launchRun(request: Delegation, caller: Caller): Promise<string> {
+  const { signal, asker, isPerson } = caller;
+  if (!isDetached(request)) return (await startRun(request, caller)).record.run.runId;
   signal.throwIfAborted();
   const command = nodeCommand("-e", DETACHER, process.execPath, ENTRY, "--runner");
   const detacher = await startProcess({ ...command, env: process.env as Env }, { stdio: ["pipe", "pipe", "ignore"] });
   const nextLine = lineReader(detacher.stdout as Readable);
-  detacher.stdin?.end(JSON.stringify(request));
+  detacher.stdin?.end(JSON.stringify({ request, asker, isPerson }));
   const [line] = await abortable(together(nextLine(), exitOf(detacher)), signal).finally(() => closePipes(detacher));
   if (!line) refuse("system_error", `${ENTRY} did not start. If it was moved or updated, restart this server.`);
   const { runId, code, message } = JSON.parse(line);
@@ -41,7 +42,8 @@ export async function launchRun(request: Delegation, signal: AbortSignal): Promi
 export async function runDetached(): Promise<void> {
   const reply = (answer: Data): unknown => attempt(() => fs.writeSync(1, `${JSON.stringify(answer)}\n`));
   try {
-    const job = await startRun(await require("node:stream/consumers").json(process.stdin), shutdown.signal);
+    const { request, ...caller } = await require("node:stream/consumers").json(process.stdin);
+    const job = await startRun(request, { ...caller, signal: shutdown.signal });
     reply({ runId: job.record.run.runId });
     await job.done;
   } catch (error) {

@@ -9,10 +9,12 @@ import { abortable, atMost, newController, sleep, together, withDeadline } from 
 import { type Containment, chooseLeader } from "../process-tree/leaders.mts";
 import { becomeOwner } from "../process-tree/owners.mts";
 import { READ_ONLY } from "../workers/configuration.mts";
+import { type Asker, offerQuestions } from "./answers.mts";
 import { type Job, saveJob, setActivity } from "./job.mts";
 import { lockOf, runLock, stateLock } from "./locks.mts";
 import { RECORD_FORMAT } from "./migration.mts";
-import { type Delegation, type Order, prepareOrder } from "./order.mts";
+import { type Caller, type Delegation, type Order, prepareOrder } from "./order.mts";
+import { approveCheck, askLeave, refuseHopelessCheck } from "./questions.mts";
 import { fail, isLive, newRunId, type Run, type RunRecord, readRecord, runPath, saveRecord } from "./record.mts";
 import { conclude, recoverDeadOwners, recoverOwner, saveFinalRecord, takeLock } from "./recovery.mts";
 import { expireRuns } from "./retention.mts";
@@ -26,7 +28,13 @@ export const DEFAULT_TIMEOUT_MS = 3_600_000;
 const POLL_MS = 25;
 export const CANCELLED = new Failure("cancelled", "The run was cancelled. Its edits so far are kept.");
 
-export type Call = { signal: AbortSignal; progress(text: string): void };
+export type Call = Caller & {
+  progress(text: string): void;
+  asker?: Asker;
+  /** When the call first came, and the run that it started then, if a host has sent it again with an answer. */
+  round?: { began: number; runId?: string };
+};
+void askLeave;
 
 export const jobs = new Map<string, Job>();
 /** The jobs that hold their locks, in order of arrival. The first MOST_WORKERS of them run. */
@@ -47,19 +55,20 @@ export async function findRun(runId: string, signal: AbortSignal): Promise<RunRe
   return readRecord(runId);
 }
 
-export async function startRun(request: Delegation, caller: AbortSignal): Promise<Job> {
+export async function startRun(request: Delegation, caller: Caller): Promise<Job> {
   const { timeoutMs = DEFAULT_TIMEOUT_MS, continueRunId } = request;
   const createdAt = Date.now();
   const late = new Failure("timed_out", `The run timed out after ${timeoutMs} ms (timeoutMs). Any edits are kept.`);
-  const [order, { containment }] = await withDeadline(caller, timeoutMs, late, async (signal) => {
+  const [order, { containment }] = await withDeadline(caller.signal, timeoutMs, late, async (signal) => {
     const previous = continueRunId === undefined ? undefined : await findRun(continueRunId, signal);
-    return together(prepareOrder(request, previous, signal), abortable(chooseLeader(), signal));
+    return together(prepareOrder(request, previous, { ...caller, signal }), abortable(chooseLeader(), signal));
   });
   if (order.request.detach && listTickets(detachedSeats()).length >= MOST_DETACHED) {
     refuse("busy", `${MOST_DETACHED} detached runs are live already. Wait for some to end, or cancel them.`);
   }
+  refuseHopelessCheck(order);
   const owner = await becomeOwner();
-  for (const signal of [caller, shutdown.signal]) signal.throwIfAborted();
+  for (const signal of [caller.signal, shutdown.signal]) signal.throwIfAborted();
   const stop = newController();
   const record = createRecord(order, newRun(order, containment), owner, createdAt);
   const job: Job = { record, order, stop, logs: {}, lingering: [] };
@@ -122,6 +131,7 @@ async function execute(job: Job): Promise<void> {
     if (++ticks % 10 === 0 && job.ahead) attempt(() => saveJob(job));
   }, POLL_MS);
   try {
+    await approveCheck(job);
     await queueUp(job, releases);
     await runRounds(job);
   } catch (error) {
@@ -184,7 +194,7 @@ async function nextEnding(ms: number, signal: AbortSignal): Promise<void> {
   await atMost(ms, abortable(ending, signal)).finally(wake); // Which also takes its listener off the signal.
 }
 
-/** Returns the runs once all, or any, have ended, or when the time is up. It never affects them. */
+/** Returns the runs once all, or any, have ended, or when the time is up. Meanwhile it passes on their questions. */
 export async function waitForRuns(runIds: string[], waitMs: number, call: Call, until = "all"): Promise<RunRecord[]> {
   const end = Date.now() + waitMs;
   const found: RunRecord[] = [];
@@ -193,7 +203,8 @@ export async function waitForRuns(runIds: string[], waitMs: number, call: Call, 
       if (!found[at] || isLive(found[at])) found[at] = await findRun(runId, call.signal);
     }
     const live = found.filter(isLive);
-    if (live.length === 0 || (until === "any" && live.length < found.length) || Date.now() >= end) return found;
+    if (live.length === 0 || (until === "any" && live.length < found.length)) return found;
+    if (offerQuestions(live, call.asker) || Date.now() >= end) return found;
     call.progress(live.map(({ run, activity }) => `${run.backend}: ${activity?.text ?? run.status}`).join("\n"));
     await nextEnding(Math.min(POLL_MS, end - Date.now()), call.signal);
   }

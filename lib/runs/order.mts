@@ -11,6 +11,7 @@ import { isInsideWorker } from "../process-tree/teardown.mts";
 import { type Backend, type Config, findBackend, loadConfig, READ_ONLY, uses } from "../workers/configuration.mts";
 import { invocationOf, type Turn } from "../workers/invocation.mts";
 import { findWorkspace, type Workspace } from "../workers/workspaces.mts";
+import type { Asker } from "./answers.mts";
 import { isLive, listLiveRuns, type RunRecord, readRecord, withoutLimits } from "./record.mts";
 
 export type Delegation = { task: string; mcpServers?: string[] } & Partial<
@@ -30,12 +31,18 @@ export type Order = {
   previous?: RunRecord;
   setup?: string;
   check?: string;
+  /** The check is the caller's proposal, and not the user's own. */
+  checkNeedsLeave: boolean;
+  /** The process that the request came to, if it can ask the person. */
+  asker?: string;
 };
+/** `isPerson` says that the request was typed on a terminal. */
+export type Caller = { signal: AbortSignal; asker?: Pick<Asker, "name">; isPerson?: boolean };
 
 export async function prepareOrder(
   given: Delegation,
   previous: RunRecord | undefined,
-  signal: AbortSignal,
+  { signal, asker, isPerson }: Caller,
 ): Promise<Order> {
   if (isInsideWorker()) refuse("nested_delegation", "A worker cannot delegate in turn. Do the task yourself.");
   const config = loadConfig();
@@ -53,13 +60,19 @@ export async function prepareOrder(
   const [checkout] = await together(openRepo(folder, { signal }), lookUp);
   turn.cwd = realPath(cwd) ?? cwd;
   const workspace = findWorkspace(config, checkout, turn.cwd);
-  const { setup, check } = workspace;
-  if (request.check && !check) {
-    const lines = JSON.stringify({ workspaces: { [checkout.root]: { check: "npm test" } } });
-    refuse("config", `This checkout has no check. The user can add one to ${config.file}: ${lines}`);
-  }
-  const commands = { setup, check: request.check ? check : undefined };
+  const check = chooseCheck(request, config, workspace);
+  const hadLeave = previous?.run.gitBefore && previous.settings?.checkCommand === check;
+  const checkNeedsLeave = check !== workspace.check && !isPerson && !hadLeave;
+  const commands = { setup: workspace.setup, check, checkNeedsLeave, asker: asker?.name };
   return { request, config, backend, turn, checkout: withoutLimits(checkout), workspace, previous, ...commands };
+}
+
+function chooseCheck({ check, checkCommand }: Delegation, config: Config, workspace: Workspace): string | undefined {
+  if (checkCommand || !check) return checkCommand;
+  if (workspace.check) return workspace.check;
+  const lines = JSON.stringify({ workspaces: { [workspace.repository]: { check: "npm test" } } });
+  const remedy = `Pass ${nameArgument("checkCommand")}, or the user can add one to ${config.file}: ${lines}`;
+  refuse("config", `This checkout has no check. ${remedy}`);
 }
 
 /** A follow-up keeps the folder and isolation, and by default all else. A hand-off leaves out what is one CLI's own. */
@@ -95,13 +108,16 @@ function keptSettings(given: Delegation, { settings = {} }: RunRecord, backend: 
 const mayWrite = ({ mode, isolate }: Delegation): boolean => mode !== READ_ONLY || isolate === true;
 
 function checkRequest(request: Delegation, backend: Backend, turn: Turn): void {
-  const { task, check, repairs, isolate, detach } = request;
+  const { task, checkCommand, check = checkCommand !== undefined, repairs, isolate, detach } = request;
   if (detach && !isolate && turn.mode !== READ_ONLY) {
     const remedy = `Pass ${nameSwitch("isolate")} or the mode read-only, or turn ${nameArgument("detach")} off.`;
     invalid(`A detached run cannot edit the checkout in place, as you may be editing it too. ${remedy}`);
   }
   if (Buffer.byteLength(task) > MIB) invalid("task is over 1 MiB. Put the material in a file and name that.");
-  if (repairs && !check) invalid(`${nameArgument("repairs")} needs ${nameSwitch("check")}.`);
+  if (repairs && !check)
+    invalid(`${nameArgument("repairs")} needs ${nameSwitch("check")} or ${nameArgument("checkCommand")}.`);
+  if (checkCommand && !check) invalid("checkCommand asks for a check, so check cannot be false.");
+  if (checkCommand?.includes("\0")) invalid("checkCommand cannot hold a NUL character.");
   if (check && !mayWrite(request)) invalid("A check may write, so an in-place read-only run cannot have one.");
   if (repairs && !backend.resumeArgs) {
     refuse("unsupported", `${turn.backend} cannot resume a session, which repairs need.`);

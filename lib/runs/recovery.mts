@@ -31,6 +31,7 @@ import {
 } from "../process-tree/owners.mts";
 import { endTree, TREE } from "../process-tree/teardown.mts";
 import { loadConfig, READ_ONLY } from "../workers/configuration.mts";
+import { questionsPath } from "./answers.mts";
 import { removeWorktree } from "./copies.mts";
 import { giveUpMeasuring, measure, type Site } from "./evidence.mts";
 import { describeHolder, stateLock } from "./locks.mts";
@@ -69,6 +70,7 @@ export function saveFinalRecord(record: RunRecord): void {
   const { run, owner, worktree } = record;
   saveRecord(record);
   if (!worktree && !record.unmeasured) attempt(() => removeAll(runPath(run.runId, "baseline")));
+  attempt(() => removeAll(questionsPath(run.runId)));
   attempt(() => fs.unlinkSync(statePath("owners", basename(owner.folder), `run-${run.runId}`)));
 }
 

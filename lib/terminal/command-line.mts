@@ -11,6 +11,7 @@ import { describeFailure } from "../tools/results.mts";
 import { described } from "../tools/table.mts";
 import { type TerminalCommand, terminalCommands, usageFailure } from "./commands.mts";
 import { printable, showProgress } from "./output.mts";
+import { prompting, terminalAsker } from "./prompt.mts";
 
 function showHelp(commands: Record<string, TerminalCommand>, name: string): string[] {
   const wrap = (words: string): string => words.replace(/(.{1,50})(?: |$)/g, `$1\n${" ".repeat(29)}`).trimEnd();
@@ -70,7 +71,9 @@ export async function runTerminal([name, ...argv]: string[]): Promise<[string[],
   try {
     if (!Object.hasOwn(commands, name)) throw usageFailure(`There is no command "${name}".`);
     const [, , , run, show] = commands[name];
-    const call = { signal: shutdown.signal, progress: json ? () => {} : showProgress() };
+    const progress = json ? () => {} : showProgress(() => prompting);
+    const asker = options.includes("--detach") ? undefined : terminalAsker(argv);
+    const call = { signal: shutdown.signal, progress, asker, isPerson: true };
     result = await run({ ...parseCommandLine(commands[name], argv), json, call });
     if (!json && (result.ok || result.status || result.runs)) return [show(result), result.ok ? 0 : 1];
   } catch (error) {

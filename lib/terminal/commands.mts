@@ -106,9 +106,9 @@ async function delegate({ words, args, call }: Invoked): Promise<Result> {
 async function delegateToEach(requests: Delegation[], call: Call): Promise<Result> {
   for (const each of requests) {
     checkArguments(findTool("delegate_task") as Tool, each);
-    await prepareOrder(each, undefined, call.signal); // So that a mistake in one starts none.
+    await prepareOrder(each, undefined, call); // So that a mistake in one starts none.
   }
-  const runIds = await together(...requests.map((each) => launchRun(each, call.signal)));
+  const runIds = await together(...requests.map((each) => launchRun(each, call)));
   // Ctrl-C cancels the runs, which then end by themselves and are still worth showing.
   return follow(runIds, { ...call, signal: NEVER }, requests[0].detach ? 0 : Infinity);
 }

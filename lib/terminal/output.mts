@@ -38,12 +38,15 @@ export const printable = (value: string): string =>
 const cell = (value: unknown): string => printable(String(value ?? "")).replace(/[\n\t]/g, escapeCharacter);
 const withoutColours = (text: string): string => require("node:util").stripVTControlCharacters(text);
 
-function showTroubles({ warnings = [], error }: { warnings?: string[]; error?: string } & Data, prefix = ""): string[] {
-  const lines = warnings.map((warning) => paint("yellow", printable(prefix + warning)));
+type Troubles = { warnings?: string[]; denials?: string[]; error?: string } & Data;
+
+function showTroubles({ warnings = [], denials = [], error }: Troubles, prefix = ""): string[] {
+  const others = denials.flatMap((denial) => (error?.includes(denial) ? [] : `Denied: ${denial}`));
+  const lines = [...others, ...warnings].map((warning) => paint("yellow", printable(prefix + warning)));
   return error ? [...lines, paint("red", printable(prefix + error))] : lines;
 }
 
-function paint(colour: Colour, value: string, stream: NodeJS.WriteStream = process.stdout): string {
+export function paint(colour: Colour, value: string, stream: NodeJS.WriteStream = process.stdout): string {
   const wanted = colour && value && stream.isTTY && !process.env.NO_COLOR && process.env.TERM !== "dumb";
   return wanted ? `\x1b[${COLOURS[colour]}m${value}\x1b[0m` : value;
 }
@@ -194,10 +197,11 @@ export function showPart({ text: content, part }: Data): string[] {
 }
 
 /** Prints each new line of activity to stderr, after the time since the command began. */
-export function showProgress(): Call["progress"] {
+export function showProgress(isHeld: () => boolean): Call["progress"] {
   const began = Date.now();
   let shown: string[] = [];
   return (latest) => {
+    if (isHeld()) return;
     const time = paint("dim", showDuration(Date.now() - began).padStart(6), process.stderr);
     const lines = unique(latest.split("\n"));
     for (const line of lines) if (!shown.includes(line)) process.stderr.write(`${time}  ${cell(line)}\n`);

@@ -4,10 +4,12 @@ import { type Result, toJson } from "../basics/budget.mts";
 import { messageOf, refuse } from "../basics/errors.mts";
 import { NAME, VERSION } from "../basics/runtime.mts";
 import { type Data, isData } from "../basics/values.mts";
+import { type Asker, nameAsker, offerQuestions, type Question } from "../runs/answers.mts";
 import { type Call, findRun, requestStop } from "../runs/lifecycle.mts";
 import { isLive, isUnderWay, type RunRecord } from "../runs/record.mts";
 import { RETENTION_MS } from "../runs/retention.mts";
 import { textOf } from "../workers/events.mts";
+import { inputRequestsOf, nextRound, pushQuestion, readRound, showsForms, takeResponses } from "./elicitation.mts";
 import { describeRun } from "./results.mts";
 import { callTool, findTool, TOOLS, type Tool } from "./table.mts";
 
@@ -32,11 +34,14 @@ export function protocolFault(code: number, message: string, data?: Data): never
   refuse("protocol", message, { code, message, data });
 }
 
-type Era = { modern: boolean; tasks: boolean };
-type Context = Call & Era & { session: { version?: string } };
+type Era = { modern: boolean; tasks: boolean; capabilities?: unknown };
+/** What a legacy host said of itself at the start, and the way to send it a message. */
+export type Host = { version?: string; capabilities?: unknown; send(message: Data): void };
+type Context = Call & Era & { session: Host };
 
 export const METHODS: Record<string, (params: Data, context: Context) => Data | Promise<Data>> = {
-  initialize({ protocolVersion }, { session }) {
+  initialize({ protocolVersion, capabilities }, { session }) {
+    session.capabilities = capabilities;
     session.version = LEGACY.find((version) => version === protocolVersion) ?? LEGACY[0];
     return { protocolVersion: session.version, capabilities: { tools: {} }, serverInfo, instructions };
   },
@@ -45,22 +50,52 @@ export const METHODS: Record<string, (params: Data, context: Context) => Data | 
     return { supportedVersions: [MODERN, ...LEGACY], capabilities: { tools: {}, ...TASKS }, instructions, ...UNCACHED };
   },
   "tools/list": (_params, { modern }) => ({ tools: TOOLS.map(describeTool), ...(modern && UNCACHED) }),
-  async "tools/call"({ name, arguments: args = {} }, context) {
-    const row = findTool(name);
-    if (!row) protocolFault(-32602, `Unknown tool. There are: ${TOOLS.map((each) => each.name).join(", ")}.`);
-    if (!isData(args)) protocolFault(-32602, "arguments must be an object.");
-    const asTask = context.tasks && row.effect === "delegates" && args.waitMs === undefined;
-    const result = await callTool(row, asTask ? { ...args, waitMs: 1000 } : args, context);
-    if (!asTask || !isUnderWay(result)) return toolResult(result);
-    return { ...describeTask(await findTask(result.runId, context)), resultType: "task" };
+  "tools/call": answerCall,
+  async "tasks/get"({ taskId }, context) {
+    const record = await findTask(taskId, context);
+    const { asker, questions } = askThrough(context);
+    offerQuestions([record].filter(isLive), asker);
+    const input = questions.length > 0 && { status: "input_required", inputRequests: inputRequestsOf(questions[0]) };
+    return { ...describeTask(record), ...input };
   },
-  "tasks/get": async ({ taskId }, context) => describeTask(await findTask(taskId, context)),
   async "tasks/cancel"({ taskId }, context) {
     requestStop(await findTask(taskId, context));
     return {};
   },
-  "tasks/update": ({ taskId }, context) => findTask(taskId, context).then(() => ({})), // A run never asks for input.
+  async "tasks/update"({ taskId, inputResponses }, context) {
+    await findTask(taskId, context);
+    takeResponses(inputResponses);
+    return {};
+  },
 };
+
+async function answerCall(params: Data, context: Context): Promise<Data> {
+  const { name, arguments: args = {}, requestState, inputResponses } = params;
+  const [row, round] = [findTool(name), readRound(requestState)];
+  if (!row) protocolFault(-32602, `Unknown tool. There are: ${TOOLS.map((each) => each.name).join(", ")}.`);
+  if (!isData(args)) protocolFault(-32602, "arguments must be an object.");
+  if (!round) protocolFault(-32602, "requestState must be sent back as it was given.");
+  takeResponses(inputResponses);
+  const { asker, questions } = askThrough(context);
+  const asTask = context.tasks && row.effect === "delegates" && args.waitMs === undefined;
+  const result = await callTool(row, asTask ? { ...args, waitMs: 1000 } : args, { ...context, asker, round });
+  if (!asTask || !isUnderWay(result)) return nextRound(round, questions, result.runId) ?? toolResult(result);
+  return { ...describeTask(await findTask(result.runId, context)), resultType: "task" };
+}
+
+/** A modern host can be asked only in a reply, so there a question ends the wait and is left in `questions`. */
+function askThrough({ modern, capabilities, session }: Context): { asker?: Asker; questions: Question[] } {
+  const questions: Question[] = [];
+  const ask = (question: Question): boolean => {
+    if (modern) questions.push(question);
+    else pushQuestion(question, session.send);
+    return modern;
+  };
+  return {
+    asker: showsForms(modern ? capabilities : session.capabilities) ? { name: nameAsker("host"), ask } : undefined,
+    questions,
+  };
+}
 
 function describeTool({ name, description, effect, input }: Tool): Data {
   const [reads, delegates] = [effect === "reads", effect === "delegates"];
@@ -109,5 +144,6 @@ export function readEra(method: string, meta: Data): Era {
   if (typeof requested !== "string" || !isData(capabilities)) {
     protocolFault(-32602, `_meta must give ${META}protocolVersion and ${META}clientCapabilities.`);
   }
-  return { modern: true, tasks: isData(capabilities.extensions) && isData(capabilities.extensions[`${META}tasks`]) };
+  const tasks = isData(capabilities.extensions) && isData(capabilities.extensions[`${META}tasks`]);
+  return { modern: true, tasks, capabilities };
 }

@@ -3,7 +3,9 @@
 import type { ToolName } from "../basics/advice.mts";
 import { cutText, fit, RESULT_BYTES, type Result, sizeOf } from "../basics/budget.mts";
 import { asFailure } from "../basics/errors.mts";
+import { NAME } from "../basics/runtime.mts";
 import type { Data } from "../basics/values.mts";
+import { findQuestion } from "../runs/answers.mts";
 import { isLive, isOk, type RunRecord, tailsOf, worktreePath } from "../runs/record.mts";
 import { READ_ONLY } from "../workers/configuration.mts";
 
@@ -29,6 +31,7 @@ export function describeRun(record: RunRecord, bytes = RESULT_BYTES): Result {
   const { run, activity, worktree, workspacePath, state } = record;
   const { code: _code, error, ...rest } = run;
   const row = describeRow(record);
+  const question = isLive(record) ? findQuestion(run.runId)?.leave : undefined;
   const whole = {
     ...row,
     error: row.code && error,
@@ -37,8 +40,11 @@ export function describeRun(record: RunRecord, bytes = RESULT_BYTES): Result {
     isolatedPath: worktree && worktreePath(worktree),
     ...rest,
     activity: activity && { ...(row.activity as Data), text: activity.text },
+    question,
     changes: run.changes && { state, ...run.changes },
-    next: suggestNext(record),
+    next: question
+      ? `Only the user can answer, here or in "${NAME} watch". ${suggestNext(record)}`
+      : suggestNext(record),
   };
   return fit(whole, bytes, tailsOf(record));
 }

@@ -118,8 +118,8 @@ export const TOOLS = [
       },
     ),
     async run(request, call) {
-      const began = Date.now();
-      const runId = await launchRun(request, call.signal);
+      const began = call.round?.began ?? Date.now();
+      const runId = call.round?.runId ?? (await launchRun(request, call));
       const job = jobs.get(runId);
       await waitForRuns([runId], began + (request.waitMs ?? DEFAULT_WAIT_MS) - Date.now(), call).catch(() => {
         // A host that is closing may cancel its calls, which is what a detached run is meant to outlast.
@@ -138,8 +138,10 @@ export const TOOLS = [
       { runIds: described(RUN_IDS, `From 1 to ${MOST_COMPARED} run ids.`) },
       { until: described(oneOf("all", "any"), 'Return when "all" (default) or "any" have ended.'), waitMs: WAIT },
     ),
-    run: async ({ runIds, until, waitMs = DEFAULT_WAIT_MS }, call) =>
-      describeRuns(await waitForRuns(runIds, waitMs, call, until)),
+    async run({ runIds, until, waitMs = DEFAULT_WAIT_MS }, call) {
+      const waited = call.round ? Date.now() - call.round.began : 0;
+      return describeRuns(await waitForRuns(runIds, waitMs - waited, call, until));
+    },
   }),
   tool({
     name: "read_run",
@@ -161,7 +163,7 @@ export const TOOLS = [
     input: only(WHICH_RUN),
     async run({ runId }, call) {
       requestStop(await findRun(runId, call.signal));
-      const [record] = await waitForRuns([runId], DEFAULT_WAIT_MS, call);
+      const [record] = await waitForRuns([runId], DEFAULT_WAIT_MS, { ...call, asker: undefined });
       if (!isLive(record)) return { ...describeRun(record), ok: true };
       refuse(
         "busy",

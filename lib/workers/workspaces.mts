@@ -8,8 +8,14 @@ import type { Repo } from "../git/calls.mts";
 import type { Config } from "./configuration.mts";
 
 type Settings = Config["workspaces"][string];
-/** `folders` has, for each setting, the folder of the entry that gave it, from the top of the checkout. */
-export type Workspace = Settings & { folders: Record<string, string> };
+export type Workspace = Settings & {
+  /** For each setting, the folder of the entry that gave it, from the top of the checkout. */
+  folders: Record<string, string>;
+  /** The main worktree, which names the repository. */
+  repository: string;
+  /** The key of the entry that gave `allow`. */
+  allowedBy?: string;
+};
 
 export function findWorkspace({ workspaces }: Config, { root, commonDir }: Repo, cwd: string): Workspace {
   // A bare repository has no main worktree, and is named itself.
@@ -17,12 +23,12 @@ export function findWorkspace({ workspaces }: Config, { root, commonDir }: Repo,
   const entries = unique([main, root]).flatMap((top) =>
     Object.entries(workspaces).flatMap(([key, settings]) => {
       const folder = pathInside(top, realPath(key) ?? key);
-      return folder !== undefined && pathInside(join(root, folder), cwd) !== undefined ? { folder, settings } : [];
+      return folder !== undefined && pathInside(join(root, folder), cwd) !== undefined ? { key, folder, settings } : [];
     }),
   );
-  const workspace: Workspace = { folders: {} };
-  for (const { folder, settings } of entries.sort((a, b) => a.folder.length - b.folder.length)) {
-    Object.assign(workspace, settings);
+  const workspace: Workspace = { folders: {}, repository: main };
+  for (const { key, folder, settings } of entries.sort((a, b) => a.folder.length - b.folder.length)) {
+    Object.assign(workspace, settings, settings.allow && { allowedBy: key });
     for (const name of Object.keys(settings)) workspace.folders[name] = folder;
   }
   return workspace;

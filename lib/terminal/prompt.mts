@@ -1,0 +1,68 @@
+// A question is answered only by a line typed on the terminal after the question was shown, never by a pipe.
+
+import type { Readable } from "node:stream";
+import { attempt } from "../basics/errors.mts";
+import { lineReader } from "../basics/lines.mts";
+import { fs, require, WINDOWS } from "../basics/runtime.mts";
+import { isInsideWorker } from "../process-tree/teardown.mts";
+import {
+  ANSWERS_MEAN,
+  type Answer,
+  type Asker,
+  answerQuestion,
+  nameAsker,
+  type Question,
+  untilClosed,
+} from "../runs/answers.mts";
+import { showPlainly } from "../workers/permissions.mts";
+import { paint } from "./output.mts";
+
+/** Enter alone says no. */
+const TYPED_ANSWERS: [RegExp, Answer][] = [
+  [/^(d|deny|n|no|)$/, "deny"],
+  [/^(o|once|y|yes)$/, "once"],
+  [/^(a|always)$/, "always"],
+];
+const PROMPT = "[d]eny, [o]nce or [a]lways? ";
+export let prompting = false;
+
+/** Undefined where nobody could see or answer a question. A task from stdin leaves the keyboard free. */
+export function terminalAsker(words: string[]): Asker | undefined {
+  const hasKeyboard = process.stderr.isTTY && (words.includes("-") || process.stdin.isTTY);
+  if (!hasKeyboard || isInsideWorker()) return undefined;
+  const ask = (question: Question): boolean => {
+    if (!prompting) void prompt(question);
+    return false;
+  };
+  return { name: nameAsker("terminal"), ask };
+}
+
+/** What was typed before a question, perhaps for an earlier one, is thrown away. */
+function openKeyboard(): Readable {
+  const { O_RDONLY, O_NONBLOCK } = fs.constants;
+  const descriptor = WINDOWS ? fs.openSync("\\\\.\\CONIN$", "r+") : fs.openSync("/dev/tty", O_RDONLY | O_NONBLOCK);
+  while (!WINDOWS && attempt(() => fs.readSync(descriptor, Buffer.alloc(4096))));
+  return new (require("node:tty").ReadStream)(descriptor).on("error", () => {});
+}
+
+async function prompt({ key, heading, leave }: Question): Promise<void> {
+  const keyboard = attempt(openKeyboard);
+  if (!keyboard) return answerQuestion(key, "deny");
+  prompting = true;
+  const text = paint("bold", showPlainly(leave.text), process.stderr);
+  process.stderr.write(`\n${heading}:\n\n  ${text}\n\n${ANSWERS_MEAN}\n`);
+  const answer = await Promise.race([readAnswer(lineReader(keyboard)), untilClosed(key)]);
+  if (answer) answerQuestion(key, answer);
+  process.stderr.write(answer ? "\n" : "(no longer asked)\n\n");
+  keyboard.destroy();
+  prompting = false;
+}
+
+async function readAnswer(nextLine: () => Promise<string>): Promise<Answer> {
+  for (;;) {
+    process.stderr.write(PROMPT);
+    const typed = (await nextLine()).toLowerCase();
+    const found = TYPED_ANSWERS.find(([pattern]) => pattern.test(typed));
+    if (found) return found[1];
+  }
+}
