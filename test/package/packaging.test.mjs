@@ -68,6 +68,29 @@ test("installed from npm pack, it delegates, and ships no tests or dependencies"
   await assertInstalls(t, join(folder, packed.filename));
 });
 
+test("vendored as docs/hosts.md says, it delegates, and a bare node --test starts nothing", needs("tar"), async (t) => {
+  const [folder, plugin] = [makeFolder(t), makeFolder(t)];
+  await npm(t, ROOT, "pack", "--pack-destination", folder);
+  execFileSync("tar", ["-xzf", join(folder, fs.readdirSync(folder)[0]), "--strip-components=1", "-C", plugin]);
+
+  const options = { cwd: plugin, env: cleanEnvironment(folder), encoding: "utf8" };
+  assert.match(execFileSync(process.execPath, ["--test", "--test-reporter=tap"], options), /^# tests 0$/m);
+  for (const name of ["README.md", "LICENSE", "plugin.json", "mcp.json", ".claude-plugin/plugin.json"]) {
+    assert.ok(fs.existsSync(join(plugin, name)), name);
+  }
+  await assertDelegates(t, join(plugin, "dist", "server.mjs"));
+});
+
+test("dist/server.mjs needs only backends.json above it, and on Windows ps1-runner.ps1", async (t) => {
+  const folder = makeFolder(t);
+  fs.mkdirSync(join(folder, "dist"));
+  for (const name of ["dist/server.mjs", "backends.json", ...(shell ? ["ps1-runner.ps1"] : [])]) {
+    fs.copyFileSync(join(ROOT, name), join(folder, name));
+  }
+
+  await assertDelegates(t, join(folder, "dist", "server.mjs"));
+});
+
 test("installed from a Git URL, with nothing to build or download, it delegates", async (t) => {
   const source = makeRepo(t, null);
   copyInto(source.path);

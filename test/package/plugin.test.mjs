@@ -4,6 +4,8 @@ import * as fs from "node:fs";
 import { join, resolve } from "node:path";
 import { test } from "node:test";
 import { ROOT, startBridge } from "../support/bridge.mjs";
+import { makeRecorder } from "../support/checks.mjs";
+import { makeRepo } from "../support/repo.mjs";
 
 const read = (path) => fs.readFileSync(join(ROOT, path), "utf8");
 const readJson = (path) => JSON.parse(read(path));
@@ -41,9 +43,23 @@ test("mcp.json has no key that would make an Agent Plugins host drop the server"
 
 test("Codex forwards the bridge's own variables and every one that a sign-in hint names", () => {
   const hints = Object.values(readJson("backends.json").backends).map((backend) => backend.signIn);
-  const needed = ["CLI_AGENT_BRIDGE_HOME", "CLI_AGENT_BRIDGE_BACKENDS", ...hints.join().match(/[A-Z]+(_[A-Z]+)+/g)];
+  const own = ["CLI_AGENT_BRIDGE_HOME", "CLI_AGENT_BRIDGE_BACKENDS", "CLI_AGENT_BRIDGE_MARK"];
+  const needed = [...own, ...hints.join().match(/[A-Z]+(_[A-Z]+)+/g)];
   const forwarded = readJson(".codex-plugin/mcp.json").mcpServers[name].env_vars;
   for (const variable of needed) assert.ok(forwarded.includes(variable), variable);
+});
+
+test("a worker gets Bedrock, Vertex and proxy settings from a server that has only what Codex forwards", async (t) => {
+  const names =
+    `CLAUDE_CODE_USE_BEDROCK AWS_PROFILE AWS_REGION AWS_ACCESS_KEY_ID AWS_SECRET_ACCESS_KEY AWS_SESSION_TOKEN
+    AWS_BEARER_TOKEN_BEDROCK CLAUDE_CODE_USE_VERTEX CLOUD_ML_REGION ANTHROPIC_VERTEX_PROJECT_ID ALL_PROXY`.split(/\s+/);
+  const forwarded = readJson(".codex-plugin/mcp.json").mcpServers[name].env_vars;
+  const env = Object.fromEntries(names.map((each) => [each, forwarded.includes(each) ? "set" : undefined]));
+  const { backend, seen } = makeRecorder(t);
+
+  await startBridge(t, { config: { backends: { backend } }, env }).delegate(makeRepo(t), [], { backend: "backend" });
+
+  for (const variable of names) assert.equal(seen().env[variable], "set", variable);
 });
 
 test("the skill has its front matter and names every tool", async (t) => {
