@@ -16,12 +16,13 @@
  * IT RUNS, all through `startProcess`:
  *   - the backends, and in the system's shell the checks and setups, that the configuration names;
  *   - `git`, which may run the filters of the user's or the system's Git configuration, but no repository's;
- *   - on Linux `perl` with REAPER; on macOS and BSD `ps`; on both `mkfifo`, and `/bin/sh` with GATE, WATCHDOG
- *     or REDIRECT;
+ *   - on Linux `perl` with REAPER; on macOS and BSD `ps` and `lsof`; on both `mkfifo`, and `/bin/sh`
+ *     with GATE, WATCHDOG or REDIRECT;
  *   - on Windows, Node with LAUNCHER, PowerShell with ps1-runner.ps1 or a .ps1 backend, and cmd.exe for a .cmd one;
  *   - itself, by way of Node with DETACHER, as the runner of a detached run;
  *   - itself, to finish the runs of a killed server, and to empty the trash.
- * IT SIGNALS only the processes that a bridge started, and their descendants.
+ * IT SIGNALS only the processes that a bridge started, and their descendants. On macOS and BSD, an orphan that began
+ *   during a run and works in its isolated copy counts as one.
  * IT READS its environment, configuration and state folder, PATH and the shims on it, the checkout with its Git
  *   directory, the process table, the owner folder that a lock ticket names, and the terminal for an answer. Like the
  *   configuration, the state folder is trusted: its files are checked for damage, not for forgery.

@@ -60,7 +60,7 @@ export function holdWitness(folder: string): number {
 export function livenessOf(owner: Owner): Liveness {
   const self = describeSelf("");
   if (owner.boot !== self.boot) return owner.host === self.host && owner.boot && self.boot ? "dead" : "unknown";
-  const sameMachine = self.boot !== "" || owner.host === self.host;
+  const sameMachine = self.boot !== "" || owner.host === self.host || isOnOwnDisk(owner.folder);
   if (!sameMachine || owner.user !== self.user || owner.namespace !== self.namespace) return "unknown";
   try {
     // Reading a FIFO gives EAGAIN while it has a writer, and the end of the file after. Windows refuses the open.
@@ -71,6 +71,10 @@ export function livenessOf(owner: Owner): Liveness {
     return codeOf(error) === "ENOENT" && !mayExist(owner.pid) ? "dead" : "unknown";
   }
 }
+
+/** A Mac changes its name with the network. An owner whose folder is on this machine's own disk ran here all the same. */
+const isOnOwnDisk = (folder: string): boolean =>
+  attempt(() => fs.statSync(folder).dev === fs.statSync(os().tmpdir()).dev) === true;
 
 function mayExist(pid: number): boolean {
   try {

@@ -6,7 +6,7 @@
  * CONTENTS. Each module opens with its guarantee, and uses only earlier ones.
  *   lib/basics          runtime, advice, values, secrets, budget, errors, files, lines, shapes, waits
  *   workspace-lock.mts
- *   lib/process-tree    programs, windows-scripts, spawning, teardown, leaders, owners, containment
+ *   lib/process-tree    programs, windows-scripts, spawning, process-table, teardown, leaders, owners, containment
  *   lib/git             checkout-files, calls, status, baseline, changes, commits, patch, position, restore-files,
  *                       restore-git
  *   lib/workers         configuration, invocation, events, workspaces, permissions
@@ -27,12 +27,13 @@
  * IT RUNS, all through `startProcess`:
  *   - the backends, and in the system's shell the checks and setups, that the configuration names;
  *   - `git`, which may run the filters of the user's or the system's Git configuration, but no repository's;
- *   - on Linux `perl` with REAPER; on macOS and BSD `ps`; on both `mkfifo`, and `/bin/sh` with GATE, WATCHDOG
- *     or REDIRECT;
+ *   - on Linux `perl` with REAPER; on macOS and BSD `ps` and `lsof`; on both `mkfifo`, and `/bin/sh`
+ *     with GATE, WATCHDOG or REDIRECT;
  *   - on Windows, Node with LAUNCHER, PowerShell with ps1-runner.ps1 or a .ps1 backend, and cmd.exe for a .cmd one;
  *   - itself, by way of Node with DETACHER, as the runner of a detached run;
  *   - itself, to finish the runs of a killed server, and to empty the trash.
- * IT SIGNALS only the processes that a bridge started, and their descendants.
+ * IT SIGNALS only the processes that a bridge started, and their descendants. On macOS and BSD, an orphan that began
+ *   during a run and works in its isolated copy counts as one.
  * IT READS its environment, configuration and state folder, PATH and the shims on it, the checkout with its Git
  *   directory, the process table, the owner folder that a lock ticket names, and the terminal for an answer. Like the
  *   configuration, the state folder is trusted: its files are checked for damage, not for forgery.
@@ -686,7 +687,7 @@ function holdWitness(folder) {
 function livenessOf(owner) {
   const self = describeSelf("");
   if (owner.boot !== self.boot) return owner.host === self.host && owner.boot && self.boot ? "dead" : "unknown";
-  const sameMachine = self.boot !== "" || owner.host === self.host;
+  const sameMachine = self.boot !== "" || owner.host === self.host || isOnOwnDisk(owner.folder);
   if (!sameMachine || owner.user !== self.user || owner.namespace !== self.namespace) return "unknown";
   try {
     // Reading a FIFO gives EAGAIN while it has a writer, and the end of the file after. Windows refuses the open.
@@ -697,6 +698,9 @@ function livenessOf(owner) {
     return codeOf(error) === "ENOENT" && !mayExist(owner.pid) ? "dead" : "unknown";
   }
 }
+
+/** A Mac changes its name with the network. An owner whose folder is on this machine's own disk ran here all the same. */
+const isOnOwnDisk = (folder) => attempt(() => fs.statSync(folder).dev === fs.statSync(os().tmpdir()).dev) === true;
 
 function mayExist(pid) {
   try {
@@ -869,6 +873,19 @@ async function findProgram(name, folders) {
   return undefined;
 }
 
+/**
+ * A desktop host's short PATH may have no `node`, or an old one. A Node script gets the one that is installed beside
+ * it, as under nvm, and any command that would have none gets the server's own.
+ */
+async function withNode(command) {
+  const [folders, beside] = [searchPath(command.env.PATH), dirname(command.file)];
+  const firstLine = () => readRange(fs.realpathSync(command.file), 0, 100).bytes.toString();
+  const wantsItsOwn = !folders.includes(beside) && /^#!.*\benv\b.* node\b/.test(attempt(firstLine) ?? "");
+  if (wantsItsOwn && (await findProgram("node", [beside]))) folders.unshift(beside);
+  else if (!(await findProgram("node", folders))) folders.push(dirname(process.execPath));
+  return { ...command, env: { ...command.env, PATH: folders.join(paths.delimiter) } };
+}
+
 const helpers = new Map();
 
 /** Unlike a backend, one of the bridge's own helpers is looked for again only if it has gone. */
@@ -880,7 +897,7 @@ async function findHelper(name, also = []) {
 }
 
 async function helperCommand(name, args, env = {}) {
-  const file = await findHelper(name, name === "git" ? [] : ["/usr/bin", "/bin"]);
+  const file = await findHelper(name, name === "git" ? [] : ["/usr/bin", "/bin", "/usr/sbin"]);
   if (!file) refuse("system_error", `${name} was not found. Install it, or add its folder to PATH.`);
   return { file, args, cwd: dirname(file), env: childEnvironment(dirname(file), env) };
 }
@@ -1057,22 +1074,26 @@ async function throughFifo(path, sink, command, run) {
   }
 }
 
-// ==== lib/process-tree/teardown.mts ====
-// Finds a tree's processes by ancestry and by marker, and ends them. A reused process id is never signalled.
+// ==== lib/process-tree/process-table.mts ====
+// Reads what the system knows of its processes: from /proc on Linux, and from `ps` and `lsof` on macOS and BSD.
 
-const GRACE_MS = 3000;
-const KILL_MS = 5000;
-/** A marker is a random number that descendants inherit: in this variable, and on Linux as an unenforced limit. */
+/** A marker is a random number that descendants inherit: in this variable, and as a memory limit that none can reach. */
 const MARK = "CLI_AGENT_BRIDGE_MARK";
 const MARKER_RANGE = 1e12;
 /** Workers have a range of their own, by which a bridge knows that it is inside one. */
 const MARKER_BASE = { helper: 6 * MARKER_RANGE, worker: 7 * MARKER_RANGE };
-/** `pid` and `start` identify the leader, which is either a reaper or the command itself. */
-const TREE = having({ marker: atLeast(MARKER_BASE.helper), pid: atLeast(2), start: TEXT, reaper: BOOLEAN });
+const LSOF_MS = 10_000;
 
-// type Tree = TypeOf<typeof TREE>;
-// type Process = { pid: number; parent: number; group: number; start: string; dead: boolean; marked: boolean };
-// type Cleared = { strays: number; survivors: number[] };
+// type Identity = { pid: number; start: string };
+// /** `recent` says that it is no older than the leader asked about. `marker` is NaN if it has none, or hides it. */
+// type Process = Identity & {
+//   parent: number;
+//   group: number;
+//   name: string;
+//   dead: boolean;
+//   recent: boolean;
+//   marker: number;
+// };
 
 /** Files under /proc report no size, and one read gets the whole. */
 function readProc(name) {
@@ -1083,87 +1104,181 @@ function readProc(name) {
 
 const markerOf = (pid) => Number(/^Max resident set +(\d+)/m.exec(readProc(`${pid}/limits`))?.[1]) / 1024;
 
-const marksAWorker = (marker) => marker - (marker % MARKER_RANGE) === MARKER_BASE.worker;
-/** The limit gives a worker away even when its CLI filtered the environment. */
-const isInsideWorker = () => [Number(process.env[MARK]), markerOf("self")].some(marksAWorker);
-
-function readLinuxProcess(pid, tree) {
+function readLinuxProcess(pid, leader) {
   const stat = readProc(`${pid}/stat`);
   const fields = stat.slice(stat.lastIndexOf(")") + 2).split(" ");
   const { 0: state, 1: parent, 2: group, 17: threads, 19: start } = fields;
   if (!start) return [];
+  const name = stat.slice(stat.indexOf("(") + 1, stat.lastIndexOf(")"));
   const dead = /[ZX]/.test(state) && Number(threads) <= 1; // A zombie's other threads may still run.
-  const marked = tree !== undefined && Number(start) >= Number(tree.start) && markerOf(pid) === tree.marker;
-  return [{ pid, parent: Number(parent), group: Number(group), start, dead, marked }];
+  const recent = Number(start) >= Number(leader?.start);
+  const marker = recent ? markerOf(pid) : NaN;
+  return [{ pid, start, parent: Number(parent), group: Number(group), name, dead, recent, marker }];
 }
 
-function listWithProc(tree) {
+function listWithProc(leader) {
   const newestPid = () => Number(readProc("loadavg").split(" ")[4]);
   let visited = newestPid();
-  const table = fs.readdirSync("/proc").flatMap((name) => (/^\d+$/.test(name) ? readLinuxProcess(+name, tree) : []));
+  const table = fs.readdirSync("/proc").flatMap((name) => (/^\d+$/.test(name) ? readLinuxProcess(+name, leader) : []));
   // A chain of forks outruns a listing, so also visit each id that was handed out meanwhile.
   for (let round = 0, newest = newestPid(); round < 8 && newest > visited; round++, newest = newestPid()) {
-    while (visited < newest) table.push(...readLinuxProcess(++visited, tree));
+    while (visited < newest) table.push(...readLinuxProcess(++visited, leader));
   }
   return table;
 }
 
-async function listWithPs(selection, marker = 0) {
+/** macOS leaves out the environment of its own programs, such as `sh`, and of any that has changed its title. */
+async function listWithPs(selection, leader) {
   const columns = ["pid=", "ppid=", "pgid=", "stat=", "lstart=", "command="].flatMap((column) => ["-o", column]);
   const output = await capture(await helperCommand("ps", [...selection, ...columns], { LC_ALL: "C", TZ: "UTC" }));
   const rows = [...output.stdout.toString().matchAll(/^ *(\d+) +(\d+) +(\d+) +(\S+) +(\w+ \w+ +\d+ [\d:]+ \d+)(.*)/gm)];
   if (rows.length === 0) refuse("system_error", `ps listed no process: ${output.stderr}`);
-  return rows.map(([, pid, parent, group, state, start, command]) => {
-    const marked = command.includes(` ${MARK}=${marker}`);
-    return { pid: Number(pid), parent: Number(parent), group: Number(group), start, dead: state[0] === "Z", marked };
-  });
+  const timeOf = (start) => Date.parse(`${start} UTC`);
+  return rows.map(([, pid, parent, group, state, start, command]) => ({
+    pid: Number(pid),
+    start,
+    parent: Number(parent),
+    group: Number(group),
+    name: basename(command.trim().split(" ", 1)[0]),
+    dead: state[0] === "Z",
+    // Start times are in whole seconds, and within one the ids tell the order.
+    recent: start === leader?.start ? Number(pid) >= leader.pid : timeOf(start) > timeOf(leader?.start),
+    marker: Number(RegExp(` ${MARK}=(\\d+)`).exec(command)?.[1]),
+  }));
+}
+
+/** Node's report gives the limit in bytes, under a name that varies with the release. */
+function readOwnLimit() {
+  const { userLimits } = process.report.getReport();
+  return Number((userLimits.max_memory_size_bytes ?? userLimits.max_memory_size_kbytes)?.soft) / 1024;
 }
 
 // type ProcessTable = {
 //   find(pid: number): Process[] | Promise<Process[]>;
-//   list(tree: Tree): Process[] | Promise<Process[]>;
+//   list(leader: Identity): Process[] | Promise<Process[]>;
+//   ownMarker(): number;
+//   /** A descendant may show no marker. */
+//   hidesMarkers?: boolean;
 // };
 const PROCESS_TABLES = {
-  linux: { find: readLinuxProcess, list: listWithProc },
+  linux: { find: readLinuxProcess, list: listWithProc, ownMarker: () => markerOf("self") },
   // A job closes with its holder, and that kills all that is in it. There is never a process to look for.
-  win32: { find: () => [], list: () => [] },
-  other: { find: (pid) => listWithPs(["-p", `${pid}`]), list: (tree) => listWithPs(["axeww"], tree.marker) },
+  win32: { find: () => [], list: () => [], ownMarker: () => NaN },
+  other: {
+    find: (pid) => listWithPs(["-p", `${pid}`]),
+    list: (leader) => listWithPs(["axeww"], leader),
+    ownMarker: readOwnLimit,
+    hidesMarkers: true,
+  },
 };
 const processTable = PROCESS_TABLES[process.platform] ?? PROCESS_TABLES.other;
+
+let ownMarker;
+
+/** The limit gives a worker away even when its CLI filtered the environment. */
+function isInsideWorker() {
+  ownMarker ??= processTable.ownMarker();
+  return [Number(process.env[MARK]), ownMarker].some(
+    (marker) => marker - (marker % MARKER_RANGE) === MARKER_BASE.worker,
+  );
+}
+
+/** The working folders of those of `pids` that this user may see. It throws if `lsof` is missing, hangs or fails. */
+async function findWorkingFolders(pids) {
+  // Its exit status is 1 if any process has ended, so this one is listed too, as the proof that it works.
+  const args = ["-w", "-a", "-d", "cwd", "-p", [process.pid, ...pids].join(), "-Fpn"];
+  const command = await helperCommand("lsof", args, { LC_ALL: "C" });
+  const { stdout, stderr } = await capture(command, { signal: AbortSignal.timeout(LSOF_MS) });
+  const rows = [...stdout.toString("latin1").matchAll(/^p(\d+)\n(?:f.*\n)?n(.*)/gm)];
+  const folders = new Map(rows.map(([, pid, name]) => [Number(pid), readLsofName(name)]));
+  return folders.has(process.pid) ? folders : refuse("system_error", `lsof listed no folder: ${stderr}`);
+}
+
+/** lsof writes each byte beyond ASCII as \xNN, and a name as it was typed, whatever its case on disk. */
+function readLsofName(name) {
+  const bytes = name.replace(/\\\\|\\x(\w\w)/g, (_all, hex) => (hex ? String.fromCharCode(Number(`0x${hex}`)) : "\\"));
+  const path = Buffer.from(bytes, "latin1").toString();
+  return realPath(path) ?? path;
+}
+
+// ==== lib/process-tree/teardown.mts ====
+// Finds a tree's processes by ancestry, group and marker, and ends them. A process that may be someone else's is only
+// named, and a reused process id is never signalled.
+
+const GRACE_MS = 3000;
+const KILL_MS = 5000;
+/**
+ * `pid` and `start` identify the leader, which is either a reaper or the command itself. `known` identifies the members
+ * at the last look. `folder` is the checkout that it works in, and `isolated` says that nobody else works there.
+ */
+const TREE = having(
+  { marker: atLeast(MARKER_BASE.helper), pid: atLeast(2), start: TEXT, reaper: BOOLEAN },
+  { known: TEXTS, folder: TEXT, isolated: BOOLEAN },
+);
+
+// type Tree = TypeOf<typeof TREE>;
+// /** A group's id can be reused once it is empty, so only a tree that is being followed has `groups`. None are stored. */
+// type Trail = Tree & { groups?: number[] };
+// /** `survivors` outlived KILL. `suspects` name the orphans that may or may not be the tree's. */
+// type Remains = { survivors: number[]; suspects?: string[] };
+// type Cleared = Remains & { strays: number };
+// type Sighting = { members: Process[]; others: Process[] };
 
 const identify = ({ pid, start }) => `${pid} ${start}`;
 const isReaperOf = (tree, { pid }) => tree.reaper && pid === tree.pid;
 const signalProcess = (target, signal) => attempt(() => process.kill(target, signal));
 
-/** Whatever is `known` or marked, and their descendants. Only a `fresh` tree's group id cannot have been reused. */
-function membersOf(tree, table, known, fresh) {
-  const ownsGroup = fresh && !table.some(({ pid, start }) => pid === tree.pid && start !== tree.start);
-  const isRoot = (each) => each.marked || known.has(identify(each)) || (ownsGroup && each.group === tree.pid);
+/** Whatever is known, marked or in one of the tree's groups, and their descendants. */
+function membersOf(tree, table) {
+  const known = new Set([identify(tree), ...(tree.known ?? [])]);
+  const groups = new Set(tree.groups);
+  for (const each of table) if (!known.has(identify(each))) groups.delete(each.pid); // The id has been reused.
+  const isRoot = (each) => each.marker === tree.marker || known.has(identify(each)) || groups.has(each.group);
   const members = new Set(table.filter(isRoot));
   const children = new Map(table.map(({ pid }) => [pid, []]));
   for (const each of table) children.get(each.parent)?.push(each);
   for (const member of members) for (const child of children.get(member.pid) ?? []) members.add(child);
-  return [...members].filter(({ pid }) => pid > 1 && pid !== process.pid);
+  return members;
+}
+
+/** Looks once, and notes the members and their groups, by which they are still found once they are orphans. */
+async function lookAtTree(tree) {
+  const table = await processTable.list(tree);
+  const found = membersOf(tree, table);
+  const members = [...found].filter(({ pid }) => pid > 1 && pid !== process.pid);
+  const others = table.filter((each) => !found.has(each));
+  const foreign = new Set(others.flatMap(({ group, recent }) => (recent ? [] : group)));
+  tree.known = members.map(identify);
+  tree.groups = unique(members.map(({ group }) => group)).filter((group) => group > 1 && !foreign.has(group));
+  return { members, others };
 }
 
 /** Whole groups, and the newest first: a chain of forks cannot outrun that. A reaper and its group are spared. */
 function targetsOf(tree, members) {
-  const targetOf = ({ pid, group }) => (group > 1 && !(tree.reaper && group === tree.pid) ? -group : pid);
+  const groups = new Set(tree.groups);
+  if (tree.reaper) groups.delete(tree.pid);
+  const targetOf = ({ pid, group }) => (groups.has(group) ? -group : pid);
   return unique(members.filter((each) => !isReaperOf(tree, each)).map(targetOf)).reverse();
 }
 
-/** TERM, the grace, then KILL, until two looks in a row find nothing. */
-async function endTree(tree, fresh = false) {
+/** The new, unmarked orphans that work in the tree's folder. Where `lsof` cannot tell, any of them may. */
+async function findOrphans({ folder, isolated }, others) {
+  const orphans = others.filter(({ parent, recent, marker, dead }) => parent === 1 && recent && !marker && !dead);
+  if (!processTable.hidesMarkers || !folder || orphans.length === 0) return { own: [], unsure: [] };
+  const folders = await findWorkingFolders(orphans.map(({ pid }) => pid)).catch(() => undefined);
+  if (!folders) return { own: [], unsure: orphans };
+  const inside = orphans.filter(({ pid }) => `${folders.get(pid)}/`.startsWith(`${folder}/`));
+  return isolated ? { own: inside, unsure: [] } : { own: [], unsure: inside };
+}
+
+/** TERM, the grace, then KILL, until two looks in a row find nothing. `seen` gains each process that it meets. */
+async function endMembers(tree, seen) {
   const began = Date.now();
-  const known = new Set([identify(tree)]);
   const asked = new Set();
-  let live = [];
-  let [looks, cleanLooks, kills] = [0, 0, 0];
-  // It gives up only after both a time and many rounds of KILL, so that a starved machine raises no false alarm.
-  while (cleanLooks < 2 && (kills < 200 || Date.now() - began < GRACE_MS + KILL_MS)) {
-    const members = membersOf(tree, await processTable.list(tree), known, fresh);
-    live = members.filter(({ dead }) => !dead);
-    for (const each of live) known.add(identify(each));
+  for (let [looks, cleanLooks, kills] = [0, 0, 0]; ; ) {
+    const { members, others } = await lookAtTree(tree);
+    const live = members.filter(({ dead }) => !dead);
+    for (const each of live) seen.add(identify(each));
     if (Date.now() - began >= GRACE_MS) kills++;
     for (const target of targetsOf(tree, members)) {
       if (kills > 0) signalProcess(target, "SIGKILL");
@@ -1172,10 +1287,27 @@ async function endTree(tree, fresh = false) {
     }
     if (live.some((each) => isReaperOf(tree, each))) signalProcess(tree.pid, "SIGCONT");
     cleanLooks = live.length > 0 ? 0 : cleanLooks + 1;
+    // It gives up only after both a time and many rounds of KILL, so that a starved machine raises no false alarm.
+    if (cleanLooks === 2 || (kills >= 200 && Date.now() - began >= GRACE_MS + KILL_MS))
+      return { members: live, others };
     if (cleanLooks === 0) await sleep(Math.min(++looks, kills > 0 ? 5 : 25));
   }
-  const others = live.filter((each) => !isReaperOf(tree, each));
-  return { strays: known.size - 1, survivors: (others.length > 0 ? others : live).map(({ pid }) => pid) };
+}
+
+/** Ends the members, then the orphans in an isolated copy, and names any orphan that is left. */
+async function endTree(tree) {
+  const seen = new Set([identify(tree)]);
+  let left = await endMembers(tree, seen);
+  let orphans = await findOrphans(tree, left.others);
+  if (orphans.own.length > 0) {
+    tree.known = [...left.members, ...orphans.own].map(identify);
+    left = await endMembers(tree, seen);
+    orphans = await findOrphans(tree, left.others);
+  }
+  const commands = left.members.filter((each) => !isReaperOf(tree, each));
+  const survivors = (commands.length > 0 ? commands : left.members).map(({ pid }) => pid);
+  const suspects = [...orphans.own, ...orphans.unsure].map(({ pid, name }) => `${pid} (${name})`);
+  return { strays: seen.size - 1, survivors, suspects };
 }
 
 // ==== lib/process-tree/leaders.mts ====
@@ -1189,7 +1321,7 @@ const CONTAINMENT = oneOf("kernel", "sweep", "best-effort");
 //   /** Lets the command start, and resolves when it ends. `weakened` says that the reaper failed or was killed. */
 //   open(signal: AbortSignal): Promise<Exit & { weakened?: boolean }>;
 //   /** Ends what is left. It may also withdraw an exit status that turns out to mean nothing. */
-//   end(tree: Tree): Promise<Cleared & { exitCode?: null }>;
+//   end(tree: Trail): Promise<Cleared & { exitCode?: null }>;
 // };
 
 /** Adopts every orphan, so its exit is the kernel's proof that none is left. Descriptor 3 is its line to the server. */
@@ -1223,7 +1355,7 @@ while ((my $pid = wait) > 0) {
 }`;
 /** The numbers of prctl and setrlimit. */
 const SYSCALLS = { x64: ["157", "160"], arm64: ["167", "164"] };
-const GATE = 'read -r go <&3 || exit; exec 3<&-; [ -z "$1" ] || ulimit -S -m "$1" 2>/dev/null; shift; exec "$@"';
+const GATE = 'read -r go <&3 || exit; exec 3<&-; ulimit -S -m "$1" 2>/dev/null; shift; exec "$@"';
 const LAUNCHER = `
 process.once("disconnect", () => process.exit(125));
 process.once("message", ({ file, args, cwd, env, verbatim }) => {
@@ -1257,21 +1389,21 @@ async function startReaper(command, marker) {
     const exitCode = signal === 0 ? Number(status) >> 8 : null;
     return { exitCode, signal: nameIn(os().constants.signals, signal), weakened: rest === "unsure" };
   };
-  const end = async (tree) => (alone ? { strays: 0, survivors: [] } : endTree(tree, true));
+  const end = async (tree) => (alone ? { strays: 0, survivors: [] } : endTree(tree));
   return { child, reaper: true, open, end };
 }
 
 const nameIn = (constants, number) => Object.entries(constants).find(([, value]) => value === number)?.[0];
 
 async function startGate(command, marker) {
-  const args = ["-c", GATE, "gate", `${marker ?? ""}`, command.file, ...command.args];
+  const args = ["-c", GATE, "gate", `${marker}`, command.file, ...command.args];
   const child = await startProcess({ ...command, file: "/bin/sh", args }, FOUR_PIPES);
   const exit = exitOf(child);
   const open = () => {
     child.stdio[3].write("\n");
     return exit;
   };
-  return { child, reaper: false, open, end: (tree) => endTree(tree, true) };
+  return { child, reaper: false, open, end: endTree };
 }
 
 /** The command reaches the launcher over IPC once the launcher is inside the job. No job means no worker. */
@@ -1318,7 +1450,7 @@ async function startJobHolder(launcher) {
 /** The strongest kind of leader that this machine has. */
 async function chooseLeader() {
   if (WINDOWS) return { containment: "kernel", start: startInJob };
-  if (process.platform !== "linux") return { containment: "best-effort", start: (command) => startGate(command) };
+  if (process.platform !== "linux") return { containment: "best-effort", start: startGate };
   const hasReaper = SYSCALLS[process.arch] && (await findHelper("perl"));
   return hasReaper ? { containment: "kernel", start: startReaper } : { containment: "sweep", start: startGate };
 }
@@ -1418,19 +1550,26 @@ function removeOwner(folder, witness) {
 // /** `stopped` says that the signal ended it. `gone` resolves when the survivors, if there are any, have ended too. */
 // type Ending = Exit & Cleared & { stopped: boolean; weakened?: boolean; gone: Promise<void> };
 // type Role = keyof typeof MARKER_BASE;
+// type Purpose = { role?: Role } & Pick<Tree, "folder" | "isolated">;
 
-async function runContained(command, streams, signal, role) {
-  const [owner, { start }] = await abortable(together(becomeOwner(), chooseLeader()), signal);
-  const base = MARKER_BASE[isInsideWorker() ? "worker" : (role ?? "helper")];
-  const marker = base + Math.floor(Math.random() * MARKER_RANGE);
-  const leader = await start({ ...command, env: { ...command.env, [MARK]: `${marker}` } }, marker);
+const WATCH_MS = 1000;
+
+async function runContained(command, streams, signal, { role = "helper", ...place } = {}) {
+  const [owner, { start }, { env }] = await abortable(
+    together(becomeOwner(), chooseLeader(), withNode(command)),
+    signal,
+  );
+  const marker = MARKER_BASE[isInsideWorker() ? "worker" : role] + Math.floor(Math.random() * MARKER_RANGE);
+  const leader = await start({ ...command, env: { ...env, [MARK]: `${marker}` } }, marker);
   const { child } = leader;
   const note = join(owner.folder, `tree-${marker}`);
   const outputs = [child.stdout, child.stderr].map((pipe) => new Promise((resolve) => pipe?.once("close", resolve)));
   connect(child, streams);
-  const tree = await noteTree(leader, marker, note, signal);
+  const tree = await noteTree(leader, { marker, ...place }, note, signal);
   const running = leader.open(signal);
-  const stopped = !(await abortable(Promise.allSettled([running]), signal).catch(() => false));
+  const outcome = abortable(Promise.allSettled([running]), signal).catch(() => "stopped");
+  if (processTable.hidesMarkers) await watchTree(tree, note, outcome);
+  const stopped = (await outcome) === "stopped";
   const cleared = await leader.end(tree).catch(() => ({ strays: 0, survivors: [tree.pid] }));
   // A process outside the tree may have been handed the pipes, so their end is not waited for without limit.
   await atMost(1000, Promise.allSettled([...outputs, running]));
@@ -1442,17 +1581,26 @@ async function runContained(command, streams, signal, role) {
   return { exitCode: null, ...exit, ...cleared, strays, stopped, gone };
 }
 
-async function noteTree({ child, reaper }, marker, note, signal) {
+async function noteTree({ child, reaper }, about, note, signal) {
   try {
     const pid = child.pid;
-    const tree = { marker, pid, start: (await processTable.find(pid))[0]?.start ?? "", reaper };
+    const tree = { ...about, pid, start: (await processTable.find(pid))[0]?.start ?? "", reaper };
     signal.throwIfAborted();
     fs.writeFileSync(note, JSON.stringify(tree), { flag: "wx", mode: 0o600 });
-    return tree;
+    return { ...tree, groups: [pid] };
   } catch (error) {
     child.kill("SIGKILL"); // It has started nothing yet.
     attempt(() => fs.unlinkSync(note));
     throw error;
+  }
+}
+
+/** Notes descendants while their parents live, on disk too for the watchdog. */
+async function watchTree(tree, note, end) {
+  while (!(await atMost(WATCH_MS, end))) {
+    const before = tree.known?.join();
+    await lookAtTree(tree).catch(() => {});
+    if (tree.known?.join() !== before) attempt(() => writeWhole(note, JSON.stringify({ ...tree, groups: undefined })));
   }
 }
 
@@ -1580,7 +1728,7 @@ const REPO = having({
 // /** A path's index entries, each "mode id stage": none, one, or the several of an unfinished merge. */
 // type Stages = string[];
 
-const GIT_SETTINGS = `core.hooksPath=${WINDOWS ? "NUL" : "/dev/null"} core.fsmonitor= core.safecrlf=false
+const GIT_SETTINGS = `core.hooksPath=${WINDOWS ? "NUL" : "/dev/null"} core.fsmonitor= core.safecrlf=false core.longpaths=true
   core.useReplaceRefs=false gc.auto=0 maintenance.auto=false submodule.recurse=false log.showSignature=false`;
 /** With no protocol allowed, a partial clone cannot fetch, and so cannot run a transport command. */
 const GIT_ENV = { GIT_ALLOW_PROTOCOL: "none", GIT_OPTIONAL_LOCKS: "0", GIT_LITERAL_PATHSPECS: "1", LC_ALL: "C" };
@@ -1641,6 +1789,13 @@ async function openRepo(folder, { signal, stop, trusted }) {
   );
   const [hash, inside, ...folders] = records(place.stdout.toString(), "\n");
   if (hash?.startsWith("--")) refuse("unsupported", "This Git is too old. Install Git 2.31 or later.");
+  if (place.exitCode !== 0 && place.exitCode !== 128) {
+    // Git's own failures have status 128. On a Mac without the developer tools, /usr/bin/git is only a stub.
+    refuse(
+      "system_error",
+      `git ${describeExit(place)}: ${place.stderr} Install Git, or put a working one first on PATH.`,
+    );
+  }
   if (place.exitCode !== 0 || inside !== "true" || folders.length !== 3) {
     const cause = place.stderr || "it lies outside the working tree, or its name holds a line break";
     refuse("not_a_repository", `${folder} is not a folder in a usable Git checkout (${cause}). Check the path.`);
@@ -3805,19 +3960,24 @@ function saveFinalRecord(record) {
   attempt(() => fs.unlinkSync(statePath("owners", basename(owner.folder), `run-${run.runId}`)));
 }
 
-function noteSurvivors(record, survivors) {
-  if (survivors.length === 0) return;
-  record.run.treeTerminated = false;
-  warn(record, `Could not confirm the end of process ${survivors.join(", ")}. The lock is held until it is gone.`);
+function noteSurvivors(record, { survivors, suspects = [] }) {
+  if (survivors.length + suspects.length > 0) record.run.treeTerminated = false;
+  if (survivors.length > 0) {
+    warn(record, `Could not confirm the end of process ${survivors.join(", ")}. The lock is held until it is gone.`);
+  }
+  if (suspects.length > 0) {
+    const what = "These processes began during the run and may be its leftovers, or yours, so they still run";
+    warn(record, `${what}: ${aFew(suspects)}. What they write from now on is not in the patch.`);
+  }
 }
 
-async function finishOrphan(runId, survivors, late) {
+async function finishOrphan(runId, remains, late) {
   if (RUN_ID.test(runId) && !exists(runPath(runId, "record.json"))) removeAll(runPath(runId)); // It never began.
   const record = attempt(() => readRecord(runId));
   if (!record || !isLive(record)) return;
   attempt(loadConfig); // Only to learn which secrets to mask.
   fail(record, INTERRUPTED);
-  noteSurvivors(record, survivors);
+  noteSurvivors(record, remains);
   if (record.repo) await measureOrphan(record, patient(record.repo, AbortSignal.abort()), late);
   await conclude(record, true);
   saveFinalRecord(record);
@@ -3839,14 +3999,17 @@ async function measureOrphan(record, repo, late) {
 }
 
 /** Ends the trees that a dead owner noted, and returns what survives. Those of an earlier boot are gone. */
-async function endTreesOf(folder) {
-  if (readOwner(folder)?.boot !== describeSelf("").boot) return [];
+async function endTreesOf(folder, late) {
+  if (readOwner(folder)?.boot !== describeSelf("").boot) return { survivors: [] };
   const notes = notesOf(folder, "tree").map((marker) => join(folder, `tree-${marker}`));
   const trees = notes.flatMap((note) => attempt(() => readStored(note, TREE)) ?? []);
   // A note outside this state folder could be anyone's, so its leader is not believed: only its marker counts.
-  const doubt = isOurOwner(folder) ? {} : { pid: NaN };
-  const endings = await Promise.all(trees.map((tree) => endTree({ ...tree, ...doubt })));
-  return endings.flatMap(({ survivors }) => survivors);
+  const doubt = isOurOwner(folder) ? {} : { pid: NaN, known: [], folder: undefined };
+  // By now, a person may have gone to work in an isolated copy.
+  const shared = late ? { isolated: false } : {};
+  const endings = await Promise.all(trees.map((tree) => endTree({ ...tree, ...doubt, ...shared, groups: [] })));
+  const suspects = endings.flatMap((ending) => ending.suspects ?? []);
+  return { survivors: endings.flatMap(({ survivors }) => survivors), suspects };
 }
 
 /** Cleans up after a dead owner, and says whether nothing of it runs any more. `known` are runs known to be its. */
@@ -3854,14 +4017,15 @@ async function recoverOwner({ folder }, signal, known = []) {
   const noted = readOwner(folder);
   // Tickets and records are not trusted to say who is dead.
   if (noted && livenessOf(noted) !== "dead") return false;
-  const survivors = await endTreesOf(folder);
+  const remains = await endTreesOf(folder, true);
+  const ended = remains.survivors.length === 0;
   const ours = isOurOwner(folder); // The runs of another state folder are left to the servers that use it.
   const runIds = ours ? [...known, ...notesOf(folder, "run")] : known;
   await withLock(stateLock(`finish-${digest(folder)}`), { label: "recovery", signal }, async () => {
-    for (const runId of runIds) await finishOrphan(runId, survivors, true);
-    if (ours && survivors.length === 0) removeOwner(folder);
+    for (const runId of runIds) await finishOrphan(runId, remains, true);
+    if (ours && ended) removeOwner(folder);
   });
-  return survivors.length === 0;
+  return ended;
 }
 
 /** The watchdog's work. It inherited the witness, so it is the owner now, and needs no lock. */
@@ -3870,9 +4034,9 @@ async function watchOver(name) {
   const owner = readOwner(statePath("owners", basename(name)));
   if (!owner) return;
   takeOverFrom(owner);
-  let survivors = await endTreesOf(owner.folder);
-  for (const runId of notesOf(owner.folder, "run")) await finishOrphan(runId, survivors, false);
-  while (survivors.length > 0) survivors = await sleep(1000).then(() => endTreesOf(owner.folder));
+  let remains = await endTreesOf(owner.folder, false);
+  for (const runId of notesOf(owner.folder, "run")) await finishOrphan(runId, remains, false);
+  while (remains.survivors.length > 0) remains = await sleep(1000).then(() => endTreesOf(owner.folder, true));
   removeOwner(owner.folder, WITNESS_IN_WATCHDOG);
 }
 
@@ -3971,12 +4135,14 @@ async function runFor(job, command, input, sinks, role) {
   const [stdout, stderr] = sinks.map((list) => (chunk) => {
     for (const sink of list) sink.write(chunk);
   });
-  const ending = await runContained(command, { input, stdout, stderr }, stop.signal, role);
+  const folder = record.worktree ? realPath(worktreePath(record.worktree)) : record.checkout.root;
+  const purpose = { role, folder, isolated: record.worktree !== undefined };
+  const ending = await runContained(command, { input, stdout, stderr }, stop.signal, purpose);
   for (const sink of sinks.flat()) sink.flush();
   record.run.strayProcesses += ending.strays;
   if (ending.weakened) record.run.containment = "sweep";
   if (ending.survivors.length > 0) job.lingering.push(ending.gone);
-  noteSurvivors(record, ending.survivors);
+  noteSurvivors(record, ending);
   return ending;
 }
 

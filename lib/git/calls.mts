@@ -31,7 +31,7 @@ export type GitOptions = { input?: Input; env?: Env; settings?: string[] };
 /** A path's index entries, each "mode id stage": none, one, or the several of an unfinished merge. */
 export type Stages = string[];
 
-const GIT_SETTINGS = `core.hooksPath=${WINDOWS ? "NUL" : "/dev/null"} core.fsmonitor= core.safecrlf=false
+const GIT_SETTINGS = `core.hooksPath=${WINDOWS ? "NUL" : "/dev/null"} core.fsmonitor= core.safecrlf=false core.longpaths=true
   core.useReplaceRefs=false gc.auto=0 maintenance.auto=false submodule.recurse=false log.showSignature=false`;
 /** With no protocol allowed, a partial clone cannot fetch, and so cannot run a transport command. */
 const GIT_ENV = { GIT_ALLOW_PROTOCOL: "none", GIT_OPTIONAL_LOCKS: "0", GIT_LITERAL_PATHSPECS: "1", LC_ALL: "C" };
@@ -99,6 +99,13 @@ export async function openRepo(folder: string, { signal, stop, trusted }: Limits
   );
   const [hash, inside, ...folders] = records(place.stdout.toString(), "\n");
   if (hash?.startsWith("--")) refuse("unsupported", "This Git is too old. Install Git 2.31 or later.");
+  if (place.exitCode !== 0 && place.exitCode !== 128) {
+    // Git's own failures have status 128. On a Mac without the developer tools, /usr/bin/git is only a stub.
+    refuse(
+      "system_error",
+      `git ${describeExit(place)}: ${place.stderr} Install Git, or put a working one first on PATH.`,
+    );
+  }
   if (place.exitCode !== 0 || inside !== "true" || folders.length !== 3) {
     const cause = place.stderr || "it lies outside the working tree, or its name holds a line break";
     refuse("not_a_repository", `${folder} is not a folder in a usable Git checkout (${cause}). Check the path.`);

@@ -17,7 +17,7 @@ import {
   system32,
 } from "./programs.mts";
 import { closePipes, type Exit, exitOf, refuseToStart, startProcess } from "./spawning.mts";
-import { type Cleared, endTree, type Tree } from "./teardown.mts";
+import { type Cleared, endTree, type Trail } from "./teardown.mts";
 
 export const CONTAINMENT = oneOf("kernel", "sweep", "best-effort");
 export type Containment = TypeOf<typeof CONTAINMENT>;
@@ -27,7 +27,7 @@ export type Leader = {
   /** Lets the command start, and resolves when it ends. `weakened` says that the reaper failed or was killed. */
   open(signal: AbortSignal): Promise<Exit & { weakened?: boolean }>;
   /** Ends what is left. It may also withdraw an exit status that turns out to mean nothing. */
-  end(tree: Tree): Promise<Cleared & { exitCode?: null }>;
+  end(tree: Trail): Promise<Cleared & { exitCode?: null }>;
 };
 
 /** Adopts every orphan, so its exit is the kernel's proof that none is left. Descriptor 3 is its line to the server. */
@@ -61,7 +61,7 @@ while ((my $pid = wait) > 0) {
 }`;
 /** The numbers of prctl and setrlimit. */
 const SYSCALLS: Record<string, string[]> = { x64: ["157", "160"], arm64: ["167", "164"] };
-const GATE = 'read -r go <&3 || exit; exec 3<&-; [ -z "$1" ] || ulimit -S -m "$1" 2>/dev/null; shift; exec "$@"';
+const GATE = 'read -r go <&3 || exit; exec 3<&-; ulimit -S -m "$1" 2>/dev/null; shift; exec "$@"';
 const LAUNCHER = `
 process.once("disconnect", () => process.exit(125));
 process.once("message", ({ file, args, cwd, env, verbatim }) => {
@@ -95,22 +95,22 @@ async function startReaper(command: Command, marker: number): Promise<Leader> {
     const exitCode = signal === 0 ? Number(status) >> 8 : null;
     return { exitCode, signal: nameIn(os().constants.signals, signal), weakened: rest === "unsure" };
   };
-  const end: Leader["end"] = async (tree) => (alone ? { strays: 0, survivors: [] } : endTree(tree, true));
+  const end: Leader["end"] = async (tree) => (alone ? { strays: 0, survivors: [] } : endTree(tree));
   return { child, reaper: true, open, end };
 }
 
 const nameIn = (constants: object, number: number): string | undefined =>
   Object.entries(constants).find(([, value]) => value === number)?.[0];
 
-async function startGate(command: Command, marker?: number): Promise<Leader> {
-  const args = ["-c", GATE, "gate", `${marker ?? ""}`, command.file, ...command.args];
+async function startGate(command: Command, marker: number): Promise<Leader> {
+  const args = ["-c", GATE, "gate", `${marker}`, command.file, ...command.args];
   const child = await startProcess({ ...command, file: "/bin/sh", args }, FOUR_PIPES);
   const exit = exitOf(child);
   const open = (): Promise<Exit> => {
     (child.stdio[3] as Duplex).write("\n");
     return exit;
   };
-  return { child, reaper: false, open, end: (tree) => endTree(tree, true) };
+  return { child, reaper: false, open, end: endTree };
 }
 
 /** The command reaches the launcher over IPC once the launcher is inside the job. No job means no worker. */
@@ -157,7 +157,7 @@ async function startJobHolder(launcher: ChildProcess): Promise<ChildProcess> {
 /** The strongest kind of leader that this machine has. */
 export async function chooseLeader(): Promise<{ containment: Containment; start: typeof startReaper }> {
   if (WINDOWS) return { containment: "kernel", start: startInJob };
-  if (process.platform !== "linux") return { containment: "best-effort", start: (command) => startGate(command) };
+  if (process.platform !== "linux") return { containment: "best-effort", start: startGate };
   const hasReaper = SYSCALLS[process.arch] && (await findHelper("perl"));
   return hasReaper ? { containment: "kernel", start: startReaper } : { containment: "sweep", start: startGate };
 }

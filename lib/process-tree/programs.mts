@@ -1,7 +1,8 @@
 // A program is found on absolute PATH entries only, so that a repository cannot supply one, and inherits neither
 // Git's routing nor the host's own session.
 
-import { refuse, succeeds } from "../basics/errors.mts";
+import { attempt, refuse, succeeds } from "../basics/errors.mts";
+import { readRange } from "../basics/files.mts";
 import { dirname, fs, isAbsolute, join, paths, WINDOWS } from "../basics/runtime.mts";
 import type { Env } from "../basics/values.mts";
 
@@ -46,6 +47,19 @@ export async function findProgram(name: string, folders: string[]): Promise<stri
   return undefined;
 }
 
+/**
+ * A desktop host's short PATH may have no `node`, or an old one. A Node script gets the one that is installed beside
+ * it, as under nvm, and any command that would have none gets the server's own.
+ */
+export async function withNode(command: Command): Promise<Command> {
+  const [folders, beside] = [searchPath(command.env.PATH), dirname(command.file)];
+  const firstLine = (): string => readRange(fs.realpathSync(command.file), 0, 100).bytes.toString();
+  const wantsItsOwn = !folders.includes(beside) && /^#!.*\benv\b.* node\b/.test(attempt(firstLine) ?? "");
+  if (wantsItsOwn && (await findProgram("node", [beside]))) folders.unshift(beside);
+  else if (!(await findProgram("node", folders))) folders.push(dirname(process.execPath));
+  return { ...command, env: { ...command.env, PATH: folders.join(paths.delimiter) } };
+}
+
 const helpers = new Map<string, string | undefined>();
 
 /** Unlike a backend, one of the bridge's own helpers is looked for again only if it has gone. */
@@ -57,7 +71,7 @@ export async function findHelper(name: string, also: string[] = []): Promise<str
 }
 
 export async function helperCommand(name: string, args: string[], env: Env = {}): Promise<Command> {
-  const file = await findHelper(name, name === "git" ? [] : ["/usr/bin", "/bin"]);
+  const file = await findHelper(name, name === "git" ? [] : ["/usr/bin", "/bin", "/usr/sbin"]);
   if (!file) refuse("system_error", `${name} was not found. Install it, or add its folder to PATH.`);
   return { file, args, cwd: dirname(file), env: childEnvironment(dirname(file), env) };
 }

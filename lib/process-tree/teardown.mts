@@ -1,121 +1,90 @@
-// Finds a tree's processes by ancestry and by marker, and ends them. A reused process id is never signalled.
+// Finds a tree's processes by ancestry, group and marker, and ends them. A process that may be someone else's is only
+// named, and a reused process id is never signalled.
 
-import { attempt, refuse } from "../basics/errors.mts";
-import { withFile } from "../basics/files.mts";
-import { fs } from "../basics/runtime.mts";
-import { atLeast, BOOLEAN, having, TEXT, type TypeOf } from "../basics/shapes.mts";
+import { attempt } from "../basics/errors.mts";
+import { atLeast, BOOLEAN, having, TEXT, TEXTS, type TypeOf } from "../basics/shapes.mts";
 import { unique } from "../basics/values.mts";
 import { sleep } from "../basics/waits.mts";
-import { helperCommand } from "./programs.mts";
-import { capture } from "./spawning.mts";
+import { findWorkingFolders, type Identity, MARKER_BASE, type Process, processTable } from "./process-table.mts";
 
 const GRACE_MS = 3000;
 const KILL_MS = 5000;
-/** A marker is a random number that descendants inherit: in this variable, and on Linux as an unenforced limit. */
-export const MARK = "CLI_AGENT_BRIDGE_MARK";
-export const MARKER_RANGE = 1e12;
-/** Workers have a range of their own, by which a bridge knows that it is inside one. */
-export const MARKER_BASE = { helper: 6 * MARKER_RANGE, worker: 7 * MARKER_RANGE };
-/** `pid` and `start` identify the leader, which is either a reaper or the command itself. */
-export const TREE = having({ marker: atLeast(MARKER_BASE.helper), pid: atLeast(2), start: TEXT, reaper: BOOLEAN });
+/**
+ * `pid` and `start` identify the leader, which is either a reaper or the command itself. `known` identifies the members
+ * at the last look. `folder` is the checkout that it works in, and `isolated` says that nobody else works there.
+ */
+export const TREE = having(
+  { marker: atLeast(MARKER_BASE.helper), pid: atLeast(2), start: TEXT, reaper: BOOLEAN },
+  { known: TEXTS, folder: TEXT, isolated: BOOLEAN },
+);
 
 export type Tree = TypeOf<typeof TREE>;
-type Process = { pid: number; parent: number; group: number; start: string; dead: boolean; marked: boolean };
-export type Cleared = { strays: number; survivors: number[] };
+/** A group's id can be reused once it is empty, so only a tree that is being followed has `groups`. None are stored. */
+export type Trail = Tree & { groups?: number[] };
+/** `survivors` outlived KILL. `suspects` name the orphans that may or may not be the tree's. */
+export type Remains = { survivors: number[]; suspects?: string[] };
+export type Cleared = Remains & { strays: number };
+type Sighting = { members: Process[]; others: Process[] };
 
-/** Files under /proc report no size, and one read gets the whole. */
-function readProc(name: string): string {
-  const buffer = Buffer.allocUnsafe(2048);
-  const read = (descriptor: number): string => buffer.toString("latin1", 0, fs.readSync(descriptor, buffer));
-  return attempt(() => withFile(`/proc/${name}`, "r", read)) ?? "";
-}
-
-const markerOf = (pid: number | "self"): number =>
-  Number(/^Max resident set +(\d+)/m.exec(readProc(`${pid}/limits`))?.[1]) / 1024;
-
-const marksAWorker = (marker: number): boolean => marker - (marker % MARKER_RANGE) === MARKER_BASE.worker;
-/** The limit gives a worker away even when its CLI filtered the environment. */
-export const isInsideWorker = (): boolean => [Number(process.env[MARK]), markerOf("self")].some(marksAWorker);
-
-function readLinuxProcess(pid: number, tree?: Tree): Process[] {
-  const stat = readProc(`${pid}/stat`);
-  const fields = stat.slice(stat.lastIndexOf(")") + 2).split(" ");
-  const { 0: state, 1: parent, 2: group, 17: threads, 19: start } = fields;
-  if (!start) return [];
-  const dead = /[ZX]/.test(state) && Number(threads) <= 1; // A zombie's other threads may still run.
-  const marked = tree !== undefined && Number(start) >= Number(tree.start) && markerOf(pid) === tree.marker;
-  return [{ pid, parent: Number(parent), group: Number(group), start, dead, marked }];
-}
-
-function listWithProc(tree: Tree): Process[] {
-  const newestPid = (): number => Number(readProc("loadavg").split(" ")[4]);
-  let visited = newestPid();
-  const table = fs.readdirSync("/proc").flatMap((name) => (/^\d+$/.test(name) ? readLinuxProcess(+name, tree) : []));
-  // A chain of forks outruns a listing, so also visit each id that was handed out meanwhile.
-  for (let round = 0, newest = newestPid(); round < 8 && newest > visited; round++, newest = newestPid()) {
-    while (visited < newest) table.push(...readLinuxProcess(++visited, tree));
-  }
-  return table;
-}
-
-async function listWithPs(selection: string[], marker = 0): Promise<Process[]> {
-  const columns = ["pid=", "ppid=", "pgid=", "stat=", "lstart=", "command="].flatMap((column) => ["-o", column]);
-  const output = await capture(await helperCommand("ps", [...selection, ...columns], { LC_ALL: "C", TZ: "UTC" }));
-  const rows = [...output.stdout.toString().matchAll(/^ *(\d+) +(\d+) +(\d+) +(\S+) +(\w+ \w+ +\d+ [\d:]+ \d+)(.*)/gm)];
-  if (rows.length === 0) refuse("system_error", `ps listed no process: ${output.stderr}`);
-  return rows.map(([, pid, parent, group, state, start, command]) => {
-    const marked = command.includes(` ${MARK}=${marker}`);
-    return { pid: Number(pid), parent: Number(parent), group: Number(group), start, dead: state[0] === "Z", marked };
-  });
-}
-
-type ProcessTable = {
-  find(pid: number): Process[] | Promise<Process[]>;
-  list(tree: Tree): Process[] | Promise<Process[]>;
-};
-const PROCESS_TABLES: Record<string, ProcessTable> = {
-  linux: { find: readLinuxProcess, list: listWithProc },
-  // A job closes with its holder, and that kills all that is in it. There is never a process to look for.
-  win32: { find: () => [], list: () => [] },
-  other: { find: (pid) => listWithPs(["-p", `${pid}`]), list: (tree) => listWithPs(["axeww"], tree.marker) },
-};
-export const processTable = PROCESS_TABLES[process.platform] ?? PROCESS_TABLES.other;
-
-const identify = ({ pid, start }: Process | Tree): string => `${pid} ${start}`;
+const identify = ({ pid, start }: Identity): string => `${pid} ${start}`;
 const isReaperOf = (tree: Tree, { pid }: Process): boolean => tree.reaper && pid === tree.pid;
 const signalProcess = (target: number, signal: string): unknown => attempt(() => process.kill(target, signal));
 
-/** Whatever is `known` or marked, and their descendants. Only a `fresh` tree's group id cannot have been reused. */
-function membersOf(tree: Tree, table: Process[], known: Set<string>, fresh: boolean): Process[] {
-  const ownsGroup = fresh && !table.some(({ pid, start }) => pid === tree.pid && start !== tree.start);
+/** Whatever is known, marked or in one of the tree's groups, and their descendants. */
+function membersOf(tree: Trail, table: Process[]): Set<Process> {
+  const known = new Set([identify(tree), ...(tree.known ?? [])]);
+  const groups = new Set(tree.groups);
+  for (const each of table) if (!known.has(identify(each))) groups.delete(each.pid); // The id has been reused.
   const isRoot = (each: Process): boolean =>
-    each.marked || known.has(identify(each)) || (ownsGroup && each.group === tree.pid);
+    each.marker === tree.marker || known.has(identify(each)) || groups.has(each.group);
   const members = new Set(table.filter(isRoot));
   const children = new Map<number, Process[]>(table.map(({ pid }) => [pid, []]));
   for (const each of table) children.get(each.parent)?.push(each);
   for (const member of members) for (const child of children.get(member.pid) ?? []) members.add(child);
-  return [...members].filter(({ pid }) => pid > 1 && pid !== process.pid);
+  return members;
+}
+
+/** Looks once, and notes the members and their groups, by which they are still found once they are orphans. */
+export async function lookAtTree(tree: Trail): Promise<Sighting> {
+  const table = await processTable.list(tree);
+  const found = membersOf(tree, table);
+  const members = [...found].filter(({ pid }) => pid > 1 && pid !== process.pid);
+  const others = table.filter((each) => !found.has(each));
+  const foreign = new Set(others.flatMap(({ group, recent }) => (recent ? [] : group)));
+  tree.known = members.map(identify);
+  tree.groups = unique(members.map(({ group }) => group)).filter((group) => group > 1 && !foreign.has(group));
+  return { members, others };
 }
 
 /** Whole groups, and the newest first: a chain of forks cannot outrun that. A reaper and its group are spared. */
-function targetsOf(tree: Tree, members: Process[]): number[] {
-  const targetOf = ({ pid, group }: Process): number =>
-    group > 1 && !(tree.reaper && group === tree.pid) ? -group : pid;
+function targetsOf(tree: Trail, members: Process[]): number[] {
+  const groups = new Set(tree.groups);
+  if (tree.reaper) groups.delete(tree.pid);
+  const targetOf = ({ pid, group }: Process): number => (groups.has(group) ? -group : pid);
   return unique(members.filter((each) => !isReaperOf(tree, each)).map(targetOf)).reverse();
 }
 
-/** TERM, the grace, then KILL, until two looks in a row find nothing. */
-export async function endTree(tree: Tree, fresh = false): Promise<Cleared> {
+/** The new, unmarked orphans that work in the tree's folder. Where `lsof` cannot tell, any of them may. */
+async function findOrphans(
+  { folder, isolated }: Tree,
+  others: Process[],
+): Promise<Record<"own" | "unsure", Process[]>> {
+  const orphans = others.filter(({ parent, recent, marker, dead }) => parent === 1 && recent && !marker && !dead);
+  if (!processTable.hidesMarkers || !folder || orphans.length === 0) return { own: [], unsure: [] };
+  const folders = await findWorkingFolders(orphans.map(({ pid }) => pid)).catch(() => undefined);
+  if (!folders) return { own: [], unsure: orphans };
+  const inside = orphans.filter(({ pid }) => `${folders.get(pid)}/`.startsWith(`${folder}/`));
+  return isolated ? { own: inside, unsure: [] } : { own: [], unsure: inside };
+}
+
+/** TERM, the grace, then KILL, until two looks in a row find nothing. `seen` gains each process that it meets. */
+async function endMembers(tree: Trail, seen: Set<string>): Promise<Sighting> {
   const began = Date.now();
-  const known = new Set([identify(tree)]);
   const asked = new Set<number>();
-  let live: Process[] = [];
-  let [looks, cleanLooks, kills] = [0, 0, 0];
-  // It gives up only after both a time and many rounds of KILL, so that a starved machine raises no false alarm.
-  while (cleanLooks < 2 && (kills < 200 || Date.now() - began < GRACE_MS + KILL_MS)) {
-    const members = membersOf(tree, await processTable.list(tree), known, fresh);
-    live = members.filter(({ dead }) => !dead);
-    for (const each of live) known.add(identify(each));
+  for (let [looks, cleanLooks, kills] = [0, 0, 0]; ; ) {
+    const { members, others } = await lookAtTree(tree);
+    const live = members.filter(({ dead }) => !dead);
+    for (const each of live) seen.add(identify(each));
     if (Date.now() - began >= GRACE_MS) kills++;
     for (const target of targetsOf(tree, members)) {
       if (kills > 0) signalProcess(target, "SIGKILL");
@@ -124,8 +93,25 @@ export async function endTree(tree: Tree, fresh = false): Promise<Cleared> {
     }
     if (live.some((each) => isReaperOf(tree, each))) signalProcess(tree.pid, "SIGCONT");
     cleanLooks = live.length > 0 ? 0 : cleanLooks + 1;
+    // It gives up only after both a time and many rounds of KILL, so that a starved machine raises no false alarm.
+    if (cleanLooks === 2 || (kills >= 200 && Date.now() - began >= GRACE_MS + KILL_MS))
+      return { members: live, others };
     if (cleanLooks === 0) await sleep(Math.min(++looks, kills > 0 ? 5 : 25));
   }
-  const others = live.filter((each) => !isReaperOf(tree, each));
-  return { strays: known.size - 1, survivors: (others.length > 0 ? others : live).map(({ pid }) => pid) };
+}
+
+/** Ends the members, then the orphans in an isolated copy, and names any orphan that is left. */
+export async function endTree(tree: Trail): Promise<Cleared> {
+  const seen = new Set([identify(tree)]);
+  let left = await endMembers(tree, seen);
+  let orphans = await findOrphans(tree, left.others);
+  if (orphans.own.length > 0) {
+    tree.known = [...left.members, ...orphans.own].map(identify);
+    left = await endMembers(tree, seen);
+    orphans = await findOrphans(tree, left.others);
+  }
+  const commands = left.members.filter((each) => !isReaperOf(tree, each));
+  const survivors = (commands.length > 0 ? commands : left.members).map(({ pid }) => pid);
+  const suspects = [...orphans.own, ...orphans.unsure].map(({ pid, name }) => `${pid} (${name})`);
+  return { strays: seen.size - 1, survivors, suspects };
 }

@@ -2,14 +2,14 @@
 
 import { oneLine, RESULT_BYTES } from "../basics/budget.mts";
 import { attempt, succeeds } from "../basics/errors.mts";
-import { writeWhole } from "../basics/files.mts";
+import { realPath, writeWhole } from "../basics/files.mts";
 import { mask, type Sink } from "../basics/secrets.mts";
 import { type Ending, type Role, runContained } from "../process-tree/containment.mts";
 import type { Command } from "../process-tree/programs.mts";
 import type { Report } from "../workers/events.mts";
 import { appendToLog, type Log, tailOf } from "./logs.mts";
 import type { Order } from "./order.mts";
-import { type RunRecord, runPath, saveRecord, warn } from "./record.mts";
+import { type RunRecord, runPath, saveRecord, warn, worktreePath } from "./record.mts";
 import { noteSurvivors } from "./recovery.mts";
 
 const LONGEST_ACTION = 2000;
@@ -80,11 +80,13 @@ export async function runFor(job: Job, command: Command, input: string, sinks: S
   const [stdout, stderr] = sinks.map((list) => (chunk: Buffer) => {
     for (const sink of list) sink.write(chunk);
   });
-  const ending = await runContained(command, { input, stdout, stderr }, stop.signal, role);
+  const folder = record.worktree ? realPath(worktreePath(record.worktree)) : record.checkout.root;
+  const purpose = { role, folder, isolated: record.worktree !== undefined };
+  const ending = await runContained(command, { input, stdout, stderr }, stop.signal, purpose);
   for (const sink of sinks.flat()) sink.flush();
   record.run.strayProcesses += ending.strays;
   if (ending.weakened) record.run.containment = "sweep";
   if (ending.survivors.length > 0) job.lingering.push(ending.gone);
-  noteSurvivors(record, ending.survivors);
+  noteSurvivors(record, ending);
   return ending;
 }

@@ -15,7 +15,7 @@ import { asFailure, attempt, Failure } from "../basics/errors.mts";
 import { exists, isOlder, removeAll, statePath } from "../basics/files.mts";
 import { basename, DAY_MS, fs, join, NAME } from "../basics/runtime.mts";
 import { readStored } from "../basics/shapes.mts";
-import { digest } from "../basics/values.mts";
+import { aFew, digest } from "../basics/values.mts";
 import { abortable, NEVER, sleep } from "../basics/waits.mts";
 import { loadBaseline } from "../git/baseline.mts";
 import { type Git, patient } from "../git/calls.mts";
@@ -29,7 +29,7 @@ import {
   takeOverFrom,
   WITNESS_IN_WATCHDOG,
 } from "../process-tree/owners.mts";
-import { endTree, TREE } from "../process-tree/teardown.mts";
+import { endTree, type Remains, TREE } from "../process-tree/teardown.mts";
 import { loadConfig, READ_ONLY } from "../workers/configuration.mts";
 import { questionsPath } from "./answers.mts";
 import { removeWorktree } from "./copies.mts";
@@ -74,19 +74,24 @@ export function saveFinalRecord(record: RunRecord): void {
   attempt(() => fs.unlinkSync(statePath("owners", basename(owner.folder), `run-${run.runId}`)));
 }
 
-export function noteSurvivors(record: RunRecord, survivors: number[]): void {
-  if (survivors.length === 0) return;
-  record.run.treeTerminated = false;
-  warn(record, `Could not confirm the end of process ${survivors.join(", ")}. The lock is held until it is gone.`);
+export function noteSurvivors(record: RunRecord, { survivors, suspects = [] }: Remains): void {
+  if (survivors.length + suspects.length > 0) record.run.treeTerminated = false;
+  if (survivors.length > 0) {
+    warn(record, `Could not confirm the end of process ${survivors.join(", ")}. The lock is held until it is gone.`);
+  }
+  if (suspects.length > 0) {
+    const what = "These processes began during the run and may be its leftovers, or yours, so they still run";
+    warn(record, `${what}: ${aFew(suspects)}. What they write from now on is not in the patch.`);
+  }
 }
 
-async function finishOrphan(runId: string, survivors: number[], late: boolean): Promise<void> {
+async function finishOrphan(runId: string, remains: Remains, late: boolean): Promise<void> {
   if (RUN_ID.test(runId) && !exists(runPath(runId, "record.json"))) removeAll(runPath(runId)); // It never began.
   const record = attempt(() => readRecord(runId));
   if (!record || !isLive(record)) return;
   attempt(loadConfig); // Only to learn which secrets to mask.
   fail(record, INTERRUPTED);
-  noteSurvivors(record, survivors);
+  noteSurvivors(record, remains);
   if (record.repo) await measureOrphan(record, patient(record.repo, AbortSignal.abort()), late);
   await conclude(record, true);
   saveFinalRecord(record);
@@ -108,14 +113,17 @@ async function measureOrphan(record: RunRecord, repo: Git, late: boolean): Promi
 }
 
 /** Ends the trees that a dead owner noted, and returns what survives. Those of an earlier boot are gone. */
-async function endTreesOf(folder: string): Promise<number[]> {
-  if (readOwner(folder)?.boot !== describeSelf("").boot) return [];
+async function endTreesOf(folder: string, late: boolean): Promise<Remains> {
+  if (readOwner(folder)?.boot !== describeSelf("").boot) return { survivors: [] };
   const notes = notesOf(folder, "tree").map((marker) => join(folder, `tree-${marker}`));
   const trees = notes.flatMap((note) => attempt(() => readStored(note, TREE)) ?? []);
   // A note outside this state folder could be anyone's, so its leader is not believed: only its marker counts.
-  const doubt = isOurOwner(folder) ? {} : { pid: NaN };
-  const endings = await Promise.all(trees.map((tree) => endTree({ ...tree, ...doubt })));
-  return endings.flatMap(({ survivors }) => survivors);
+  const doubt = isOurOwner(folder) ? {} : { pid: NaN, known: [], folder: undefined };
+  // By now, a person may have gone to work in an isolated copy.
+  const shared = late ? { isolated: false } : {};
+  const endings = await Promise.all(trees.map((tree) => endTree({ ...tree, ...doubt, ...shared, groups: [] })));
+  const suspects = endings.flatMap((ending) => ending.suspects ?? []);
+  return { survivors: endings.flatMap(({ survivors }) => survivors), suspects };
 }
 
 /** Cleans up after a dead owner, and says whether nothing of it runs any more. `known` are runs known to be its. */
@@ -123,14 +131,15 @@ export async function recoverOwner({ folder }: Owner, signal: AbortSignal, known
   const noted = readOwner(folder);
   // Tickets and records are not trusted to say who is dead.
   if (noted && livenessOf(noted) !== "dead") return false;
-  const survivors = await endTreesOf(folder);
+  const remains = await endTreesOf(folder, true);
+  const ended = remains.survivors.length === 0;
   const ours = isOurOwner(folder); // The runs of another state folder are left to the servers that use it.
   const runIds = ours ? [...known, ...notesOf(folder, "run")] : known;
   await withLock(stateLock(`finish-${digest(folder)}`), { label: "recovery", signal }, async () => {
-    for (const runId of runIds) await finishOrphan(runId, survivors, true);
-    if (ours && survivors.length === 0) removeOwner(folder);
+    for (const runId of runIds) await finishOrphan(runId, remains, true);
+    if (ours && ended) removeOwner(folder);
   });
-  return survivors.length === 0;
+  return ended;
 }
 
 /** The watchdog's work. It inherited the witness, so it is the owner now, and needs no lock. */
@@ -139,9 +148,9 @@ export async function watchOver(name: string): Promise<void> {
   const owner = readOwner(statePath("owners", basename(name)));
   if (!owner) return;
   takeOverFrom(owner);
-  let survivors = await endTreesOf(owner.folder);
-  for (const runId of notesOf(owner.folder, "run")) await finishOrphan(runId, survivors, false);
-  while (survivors.length > 0) survivors = await sleep(1000).then(() => endTreesOf(owner.folder));
+  let remains = await endTreesOf(owner.folder, false);
+  for (const runId of notesOf(owner.folder, "run")) await finishOrphan(runId, remains, false);
+  while (remains.survivors.length > 0) remains = await sleep(1000).then(() => endTreesOf(owner.folder, true));
   removeOwner(owner.folder, WITNESS_IN_WATCHDOG);
 }
 

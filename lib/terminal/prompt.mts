@@ -4,7 +4,7 @@ import type { Readable } from "node:stream";
 import { attempt } from "../basics/errors.mts";
 import { lineReader } from "../basics/lines.mts";
 import { fs, require, WINDOWS } from "../basics/runtime.mts";
-import { isInsideWorker } from "../process-tree/teardown.mts";
+import { isInsideWorker } from "../process-tree/process-table.mts";
 import {
   ANSWERS_MEAN,
   type Answer,

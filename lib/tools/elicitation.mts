@@ -4,7 +4,7 @@
 import { attempt } from "../basics/errors.mts";
 import { findFault, having, NUMBER, TEXT, type TypeOf } from "../basics/shapes.mts";
 import { type Data, isData } from "../basics/values.mts";
-import { isInsideWorker } from "../process-tree/teardown.mts";
+import { isInsideWorker } from "../process-tree/process-table.mts";
 import { ANSWERS, ANSWERS_MEAN, answerQuestion, type Question, untilClosed } from "../runs/answers.mts";
 import { showPlainly } from "../workers/permissions.mts";
 

@@ -19,8 +19,11 @@ export function defer(t, cleanUp) {
   cleanUps.get(t).push(cleanUp);
 }
 
+/** On Windows every home, checkout and TEMP has a name that is not ASCII, as many users' do. */
+const FOLDER_PREFIX = process.platform === "win32" ? "bridge-用户é-" : "bridge-test-";
+
 export function makeFolder(t) {
-  const path = fs.realpathSync.native(fs.mkdtempSync(join(tmpdir(), "bridge-test-")));
+  const path = fs.realpathSync.native(fs.mkdtempSync(join(tmpdir(), FOLDER_PREFIX)));
   defer(t, () => fs.rmSync(path, { recursive: true, force: true, maxRetries: 10 }));
   return path;
 }
@@ -28,7 +31,8 @@ export function makeFolder(t) {
 /** The machine's environment without its Git settings or the bridge's own, with `home` as the home folder. */
 export function cleanEnvironment(home) {
   const kept = Object.entries(process.env).filter(([name]) => !/^(GIT_|CLI_AGENT_BRIDGE_|XDG_|NODE_TEST_)/i.test(name));
-  return { ...Object.fromEntries(kept), HOME: home, USERPROFILE: home, GIT_CONFIG_NOSYSTEM: "1" };
+  const temporary = process.platform === "win32" && { TEMP: home, TMP: home };
+  return { ...Object.fromEntries(kept), ...temporary, HOME: home, USERPROFILE: home, GIT_CONFIG_NOSYSTEM: "1" };
 }
 
 /** A repository on branch `main` with `files` committed. `files: null` leaves HEAD unborn. */

@@ -31,8 +31,8 @@ function makeStrays(repo) {
 /** A copy of the bridge whose runner script is changed by `edit`. */
 function withRunner(t, edit) {
   const [from, to] = [join(dirname(ENTRY), ".."), makeFolder(t)];
-  for (const name of ["dist", "backends.json", "package.json"])
-    fs.cpSync(join(from, name), join(to, name), { recursive: true });
+  fs.mkdirSync(join(to, "dist"));
+  for (const name of ["dist/server.mjs", "backends.json"]) fs.copyFileSync(join(from, name), join(to, name));
   fs.writeFileSync(join(to, "ps1-runner.ps1"), edit(fs.readFileSync(join(from, "ps1-runner.ps1"), "utf8")));
   return { entry: join(to, "dist", "server.mjs") };
 }
@@ -129,14 +129,19 @@ for (const [what, script, mention] of [
   });
 }
 
+test("a worker starts where Add-Type cannot compile, as in PowerShell 5.1 under a non-ASCII TEMP", async (t) => {
+  const broken = "function Add-Type { throw 'CS2001: Source file could not be found' }";
+  const runner = withRunner(t, (text) => text.replace(/^try \{/m, `${broken}\ntry {`));
+
+  assert.deepEqual(listed(await startBridge(t, runner).delegate(makeRepo(t), [{ write: "a.txt" }])), ["added a.txt"]);
+});
+
 test("a killed runner ends the run and its processes, and the next run works", async (t) => {
   const repo = makeRepo(t);
   const strays = makeStrays(repo);
-  const announce = `[IO.File]::WriteAllText('${repo.beside("runner")}', $PID)`;
-  const bridge = startBridge(
-    t,
-    withRunner(t, (text) => text.replace(/^try \{/m, `${announce}\ntry {`)),
-  );
+  const announce = "[IO.File]::WriteAllText($env:RUNNER_FILE, $PID)";
+  const runner = withRunner(t, (text) => text.replace(/^try \{/m, `${announce}\ntry {`));
+  const bridge = startBridge(t, { ...runner, env: { RUNNER_FILE: repo.beside("runner") } });
   const { runId } = await startHanging(bridge, repo, strays.steps);
 
   process.kill(await pidIn(repo.beside("runner")));
