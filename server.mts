@@ -16,7 +16,7 @@
  * IT RUNS, all through `startProcess`:
  *   - the backends, and in the system's shell the checks and setups, that the configuration names;
  *   - `git`, which may run the filters of the user's or the system's Git configuration, but no repository's;
- *   - on Linux `perl` with REAPER; on macOS and BSD `ps` and `lsof`; on both `mkfifo`, and `/bin/sh`
+ *   - on Linux `perl` with REAPER; on macOS and BSD `ps` and `lsof`, and on macOS `cp`; on all `mkfifo`, and `/bin/sh`
  *     with GATE, WATCHDOG or REDIRECT;
  *   - on Windows, Node with LAUNCHER, PowerShell with ps1-runner.ps1 or a .ps1 backend, and cmd.exe for a .cmd one;
  *   - itself, by way of Node with DETACHER, as the runner of a detached run;
@@ -24,15 +24,15 @@
  * IT SIGNALS only the processes that a bridge started, and their descendants. On macOS and BSD, an orphan that began
  *   during a run and works in its isolated copy counts as one.
  * IT READS its environment, configuration and state folder, PATH and the shims on it, the checkout with its Git
- *   directory, the process table, the owner folder that a lock ticket names, and the terminal for an answer. Like the
- *   configuration, the state folder is trusted: its files are checked for damage, not for forgery.
+ *   directory, the process table, the owner folder that a lock ticket names, and the terminal for an answer; and for a
+ *   copy, the instruction files above the checkout and the active venv. Like the configuration,
+ *   the state folder is trusted: its files are checked for damage, not for forgery.
  * IT WRITES
- *   - the state folder, ~/.cli-agent-bridge: runs/, worktrees/, owners/, locks/, sessions/, trash/ and always.jsonl;
- *   - in the Git directory, lock tickets; and for an isolated run, Git's entry for the worktree and at most an empty
- *     commit and an empty blob;
+ *   - the state folder, ~/.cli-agent-bridge: runs/, copies/, owners/, locks/, sessions/, trash/ and always.jsonl;
+ *   - in the Git directory, lock tickets, and it removes the entries of the worktrees that release 0.1.0 made;
  *   - only in the two restore modules: the checkout's files (by way of a staging folder in it), index, objects,
  *     HEAD, branches, stash and reflogs, and Git's notes of an unfinished merge, pick or rebase.
- * IT OPENS no network connection. A worker does, and a filter such as Git LFS may, as it may write to its own store.
+ * IT OPENS no network connection, and lets Git LFS open none. A worker does. A filter may, and may write to its store.
  */
 
 import { toJson } from "./lib/basics/budget.mts";
@@ -45,7 +45,7 @@ import { retireOwner } from "./lib/process-tree/owners.mts";
 import { runDetached } from "./lib/runs/detach.mts";
 import { CANCELLED, type Call, expiring, jobs, shutdown } from "./lib/runs/lifecycle.mts";
 import { INTERRUPTED, watchOver } from "./lib/runs/recovery.mts";
-import { emptyTrash } from "./lib/runs/retention.mts";
+import { emptyTrash } from "./lib/runs/trash.mts";
 import { runTerminal } from "./lib/terminal/command-line.mts";
 import { takeResponses } from "./lib/tools/elicitation.mts";
 import { type Host, META, METHODS, protocolFault, readEra, serverInfo } from "./lib/tools/mcp.mts";

@@ -7,11 +7,12 @@
  *   lib/basics          runtime, advice, values, secrets, budget, errors, files, lines, shapes, waits
  *   workspace-lock.mts
  *   lib/process-tree    programs, windows-scripts, spawning, process-table, teardown, leaders, owners, containment
- *   lib/git             checkout-files, calls, status, baseline, changes, commits, patch, position, restore-files,
- *                       restore-git
+ *   lib/git             checkout-files, calls, status, baseline, changes, commits, relocation, copy-files, position,
+ *                       copy-repository, copy-base, copy, patch, restore-files, restore-git
  *   lib/workers         configuration, invocation, events, workspaces, permissions
- *   lib/runs            migration, record, answers, logs, order, evidence, retention, copies, locks, side-effects,
- *                       recovery, job, checks, questions, turns, rounds, lifecycle, transfer, decisions, detach
+ *   lib/runs            migration, record, answers, order, copy-paths, logs, evidence, trash, copies, locks,
+ *                       side-effects, recovery, job, checks, copy-making, questions, retention, turns, rounds,
+ *                       lifecycle, transfer, decisions, detach
  *   lib/tools           elicitation, results, listing, pages, table, mcp
  *   lib/terminal        output, commands, prompt, command-line
  *   server.mts
@@ -27,7 +28,7 @@
  * IT RUNS, all through `startProcess`:
  *   - the backends, and in the system's shell the checks and setups, that the configuration names;
  *   - `git`, which may run the filters of the user's or the system's Git configuration, but no repository's;
- *   - on Linux `perl` with REAPER; on macOS and BSD `ps` and `lsof`; on both `mkfifo`, and `/bin/sh`
+ *   - on Linux `perl` with REAPER; on macOS and BSD `ps` and `lsof`, and on macOS `cp`; on all `mkfifo`, and `/bin/sh`
  *     with GATE, WATCHDOG or REDIRECT;
  *   - on Windows, Node with LAUNCHER, PowerShell with ps1-runner.ps1 or a .ps1 backend, and cmd.exe for a .cmd one;
  *   - itself, by way of Node with DETACHER, as the runner of a detached run;
@@ -35,15 +36,15 @@
  * IT SIGNALS only the processes that a bridge started, and their descendants. On macOS and BSD, an orphan that began
  *   during a run and works in its isolated copy counts as one.
  * IT READS its environment, configuration and state folder, PATH and the shims on it, the checkout with its Git
- *   directory, the process table, the owner folder that a lock ticket names, and the terminal for an answer. Like the
- *   configuration, the state folder is trusted: its files are checked for damage, not for forgery.
+ *   directory, the process table, the owner folder that a lock ticket names, and the terminal for an answer; and for a
+ *   copy, the instruction files above the checkout and the active venv. Like the configuration,
+ *   the state folder is trusted: its files are checked for damage, not for forgery.
  * IT WRITES
- *   - the state folder, ~/.cli-agent-bridge: runs/, worktrees/, owners/, locks/, sessions/, trash/ and always.jsonl;
- *   - in the Git directory, lock tickets; and for an isolated run, Git's entry for the worktree and at most an empty
- *     commit and an empty blob;
+ *   - the state folder, ~/.cli-agent-bridge: runs/, copies/, owners/, locks/, sessions/, trash/ and always.jsonl;
+ *   - in the Git directory, lock tickets, and it removes the entries of the worktrees that release 0.1.0 made;
  *   - only in the two restore modules: the checkout's files (by way of a staging folder in it), index, objects,
  *     HEAD, branches, stash and reflogs, and Git's notes of an unfinished merge, pick or rebase.
- * IT OPENS no network connection. A worker does, and a filter such as Git LFS may, as it may write to its own store.
+ * IT OPENS no network connection, and lets Git LFS open none. A worker does. A filter may, and may write to its store.
  */
 // ==== lib/basics/runtime.mts ====
 // Node's own modules and where this package is. Nothing else is ever loaded.
@@ -1728,8 +1729,10 @@ const REPO = having({
 // /** A path's index entries, each "mode id stage": none, one, or the several of an unfinished merge. */
 // type Stages = string[];
 
+/** With nowhere to download from, Git LFS leaves a pointer whose object is absent as it is. */
 const GIT_SETTINGS = `core.hooksPath=${WINDOWS ? "NUL" : "/dev/null"} core.fsmonitor= core.safecrlf=false core.longpaths=true
-  core.useReplaceRefs=false gc.auto=0 maintenance.auto=false submodule.recurse=false log.showSignature=false`;
+  core.useReplaceRefs=false gc.auto=0 maintenance.auto=false submodule.recurse=false log.showSignature=false
+  lfs.url=file:///dev/null lfs.skipDownloadErrors=true`;
 /** With no protocol allowed, a partial clone cannot fetch, and so cannot run a transport command. */
 const GIT_ENV = { GIT_ALLOW_PROTOCOL: "none", GIT_OPTIONAL_LOCKS: "0", GIT_LITERAL_PATHSPECS: "1", LC_ALL: "C" };
 /** Git LFS is a filter that runs further commands, which it too takes from Git's configuration. */
@@ -2359,6 +2362,594 @@ async function missingFromStash(repo, entries, refs) {
   return entries.filter(({ id }) => !present.has(id));
 }
 
+// ==== lib/git/relocation.mts ====
+// Whatever pointed into the checkout points into its copy: a path in a text, a link, a variable, or a file in which an
+// installer wrote down where it was. Nothing is rewritten in the checkout itself.
+
+// /** Each folder that was copied, in every spelling that is known, and where its copy is. */
+// type Relocations = Record<string, string>;
+
+/** The files in which Python's and Node's installers, Dart and CMake keep absolute paths. */
+const POINTERS = [
+  /(^|\/)(bin|\.bin|Scripts)\/[^/]+$/,
+  /-packages\/([^/]+\.(pth|egg-link)|_[^/]*editable[^/]*\.py|[^/]+\/direct_url\.json)$/,
+  /(^|\/)(pyvenv\.cfg|\.modules\.yaml|\.pnpm-workspace-state[^/]*|package_config\.json)$/,
+  /(^|\/)(CMakeCache\.txt|CMakeFiles\/.*|Makefile|[^/]+\.(cmake|ninja))$/,
+];
+/** These say where a CLI or the bridge keeps its sign-in and sessions, which must outlast a copy. */
+const HOME_VARIABLES = /(HOME|CONFIG_DIR|PROFILE|APPDATA)$|^CLI_AGENT_BRIDGE_/;
+/** Python runs this as it starts, after it has read where its editable installs are. `RELOCATIONS` is put before it. */
+const SITE_CUSTOMIZE = `
+import os, sys
+def folder(path):
+    return os.path.join(os.path.realpath(path), "")
+def relocate(path):
+    real, own = folder(path), folder(sys.prefix)
+    old = max([old for old in RELOCATIONS if real.startswith(os.path.join(old, ""))] or [""], key=len)
+    stays = not old or RELOCATIONS[old] == old or (real.startswith(own) and own.startswith(old))
+    return path if stays else RELOCATIONS[old] + real[len(old):-1]
+here = os.path.dirname(__file__)
+sys.path[:] = [relocate(path) for path in sys.path if path != here]
+for name, finder in list(sys.modules.items()):
+    if name.startswith("__editable__"):
+        for package, path in getattr(finder, "MAPPING", {}).items():
+            finder.MAPPING[package] = relocate(path)
+        for folders in getattr(finder, "NAMESPACES", {}).values():
+            folders[:] = map(relocate, folders)
+this = sys.modules.pop(__name__)
+try:
+    import sitecustomize  # The one that this file hides.
+except ImportError:
+    sys.modules[__name__] = this
+`;
+
+const escapePattern = (text) => text.replace(/[\\^$.*+?()[\]{}|/]/g, "\\$&");
+/** On Windows a path is also written with forward slashes, and in source code with doubled backslashes. */
+const spellingsOf = (path) => (WINDOWS ? [path, path.replaceAll("\\", "/"), path.replaceAll("\\", "\\\\")] : [path]);
+
+/** Returns a function that replaces whole paths only: `/a/app` in `/a/app/x` and `-I/a/app`, but not in `/a/app.old`. */
+function relocator(relocations) {
+  const pairs = Object.entries(relocations)
+    .flatMap(([from, to]) => spellingsOf(from).map((spelling, at) => [spelling, spellingsOf(to)[at]]))
+    .sort(([a], [b]) => b.length - a.length);
+  const choices = pairs.map(([from]) => `(${escapePattern(from)})`).join("|");
+  const whole = String.raw`(?:(?<![\w.~-])|(?<=(?:^|\s)-[A-Z]))(?:${choices})(?!\.*[\w@+~-])`;
+  const pattern = RegExp(whole, WINDOWS ? "gi" : "g");
+  return (text) => text.replace(pattern, (_path, ...groups) => pairs[groups.findIndex(Boolean)][1]);
+}
+
+/** The way from `folder` down to `path`, if that is the folder or lies in it. */
+function pathInside(folder, path) {
+  const way = paths.relative(folder, path);
+  return way.split(paths.sep)[0] === ".." || isAbsolute(way) ? undefined : way;
+}
+
+/** How `path` spells the folder `root`, if it leads through it: by way of a link, say. */
+function spellingIn(path, root) {
+  if (!isAbsolute(path) || dirname(path) === path) return undefined;
+  return realPath(path) === root ? paths.resolve(path) : spellingIn(dirname(path), root);
+}
+
+/** A relative link that stays inside `root` needs no change. One that leaves it still has to find its target. */
+function relocateLink(root, path, target, relocate) {
+  if (!isAbsolute(target) && join(dirname(path), target).split(paths.sep)[0] !== "..") return target;
+  const absolute = isAbsolute(target) ? target : join(root, dirname(path), target);
+  const places = [absolute, realPath(absolute) ?? absolute];
+  return relocate(places.find((place) => relocate(place) !== place) ?? absolute);
+}
+
+const isPointer = (path) => POINTERS.some((pattern) => pattern.test(path));
+
+/** The text of a pointer file as the copy needs it, or undefined if it is right as it is or is not text. */
+function relocatePointer(place, relocate) {
+  const text = attempt(() => new TextDecoder("utf-8", { fatal: true, ignoreBOM: true }).decode(readWhole(place)));
+  if (!text || text.includes("\0") || relocate(text) === text) return undefined;
+  // The kernel would end the interpreter's name at a space in the copy's path.
+  const [line, interpreter = ""] = /^#!(\/\S+)/.exec(text) ?? [];
+  const needsQuotes = line && relocate(interpreter).includes(" ");
+  return relocate(needsQuotes ? `#!/usr/bin/env -S "${interpreter}"${text.slice(line.length)}` : text);
+}
+
+function relocateVariables(env, relocate) {
+  const entries = Object.entries(env).map(([name, value]) => [
+    name,
+    HOME_VARIABLES.test(name) ? value : relocate(value),
+  ]);
+  return Object.fromEntries(entries);
+}
+
+/** With `folder` on PYTHONPATH, any Python that has the checkout installed as editable imports the copy instead. */
+function writeSiteCustomize(folder, relocations) {
+  makeFolder(folder);
+  writeWhole(
+    join(folder, "sitecustomize.py"),
+    `# coding: utf-8\nRELOCATIONS = ${JSON.stringify(relocations)}${SITE_CUSTOMIZE}`,
+  );
+}
+
+// ==== lib/git/copy-files.mts ====
+// Lists a folder and copies it file for file, with permissions and times. Nothing is read through a link, a file of the
+// user's is never linked to, and whatever cannot be read is named.
+
+/** Each lane copies its own stretch of a listing, because two writers in one folder wait for each other. */
+const LANES = 16;
+/** These concern one file, unlike a full or failing disk. Windows refuses a link with EPERM, and a held file with EBUSY. */
+const ONE_FILE = /^(EACCES|EPERM|EBUSY|ENAMETOOLONG)$/;
+
+// type Entry = { path: Path; kind: "folder" | "file" | "link"; permissions: number; size: number; time: number };
+// /** `entries` has folders before what is in them. `skipped` and `unreadable` are what it lacks. */
+// type FileList = {
+//   root: string;
+//   top: Path;
+//   entries: Entry[];
+//   bytes: number;
+//   skipped: Path[];
+//   unreadable: Path[];
+// };
+// type Allowance = { bytes: number; files: number };
+// /** One copy in the making. `missed` collects what could not be copied, and `onFile` hears of each file that was. */
+// type Copying = { relocate(text: string): string; signal: AbortSignal; missed: Path[]; onFile?(): void };
+// type Walk = { signal: AbortSignal; skip?(path: Path): boolean; most?: Allowance };
+
+/** The path "" is the root itself, which may be a file. */
+const placeOf = (root, path) => (path ? onDisk(root, path) : root);
+const exceeds = ({ bytes, entries }, most) => bytes > most.bytes || entries.length > most.files;
+
+/** Stops early once the listing exceeds `most`. Sockets, FIFOs and devices count as nothing. */
+async function listFiles(root, top, { signal, skip, most }) {
+  const listing = { root, top, entries: [], bytes: 0, skipped: [], unreadable: [] };
+  const queue = [top];
+  await forEachGently(queue, (path) => {
+    signal.throwIfAborted();
+    if (most && exceeds(listing, most)) return;
+    for (const name of addEntry(listing, path)) {
+      const inner = path ? `${path}/${name}` : name;
+      (skip?.(inner) ? listing.skipped : queue).push(inner);
+    }
+  });
+  return listing;
+}
+
+/** Returns the names in it, if it is a folder. */
+function addEntry(listing, path) {
+  try {
+    const stats = fs.lstatSync(placeOf(listing.root, path));
+    const kind = stats.isFile() ? "file" : stats.isDirectory() ? "folder" : stats.isSymbolicLink() && "link";
+    const names = kind === "folder" ? namesIn(listing.root, path) : [];
+    if (kind)
+      listing.entries.push({ path, kind, permissions: stats.mode & 0o7777, size: stats.size, time: stats.mtimeMs });
+    if (kind === "file") listing.bytes += stats.size;
+    return names;
+  } catch (error) {
+    noteMissed(listing.unreadable, path, error);
+    return [];
+  }
+}
+
+/** A file that has gone since it was listed is no loss. */
+function noteMissed(missed, path, error) {
+  if (ONE_FILE.test(codeOf(error) ?? "")) missed.push(path);
+  else if (codeOf(error) !== "ENOENT" && codeOf(error) !== "EEXIST") throw error;
+}
+
+/** Copies what is listed to the same paths under `to`, and leaves alone what is there. Folders stay open to their owner. */
+async function copyListed(listing, to, copying, put = copyFile) {
+  const { root, top, entries, unreadable } = listing;
+  const ofKind = (wanted) => entries.filter(({ kind }) => kind === wanted);
+  const each = (kind, copy) =>
+    inLanes(ofKind(kind), async (entry) => {
+      copying.signal.throwIfAborted();
+      try {
+        await copy(entry);
+      } catch (error) {
+        noteMissed(copying.missed, entry.path, error);
+      }
+    });
+  if (top) makeFolder(onDisk(to, parentOf(top)));
+  await cloneWhole(listing, to, copying.signal);
+  await forEachGently(ofKind("folder"), ({ path, permissions }) => {
+    makeFolder(placeOf(to, path));
+    fs.chmodSync(placeOf(to, path), permissions | 0o700);
+  });
+  await each("file", (entry) => abortable(put(root, to, entry), copying.signal).finally(copying.onFile));
+  // Last, because Windows looks at what a link leads to.
+  await each("link", ({ path }) => placeLink(root, to, path, fs.readlinkSync(onDisk(root, path), "latin1"), copying));
+  for (const path of unreadable) copying.missed.push(path);
+}
+
+async function inLanes(items, work) {
+  const length = Math.ceil(items.length / LANES);
+  const lane = async (_nothing, at) => {
+    for (const item of items.slice(at * length, (at + 1) * length)) await work(item);
+  };
+  await together(...Array.from({ length: LANES }, lane));
+}
+
+/** Node cannot clone a file on macOS, so there `cp` goes first. Should it fail, the files are copied one by one. */
+async function cloneWhole({ root, top, entries, skipped }, to, signal) {
+  if (process.platform !== "darwin" || !top || skipped.length > 0 || entries.length < 100) return;
+  const [source, target] = [root, to].map((folder) => join(folder, fromBytes(top)));
+  if (exists(target)) return;
+  const { exitCode } = await capture(await helperCommand("cp", ["-c", "-p", "-R", source, target]), { signal });
+  if (exitCode !== 0) removeAll(target);
+}
+
+/** Without EXCL the new file would be truncated first, which makes ext4 flush it to disk. */
+async function copyFile(from, to, { path, time }) {
+  const { COPYFILE_EXCL, COPYFILE_FICLONE } = fs.constants;
+  await fs.promises.copyFile(placeOf(from, path), placeOf(to, path), COPYFILE_EXCL | COPYFILE_FICLONE);
+  fs.utimesSync(placeOf(to, path), Date.now() / 1000, Math.max(0, time) / 1000);
+}
+
+/** Makes, in place of any that is there, a link under `to` that does what one with the text `bytes` does under `from`. */
+function placeLink(from, to, path, bytes, { relocate }) {
+  const target = isUtf8(bytes) && relocateLink(from, fromBytes(path), fromBytes(bytes), relocate);
+  const isToFolder = () => attempt(() => fs.statSync(onDisk(from, path)).isDirectory());
+  // A junction needs no privilege, and is what npm and pnpm make.
+  const isJunction = WINDOWS && target && isAbsolute(target) && isToFolder();
+  if (lstat(to, path)?.isSymbolicLink()) fs.unlinkSync(onDisk(to, path));
+  fs.symlinkSync(target || toBytes(bytes), onDisk(to, path), isJunction ? "junction" : undefined);
+}
+
+/** Rewrites those of the copied files in which an installer wrote down where it was. */
+function relocatePointers(entries, root, { relocate, signal }) {
+  return forEachGently(entries, ({ kind, path, permissions }) => {
+    signal.throwIfAborted();
+    const text = kind === "file" && isPointer(path) && relocatePointer(onDisk(root, path), relocate);
+    if (!text) return;
+    fs.unlinkSync(onDisk(root, path));
+    createFile(onDisk(root, path), { kind, permissions }, Buffer.from(text));
+  });
+}
+
+// ==== lib/git/position.mts ====
+// A position holds all of Git's state that undo takes back, so two that are equal mean that nobody has moved it.
+
+const POSITION = having({
+  head: TEXT,
+  headRef: TEXT,
+  /** The branches that HEAD was on at the run's two ends; "" where one does not exist. */
+  tips: mapOf(TEXT),
+  /** A digest of how the index differs from HEAD. */
+  staged: TEXT,
+  /** The files and refs by which Git knows of an unfinished merge, pick or rebase. */
+  pending: mapOf(TEXT),
+});
+// type Position = TypeOf<typeof POSITION>;
+
+const PENDING = /^(MERGE_[A-Z]+|SQUASH_MSG|(CHERRY_PICK|REVERT|REBASE)_HEAD|rebase-(merge|apply)|sequencer)(\/|$)/;
+/** Those of them that a reftable holds in place of a file. */
+const pendingRefsOf = (repo) =>
+  usesReftable(repo) ? ["CHERRY_PICK_HEAD", "REVERT_HEAD", "REBASE_HEAD", "MERGE_AUTOSTASH"] : [];
+const samePosition = (a, b) => require("node:util").isDeepStrictEqual(a, b);
+
+function tipsOf(branches, refs) {
+  const tipOf = (branch) => parseRefs(refs).get(branch) ?? "";
+  return Object.fromEntries(branches.filter(Boolean).map((branch) => [branch, tipOf(branch)]));
+}
+
+async function readPending(repo) {
+  const { gitDir } = repo;
+  const readAll = (path) => {
+    const stats = lstat(gitDir, path);
+    if (stats?.isDirectory()) return namesIn(gitDir, path).flatMap((name) => readAll(`${path}/${name}`));
+    return [[path, readPath(gitDir, path, stats)?.bytes.toString("latin1") ?? ""]];
+  };
+  const all = listFolder(gitDir).flatMap((name) => (PENDING.test(name) ? readAll(name) : []));
+  // Unless a merge is under way, MERGE_RR is empty, and comes and goes.
+  const files = all.filter(([path, content]) => path !== "MERGE_RR" || content !== "");
+  const refs = usesReftable(repo) ? await listRefs(repo, "--include-root-refs", ...pendingRefsOf(repo)) : "";
+  return Object.fromEntries([...files, ...parseRefs(refs)]);
+}
+
+async function positionOf(repo, found, tips = {}) {
+  const staged = stagedIn(found).length > 0 ? digest(JSON.stringify(stagedIn(found))) : "";
+  return { head: found.head, headRef: found.headRef, tips, staged, pending: await readPending(repo) };
+}
+
+// ==== lib/git/copy-repository.mts ====
+// A copy's Git directory is its own: no command run in it changes the checkout's refs, stash or configuration, and no
+// `git gc` in the checkout takes an object from it.
+
+/** What all of a repository's worktrees share, and what each has for itself. The crypt folders hold keys. */
+const SHARED_PARTS = /^(refs|packed-refs|reftable|shallow|info|hooks|rr-cache|git-crypt|crypt)$/;
+const OWN_PARTS = /^(HEAD|index|sharedindex\..*|info|git-crypt)$/;
+/** Settings that say where the checkout is, or whose effect is already among the others. */
+const PLACED_SETTINGS = /^(include(if\..*)?\.path|core\.(worktree|bare)|extensions\.worktreeconfig)$/;
+/** The reflog shows which commits the worker made. Nothing is worth tidying or watching in a copy, whose paths are longer. */
+const COPY_SETTINGS = [
+  "core.logallrefupdates\ntrue",
+  "core.fsmonitor\n",
+  "gc.auto\n0",
+  "maintenance.auto\nfalse",
+  "core.longpaths\ntrue",
+];
+
+// /** A repository, and the copy of it. */
+// type Pair = { source: Git; copy: Git };
+
+/** The copy of `source` at `root`. Its folders are given, not asked of Git, so no setting can point it elsewhere. */
+const repositoryAt = (source, root) => ({
+  ...source,
+  root,
+  gitDir: join(root, ".git"),
+  commonDir: join(root, ".git"),
+});
+
+/** Gives `copy` the HEAD, index, refs, hooks and settings of `source`, and its unfinished merge. */
+async function copyRepository(source, copy, copying) {
+  const { gitDir, commonDir } = source;
+  const own = listFolder(gitDir).filter((name) => OWN_PARTS.test(name) || PENDING.test(name));
+  // In this order, a ref that is being packed is not missed, and every ref finds its objects.
+  const shared = listFolder(commonDir)
+    .filter((name) => SHARED_PARTS.test(name))
+    .sort()
+    .reverse();
+  const parts = unique([...own.map((name) => join(gitDir, name)), ...shared.map((name) => join(commonDir, name))]);
+  makeFolder(copy.gitDir);
+  const copyParts = async () => {
+    for (const part of parts) await copyPart(part, copy, copying);
+    await shareObjects(join(commonDir, "objects"), copy, copying);
+  };
+  await together(copyParts(), copySettings(source, copy, copying));
+  if (gitDir !== commonDir && usesReftable(source)) await copyHead(source, copy);
+  await git(copy, ["update-ref", "-d", "refs/stash"]);
+}
+
+/** A part that is a link is followed, or the copy would write through it. */
+async function copyPart(part, copy, copying, put = copyFile) {
+  const skip = (path) => path.endsWith(".lock");
+  const [listing, missed] = [await listFiles(realPath(part) ?? part, "", { ...copying, skip }), []];
+  await copyListed(listing, join(copy.gitDir, basename(part)), { ...copying, missed, onFile: undefined }, put);
+  if (missed.length > 0)
+    refuse("system_error", `No copy was made, as ${join(part, showPath(missed[0]))} is unreadable.`);
+}
+
+/** Git never changes an object's file, so as in `git clone` these are hard links, or across disks copies. */
+async function shareObjects(objects, copy, copying) {
+  const link = async (from, to, entry) => {
+    const { path } = entry;
+    const linked = !path.startsWith("info/") && succeeds(() => fs.linkSync(onDisk(from, path), onDisk(to, path)));
+    if (!linked) await copyFile(from, to, entry);
+  };
+  const listPacks = () =>
+    listFolder(join(objects, "pack"))
+      .filter((name) => name.startsWith("pack-"))
+      .join();
+  // A `git gc` that is under way moves objects into a new pack.
+  for (let packs; packs !== listPacks(); ) {
+    packs = listPacks();
+    await copyPart(objects, copy, copying, link);
+  }
+  const alternates = join(copy.gitDir, "objects", "info", "alternates");
+  const anchor = (line) => paths.resolve(objects, line);
+  if (exists(alternates)) writeWhole(alternates, readWhole(alternates).toString().replace(/^\..*/gm, anchor));
+}
+
+/** Writes out what Git reads in the checkout. From the first `includeIf` on, the user's own files could differ too. */
+async function copySettings(source, copy, { relocate }) {
+  const listing = fromBytes(await git(source, ["config", "-z", "--list", "--show-scope"]));
+  const rows = [...listing.matchAll(/(\w+)\0([^\0]*)\0/g)].filter(([, scope]) => scope !== "command");
+  const first = rows.findIndex(([, scope, setting]) => scope === "local" || setting.startsWith("includeif."));
+  const anchor = (setting) => setting.replace(/(?<=^remote\..*url\n)\.\.\/.*/, (url) => join(source.root, url));
+  const settings = rows.slice(first).map(([, , setting]) => relocate(anchor(setting)));
+  // Large files stay in the one store, where a commit that is brought over finds them too.
+  const [, folder = "lfs"] = /.*\0lfs\.storage\n([^\0]*)/s.exec(listing) ?? [];
+  const store = `lfs.storage\n${paths.resolve(source.commonDir, folder)}`;
+  writeWhole(join(copy.gitDir, "config"), [...settings, store, ...COPY_SETTINGS].map(formatSetting).join(""));
+}
+
+/** From "section.subsection.name", with its value if any after a line break, to the syntax of git-config(1). */
+function formatSetting(setting) {
+  const [, key, section, subsection, name, value] =
+    /^(([^.]+)(?:\.([^\n]*))?\.([\w-]+))(?:\n(.*))?$/s.exec(setting) ?? [];
+  const quote = (text) => `"${text.replace(/["\\]/g, "\\$&").replaceAll("\n", "\\n")}"`;
+  if (!key || PLACED_SETTINGS.test(key)) return "";
+  const heading = subsection === undefined ? section : `${section} ${quote(subsection)}`;
+  return `[${heading}]\n\t${name}${value === undefined ? "" : ` = ${quote(value)}`}\n`;
+}
+
+/** A shared reftable holds the main worktree's HEAD. */
+async function copyHead(source, copy) {
+  const branch = fromBytes(stdoutOf("symbolic-ref", await tryGit(source, ["symbolic-ref", "-q", "HEAD"]), 1)).trim();
+  if (branch) await git(copy, ["symbolic-ref", "HEAD", branch]);
+  else await git(copy, ["update-ref", "--no-deref", "HEAD", (await git(source, ["rev-parse", "HEAD"])).trim()]);
+}
+
+// ==== lib/git/copy-base.mts ====
+// A copy that starts from a given commit has none of the checkout's uncommitted work, and keeps its ignored files.
+
+async function resolveBase(checkout, base) {
+  const args = ["rev-parse", "-q", "--verify", "--end-of-options", `${base}^{commit}`];
+  const commit = base.includes("\0") ? "" : (await tryGit(checkout, args)).stdout.toString().trim();
+  if (/^\w+$/.test(commit)) return commit;
+  invalid(`${nameArgument("base")} "${oneLine(base)}" is not a commit, branch or tag in ${checkout.root}.`);
+}
+
+/** Takes a fresh copy, with the `nested` repositories in it, to `commit`. Returns what could not follow. */
+async function moveToBase(pair, commit, nested, copying) {
+  const { source, copy } = pair;
+  const before = await readIndex(copy);
+  const behind = (await resetTo(copy, commit)).map(showPath);
+  const after = await readIndex(copy);
+  for (const [path, entry] of before) {
+    if (entry.startsWith(GITLINK) && !after.has(path) && lstat(copy.root, `${path}/.git`))
+      removeAll(onDisk(copy.root, path));
+  }
+  for (const [path, entry] of after) {
+    const [mode, id] = entry.split(" ");
+    const bytes = mode === "120000" && attempt(() => fs.readlinkSync(onDisk(copy.root, path), "latin1"));
+    if (bytes) placeLink(source.root, copy.root, path, bytes, copying);
+    const inner = mode === GITLINK && nested.find((each) => each.copy.root === join(copy.root, fromBytes(path)));
+    if (inner && (await tryGit(inner.copy, ["cat-file", "-e", id])).exitCode === 0) {
+      behind.push(...(await moveToBase(inner, id, nested, copying)).map((name) => `${showPath(path)}/${name}`));
+    } else if (inner || (mode === GITLINK && !before.has(path))) {
+      behind.push(showPath(path));
+    }
+  }
+  return behind;
+}
+
+/** Returns the files that were written without their filter. What it made of the others is kept from the checkout. */
+async function resetTo(copy, commit) {
+  const [{ special, listed }, moved] = await together(
+    survey(copy),
+    git(copy, ["diff-index", "--cached", "--name-only", "-z", commit, "--"]),
+  );
+  const differs = within([...listed.keys(), ...records(moved)]);
+  const input = terminated(special.filter((path) => !differs(path)));
+  await git(copy, ["clean", "-ffdq"]);
+  for (const name of listFolder(copy.gitDir)) if (PENDING.test(name)) removeAll(join(copy.gitDir, name));
+  await git(copy, ["update-ref", "--no-deref", "HEAD", commit]);
+  if (input.length > 0) await git(copy, ["update-index", "--skip-worktree", "-z", "--stdin"], { input });
+  await git(copy, ["reset", "-q", "--hard"]);
+  if (input.length > 0) await git(copy, ["update-index", "--no-skip-worktree", "-z", "--stdin"], { input });
+  return special.filter((path) => differs(path) && lstat(copy.root, path));
+}
+
+// ==== lib/git/copy.mts ====
+// A copy has all that the checkout has, as it is on disk, so no filter has to make its files: uncommitted work,
+// submodules and, within a budget, ignored files. What it lacks is named. The checkout is only read.
+
+const COPY_BUDGET = { bytes: 2048 * MIB, files: 200_000 };
+const OVER_BUDGET = "The copy takes 2 GiB and 200,000 ignored files, and what .worktreeinclude lists. It leaves out";
+
+// /** With `base` the copy starts from that commit. With `hasSetup` ignored folders are left to the setup. */
+// type CopyPlan = {
+//   root: string;
+//   relocations: Relocations;
+//   base?: string;
+//   hasSetup: boolean;
+//   tell(progress: string): void;
+// };
+// /** `gaps` has a sentence for each kind of thing that the copy lacks. */
+// type Made = { gaps: string[]; hasPython: boolean };
+// /** `main` is all that Git does not ignore. */
+// type Selection = { main: FileList; ignored: FileList[]; overBudget: Path[] };
+
+const isGitFolder = (path) => path === ".git" || path.endsWith("/.git");
+const venvsAmong = (names) => names.filter((path) => path.endsWith("/pyvenv.cfg")).map(parentOf);
+const repositoriesIn = ({ skipped }) => skipped.filter(isGitFolder).map(parentOf).filter(Boolean);
+
+/** `ignored` is what Git ignores in the checkout and its submodules. */
+async function makeCopy(checkout, ignored, plan) {
+  const copy = repositoryAt(checkout, plan.root);
+  const copying = { relocate: relocator(plan.relocations), signal: checkout.signal, missed: [] };
+  const [selection] = await together(select(checkout, ignored, plan), copyRepository(checkout, copy, copying));
+  const listings = [selection.main, ...selection.ignored];
+  copying.onFile = countFiles(listings, plan.tell);
+  await copyListed(selection.main, copy.root, copying);
+  await together(refreshIndex(copy), copyIgnored(selection, copy.root, copying));
+  const nested = await copyNested(checkout, copy, listings.flatMap(repositoriesIn), copying);
+  const behind = plan.base ? await moveToBase({ source: checkout, copy }, plan.base, nested, copying) : [];
+  const gaps = describeLists({
+    [OVER_BUDGET]: selection.overBudget.sort().map(showPath),
+    "Could not be read, so the copy lacks": copying.missed.map(showPath),
+    "Not as at the base, which would take a fetch or a filter that only the repository defines": behind,
+  });
+  return { gaps, hasPython: selection.main.entries.some(({ path }) => path.endsWith(".py")) };
+}
+
+async function select(checkout, ignored, { hasSetup }) {
+  const { root, signal } = checkout;
+  const foreign = listForeign(checkout);
+  const isForeign = within(foreign);
+  const included = outermost(await listIncluded(checkout));
+  const isIncluded = within(included);
+  // A venv may ignore itself, and Git then lists its parts.
+  const optional = outermost([...ignored, ...venvsAmong(ignored)]).filter((path) => !isIncluded(path));
+  const apart = new Set([...included, ...optional, ...foreign]);
+  const skip = (path) => apart.has(path) || isGitFolder(path);
+  const listEach = async (tops, most) => {
+    const listings = [];
+    for (const top of tops.filter((path) => !isForeign(path)))
+      listings.push(await listFiles(root, top, { signal, skip, most }));
+    return listings;
+  };
+  const [main, ...always] = await listEach(["", ...included]);
+  const wanted = optional.filter((path) => !hasSetup || !lstat(root, path)?.isDirectory());
+  const { fitting, overBudget } = fitBudget(await listEach(wanted, COPY_BUDGET));
+  return { main, ignored: [...always, ...fitting], overBudget };
+}
+
+function outermost(names) {
+  const isListed = within(names);
+  return unique(names).filter((path) => !isListed(parentOf(path)));
+}
+
+/** What lies in the checkout but is no part of it: the repository's other worktrees, and the bridge's own state. */
+function listForeign({ root, commonDir }) {
+  const entries = listFolder(join(commonDir, "worktrees")).map((name) => join(commonDir, "worktrees", name));
+  const placeOf = (entry) => paths.resolve(entry, readWhole(join(entry, "gitdir")).toString().trim());
+  const worktrees = entries.flatMap((entry) => attempt(() => dirname(placeOf(entry))) ?? []);
+  const state = listFolder(statePath()).filter((name) => fs.existsSync(statePath(name, ".gitignore")));
+  return [...worktrees, ...state.map((name) => statePath(name))]
+    .flatMap((folder) => pathInside(root, realPath(folder) ?? folder) || [])
+    .map((way) => Buffer.from(way.replaceAll(paths.sep, "/")).toString("latin1"));
+}
+
+/** `.worktreeinclude` has the syntax of `.gitignore`. */
+async function listIncluded(checkout) {
+  if (!fs.existsSync(join(checkout.root, ".worktreeinclude"))) return [];
+  const listing = await git(checkout, "ls-files -z --others --ignored --directory -X .worktreeinclude".split(" "));
+  return records(listing).map((path) => path.replace(/\/$/, ""));
+}
+
+/** The smallest go first. Installed dependencies count as small, since without them no check can pass. */
+function fitBudget(listings) {
+  const rankOf = ({ top, bytes, entries }) =>
+    (bytes / COPY_BUDGET.bytes + entries.length / COPY_BUDGET.files) /
+    (/(node_modules|vendor|env)$/.test(top) ? 100 : 1);
+  const [left, fitting, overBudget] = [{ ...COPY_BUDGET }, [], []];
+  for (const listing of listings.sort((a, b) => rankOf(a) - rankOf(b))) {
+    if (exceeds(listing, left)) {
+      overBudget.push(listing.top);
+      continue;
+    }
+    fitting.push(listing);
+    left.bytes -= listing.bytes;
+    left.files -= listing.entries.length;
+  }
+  return { fitting, overBudget };
+}
+
+function countFiles(listings, tell) {
+  const total = listings.flatMap(({ entries }) => entries.filter(({ kind }) => kind === "file")).length;
+  let [done, toldAt] = [0, 0];
+  return () => {
+    done++;
+    if (Date.now() - toldAt < 100) return;
+    toldAt = Date.now();
+    tell(`Making the copy: ${done} of ${plural(total, "file")}`);
+  };
+}
+
+/** The index still describes the checkout's inodes. Once Git has read each file, later calls need not. */
+const refreshIndex = (copy) =>
+  git(copy, "update-index -q --unmerged --ignore-submodules --no-untracked-cache --refresh".split(" "));
+
+async function copyIgnored({ main, ignored }, root, copying) {
+  for (const listing of ignored) await copyListed(listing, root, copying);
+  // Not everyone has told Git to ignore what they installed.
+  const inVenv = within(venvsAmong(pathsOf(main.entries)));
+  const installed = main.entries.filter(({ path }) => inVenv(path) || path.includes("node_modules/"));
+  await relocatePointers([...installed, ...ignored.flatMap(({ entries }) => entries)], root, copying);
+}
+
+/** A `.git` file that was copied as it is would lead back to the user's repository, so each gets a private one. */
+async function copyNested(checkout, top, folders, copying) {
+  const pairs = [];
+  for (const folder of folders.map(fromBytes)) {
+    const source = await openRepo(join(checkout.root, folder), checkout).catch(() => copying.signal.throwIfAborted());
+    if (source?.root !== join(checkout.root, folder)) continue;
+    const copy = repositoryAt(source, join(top.root, folder));
+    await copyRepository(source, copy, copying);
+    await refreshIndex(copy);
+    pairs.push({ source, copy });
+  }
+  return pairs;
+}
+
 // ==== lib/git/patch.mts ====
 // A run's folder gets the exact `patch`, which applies, `patch.masked` for results, and two listings of its files.
 
@@ -2466,51 +3057,6 @@ async function maskPatch(exact, masked) {
   await forEachGently(starts, (start) => sink.write(readRange(exact, start, MIB).bytes));
   sink.flush();
   return [...offsets, size];
-}
-
-// ==== lib/git/position.mts ====
-// A position holds all of Git's state that undo takes back, so two that are equal mean that nobody has moved it.
-
-const POSITION = having({
-  head: TEXT,
-  headRef: TEXT,
-  /** The branches that HEAD was on at the run's two ends; "" where one does not exist. */
-  tips: mapOf(TEXT),
-  /** A digest of how the index differs from HEAD. */
-  staged: TEXT,
-  /** The files and refs by which Git knows of an unfinished merge, pick or rebase. */
-  pending: mapOf(TEXT),
-});
-// type Position = TypeOf<typeof POSITION>;
-
-const PENDING = /^(MERGE_[A-Z]+|SQUASH_MSG|(CHERRY_PICK|REVERT|REBASE)_HEAD|rebase-(merge|apply)|sequencer)(\/|$)/;
-/** Those of them that a reftable holds in place of a file. */
-const pendingRefsOf = (repo) =>
-  usesReftable(repo) ? ["CHERRY_PICK_HEAD", "REVERT_HEAD", "REBASE_HEAD", "MERGE_AUTOSTASH"] : [];
-const samePosition = (a, b) => require("node:util").isDeepStrictEqual(a, b);
-
-function tipsOf(branches, refs) {
-  const tipOf = (branch) => parseRefs(refs).get(branch) ?? "";
-  return Object.fromEntries(branches.filter(Boolean).map((branch) => [branch, tipOf(branch)]));
-}
-
-async function readPending(repo) {
-  const { gitDir } = repo;
-  const readAll = (path) => {
-    const stats = lstat(gitDir, path);
-    if (stats?.isDirectory()) return namesIn(gitDir, path).flatMap((name) => readAll(`${path}/${name}`));
-    return [[path, readPath(gitDir, path, stats)?.bytes.toString("latin1") ?? ""]];
-  };
-  const all = listFolder(gitDir).flatMap((name) => (PENDING.test(name) ? readAll(name) : []));
-  // Unless a merge is under way, MERGE_RR is empty, and comes and goes.
-  const files = all.filter(([path, content]) => path !== "MERGE_RR" || content !== "");
-  const refs = usesReftable(repo) ? await listRefs(repo, "--include-root-refs", ...pendingRefsOf(repo)) : "";
-  return Object.fromEntries([...files, ...parseRefs(refs)]);
-}
-
-async function positionOf(repo, found, tips = {}) {
-  const staged = stagedIn(found).length > 0 ? digest(JSON.stringify(stagedIn(found))) : "";
-  return { head: found.head, headRef: found.headRef, tips, staged, pending: await readPending(repo) };
 }
 
 // ==== lib/git/restore-files.mts ====
@@ -3068,12 +3614,6 @@ function findWorkspace({ workspaces }, { root, commonDir }, cwd) {
   return workspace;
 }
 
-/** The way from `folder` down to `path`, if that is the folder or lies in it. */
-function pathInside(folder, path) {
-  const way = paths.relative(folder, path);
-  return way.split(paths.sep)[0] === ".." || isAbsolute(way) ? undefined : way;
-}
-
 // ==== lib/workers/permissions.mts ====
 // Only the user's own words allow a command unasked: an `allow` entry, or an earlier answer of "always".
 // A wildcard admits nothing that sh, cmd or PowerShell would read as more than an argument.
@@ -3139,13 +3679,19 @@ function howToAllow({ file }, { repository, allowedBy = repository }, leave) {
 
 const RECORD_FORMAT = 2;
 
+/** In format 1 a copy was a linked worktree. It keeps its path, by which a CLI finds its sessions. */
+const worktreeOf = (name) => statePath("worktrees", name);
+const worktreeEntryOf = (commonDir, name) => join(commonDir, "worktrees", name);
+
 /** Format 1 had no phase: it was implied by the status, and by whether a worker had a place to run in. */
 function migrateRecord(stored) {
   if (!isData(stored) || stored.format !== 1 || !isData(stored.run)) return stored;
   const { status } = stored.run;
   const running = stored.repo ? "working" : "preparing";
   const phase = status === "queued" ? status : status === "running" ? running : "ended";
-  return { ...stored, format: RECORD_FORMAT, phase, settings: { check: stored.run.check !== undefined } };
+  const { worktree: name } = stored;
+  const isolated = typeof name === "string" && { copy: { name, root: worktreeOf(name) } };
+  return { ...stored, format: RECORD_FORMAT, ...isolated, phase, settings: { check: stored.run.check !== undefined } };
 }
 
 // ==== lib/runs/record.mts ====
@@ -3185,6 +3731,8 @@ const RUN = having(
   },
   { code: TEXT, error: TEXT, signal: TEXT, sessionId: PLAIN_VALUE, usage: mapOf(NUMBER), denials: TEXTS, check: CHECK },
 );
+/** An isolated run's copy is named after the first run in it. */
+const COPY = having({ name: ID, root: WORDS });
 const RECORD = having(
   {
     format: { ...NUMBER, minimum: RECORD_FORMAT, maximum: RECORD_FORMAT },
@@ -3212,7 +3760,11 @@ const RECORD = having(
     includes: ID,
     /** An isolated worktree is named after the first run in it. */
     worktree: ID,
-    madeWorktree: BOOLEAN,
+    copy: COPY,
+    /** The commit that its copy starts from, if that is not the checkout as it is. */
+    base: TEXT,
+    /** Where the copy's refs stood at the run's end. */
+    tips: TEXT,
     /** Where the worker runs: the checkout, or the worktree. It is set just before the first one starts. */
     repo: REPO,
     appliedTo: WORDS,
@@ -3223,6 +3775,7 @@ const RECORD = having(
     checking: BOOLEAN,
   },
 );
+// type Copy = TypeOf<typeof COPY>;
 // type Run = TypeOf<typeof RUN>;
 // type RunRecord = TypeOf<typeof RECORD>;
 
@@ -3230,7 +3783,6 @@ const isUnderWay = ({ status }) => status === "queued" || status === "running";
 const isLive = ({ phase }) => phase !== "ended";
 const isOk = (record) => isLive(record) || record.run.code === undefined;
 const runPath = (runId, ...names) => statePath("runs", runId, ...names);
-const worktreePath = (name) => statePath("worktrees", name);
 const rescuePath = (runId) => runPath(runId, "rescued");
 const storeOf = ({ run }, repo) => ({ repo, folder: runPath(run.runId) });
 const withoutLimits = ({ signal: _signal, stop: _stop, ...repo }) => repo;
@@ -3362,6 +3914,214 @@ async function putQuestion(runId, question, isOver) {
   return remove("open") ? undefined : [...ANSWERS, "declined"].find(remove);
 }
 
+// ==== lib/runs/order.mts ====
+// A request is checked in full, and its configuration frozen, before anything is recorded or started.
+
+// type Delegation = { task: string; mcpServers?: string[] } & Partial<
+//   Record<"backend" | "workspacePath" | "mode" | "model" | "effort" | "continueRunId" | "resumeSessionId", string> &
+//     Record<"base" | "diffBase" | "checkCommand", string> &
+//     Record<"allowDirty" | "isolate" | "check" | "detach", boolean> &
+//     Record<"repairs" | "timeoutMs" | "waitMs", number>
+// >;
+// type Order = {
+//   request: Delegation;
+//   /** As it was when the request came. */
+//   config: Config;
+//   backend: Backend;
+//   turn: Turn;
+//   checkout: Repo;
+//   workspace: Workspace;
+//   previous?: RunRecord;
+//   /** The commit that a copy starts from. */
+//   base?: string;
+//   setup?: string;
+//   check?: string;
+//   /** The check is the caller's proposal, and not the user's own. */
+//   checkNeedsLeave: boolean;
+//   /** The process that the request came to, if it can ask the person. */
+//   asker?: string;
+// };
+// /** `isPerson` says that the request was typed on a terminal. */
+// type Caller = { signal: AbortSignal; asker?: Pick<Asker, "name">; isPerson?: boolean };
+
+async function prepareOrder(given, previous, { signal, asker, isPerson }) {
+  if (isInsideWorker()) refuse("nested_delegation", "A worker cannot delegate in turn. Do the task yourself.");
+  const config = loadConfig();
+  const request = previous ? followUp(given, previous, config) : given;
+  const { task, backend: name, workspacePath: cwd, mode = "edit", model, effort, resumeSessionId: session } = request;
+  if (!name || !cwd) invalid("backend and workspacePath are required, unless continueRunId is given.");
+  const backend = findBackend(config, name);
+  const resume = previous?.run.backend === name || session !== undefined;
+  const turn = { backend: name, task, mode, model, effort, session, resume, cwd };
+  const { args, env } = invocationOf(backend, turn);
+  checkRequest(request, backend, turn);
+  if (turn.resume) checkResume(backend, turn, previous);
+  const lookUp = abortable(backendCommand(backend.command, args, cwd, env), signal);
+  const folder = previous && !fs.existsSync(cwd) ? previous.checkout.root : cwd; // The worker may have moved it.
+  const [checkout] = await together(openRepo(folder, { signal }), lookUp);
+  turn.cwd = realPath(cwd) ?? cwd;
+  const workspace = findWorkspace(config, checkout, turn.cwd);
+  const check = chooseCheck(request, config, workspace);
+  const hadLeave = previous?.run.gitBefore && previous.settings?.checkCommand === check;
+  const checkNeedsLeave = check !== workspace.check && !isPerson && !hadLeave;
+  // Once its changes are in the checkout, a follow-up goes on from there.
+  const keptBase = previous?.state === "applied" ? undefined : previous?.base;
+  const base = request.base === undefined ? keptBase : await resolveBase(checkout, request.base);
+  const commands = { setup: workspace.setup, check, checkNeedsLeave, asker: asker?.name };
+  return { request, config, backend, turn, checkout: withoutLimits(checkout), workspace, previous, base, ...commands };
+}
+
+function chooseCheck({ check, checkCommand }, config, workspace) {
+  if (checkCommand || !check) return checkCommand;
+  if (workspace.check) return workspace.check;
+  const lines = JSON.stringify({ workspaces: { [workspace.repository]: { check: "npm test" } } });
+  const remedy = `Pass ${nameArgument("checkCommand")}, or the user can add one to ${config.file}: ${lines}`;
+  refuse("config", `This checkout has no check. ${remedy}`);
+}
+
+/** A follow-up keeps the folder and isolation, and by default all else. A hand-off leaves out what is one CLI's own. */
+function followUp(request, previous, config) {
+  const { run, model, effort, workspacePath } = previous;
+  const fixed = { workspacePath, isolate: previous.copy !== undefined };
+  const given = { backend: run.backend, mode: run.mode, ...fixed, ...request };
+  if (isAbsolute(given.workspacePath)) given.workspacePath = realPath(given.workspacePath) ?? given.workspacePath;
+  const changed = ["workspacePath", "isolate"].find((key) => given[key] !== fixed[key]);
+  if (changed)
+    invalid(`A follow-up cannot change ${changed} from ${fixed[changed]}. Leave it out, or start a new run.`);
+  if (request.base) invalid(`A follow-up keeps the base of its copy. Leave ${nameArgument("base")} out.`);
+  if (request.resumeSessionId) invalid("Give continueRunId or resumeSessionId, not both.");
+  if (isLive(previous)) {
+    const remedy = `Wait for it with ${nameTool("wait_runs")}, or give it further words with ${nameTool("steer_run")}.`;
+    refuse("busy", `Run ${run.runId} is still ${run.status}. ${remedy}`);
+  }
+  const session = given.backend === run.backend && { model, effort, resumeSessionId: run.sessionId };
+  return {
+    ...keptSettings(given, previous, findBackend(config, given.backend)),
+    ...session,
+    ...given,
+    allowDirty: true,
+  };
+}
+
+/** The earlier run's settings, less a check that this one declines or cannot have, and repairs that it cannot make. */
+function keptSettings(given, { settings = {} }, backend) {
+  const { check, checkCommand, repairs, ...rest } = settings;
+  if (given.check === false || !mayWrite(given)) return rest;
+  return { ...rest, check, checkCommand, repairs: backend.resumeArgs ? repairs : undefined };
+}
+
+const mayWrite = ({ mode, isolate }) => mode !== READ_ONLY || isolate === true;
+
+function checkRequest(request, backend, turn) {
+  const { task, checkCommand, check = checkCommand !== undefined, repairs, isolate, detach } = request;
+  if (detach && !isolate && turn.mode !== READ_ONLY) {
+    const remedy = `Pass ${nameSwitch("isolate")} or the mode read-only, or turn ${nameArgument("detach")} off.`;
+    invalid(`A detached run cannot edit the checkout in place, as you may be editing it too. ${remedy}`);
+  }
+  if (request.base && !isolate) invalid(`${nameArgument("base")} needs ${nameSwitch("isolate")}.`);
+  if (Buffer.byteLength(task) > MIB) invalid("task is over 1 MiB. Put the material in a file and name that.");
+  if (repairs && !check)
+    invalid(`${nameArgument("repairs")} needs ${nameSwitch("check")} or ${nameArgument("checkCommand")}.`);
+  if (checkCommand && !check) invalid("checkCommand asks for a check, so check cannot be false.");
+  if (checkCommand?.includes("\0")) invalid("checkCommand cannot hold a NUL character.");
+  if (check && !mayWrite(request)) invalid("A check may write, so an in-place read-only run cannot have one.");
+  if (repairs && !backend.resumeArgs) {
+    refuse("unsupported", `${turn.backend} cannot resume a session, which repairs need.`);
+  }
+}
+
+function checkResume(backend, { backend: name, mode, session }, previous) {
+  const usesSession = (runId) => attempt(() => readRecord(runId).run.sessionId) === session;
+  if (!previous && !uses(backend.resumeArgs, "session")) {
+    refuse("unsupported", `${name} cannot be told which session to resume. Leave resumeSessionId out.`);
+  }
+  if (!previous && listLiveRuns().some(usesSession)) {
+    refuse("busy", `A live run is using that session. Wait for it with ${nameTool("wait_runs")} first.`);
+  }
+  if (backend.fixedMode && mode !== (previous?.run.mode ?? "edit")) {
+    refuse("unsupported", `A ${name} session keeps the mode it began with. Leave mode out, or start a new run.`);
+  }
+}
+
+// ==== lib/runs/copy-paths.mts ====
+// Where a run's copy is, and how a task, a command and its environment are pointed there rather than at the checkout.
+// Around the copy lies what the checkout has around it: instruction files, and a venv that has the checkout installed.
+
+/** What the CLIs look for in the folders above the one that they start in. */
+const INSTRUCTION_FILES = ["CLAUDE.md", "CLAUDE.local.md", ".claude/CLAUDE.md", "AGENTS.md", "GEMINI.md", "QWEN.md"];
+
+// type Placed = { record: RunRecord; order: Order };
+
+/** A copy has a folder to itself, which is named after the first run in it and holds all that goes when it does. */
+const copyFolder = (name, ...names) => statePath("copies", name, ...names);
+const besideCopy = (name, file) => copyFolder(name, `.${NAME}`, file);
+
+/** It keeps the checkout's name, which some tools take for the project's. */
+const placeCopy = (name, { root }) => ({
+  name,
+  root: join(fs.realpathSync.native(stateFolder("copies")), name, basename(root) || "checkout"),
+});
+
+/** The active venv, if it lies outside the checkout, and where its copy would be. */
+function outsideVenv({ name }, { root }) {
+  const venv = process.env.VIRTUAL_ENV;
+  if (!venv || !isAbsolute(venv) || spellingIn(venv, root)) return undefined;
+  return { venv: paths.resolve(venv), place: besideCopy(name, `venv-${digest(venv).slice(0, 8)}`) };
+}
+
+function relocationsOf(copy, { checkout, request }) {
+  const { root } = checkout;
+  // On macOS /tmp and /var are links into /private.
+  const clues = [root.replace(/^\/private\//, "/"), request.workspacePath, process.env.PWD, process.env.VIRTUAL_ENV];
+  const spellings = [root, ...clues.flatMap((clue) => spellingIn(clue ?? "", root) ?? [])];
+  const fromHome = spellings.flatMap((spelling) => pathInside(os().homedir(), spelling) || []);
+  const all = [...spellings, ...fromHome.map((way) => join("~", way))].map((spelling) => [spelling, copy.root]);
+  const { venv, place = "" } = outsideVenv(copy, checkout) ?? {};
+  if (venv && fs.existsSync(place)) all.push([venv, place]);
+  // The copy may itself lie in the checkout, if that is the home folder.
+  return Object.fromEntries([...[copy.root, statePath()].map((path) => [path, path]), ...all]);
+}
+
+/** For a task, a repair, a steering message or a check. An in-place run's text stays as it is. */
+const intoCopy = ({ record: { copy }, order }, text) => (copy ? relocator(relocationsOf(copy, order))(text) : text);
+
+function commandInCopy({ record: { copy }, order }, command) {
+  if (!copy) return command;
+  const env = relocateVariables(command.env, relocator(relocationsOf(copy, order)));
+  const python = besideCopy(copy.name, "python");
+  if (exists(python)) env.PYTHONPATH = [env.PYTHONPATH, python].filter(Boolean).join(paths.delimiter);
+  return { ...command, env };
+}
+
+/** The files of one name are joined, the outermost first. Those above both the checkout and the copy are seen anyway. */
+function copyInstructions(copy, { root }) {
+  const above = (folder) =>
+    pathInside(folder, copy.root) !== undefined
+      ? []
+      : [...(dirname(folder) === folder ? [] : above(dirname(folder))), folder];
+  for (const name of INSTRUCTION_FILES) {
+    const read = (folder) => readWhole(fs.realpathSync(join(folder, name))).toString();
+    const texts = above(dirname(root)).flatMap((folder) => attempt(() => read(folder)) ?? []);
+    if (texts.length === 0) continue;
+    makeFolder(dirname(copyFolder(copy.name, name)));
+    writeWhole(copyFolder(copy.name, name), texts.join("\n"));
+  }
+}
+
+/** In a venv that is shared with the checkout, a worker's `pip install -e .` would redirect the user's own imports. */
+async function copyVenv(copy, order, signal) {
+  const { venv, place = "" } = outsideVenv(copy, order.checkout) ?? {};
+  if (!venv || !fs.existsSync(join(venv, "pyvenv.cfg"))) return;
+  const relocations = relocationsOf(copy, order);
+  const listing = await listFiles(fs.realpathSync.native(venv), "", { signal, most: COPY_BUDGET });
+  const relocate = relocator(relocations);
+  const leadsToCheckout = ({ path }) => isPointer(path) && relocatePointer(onDisk(venv, path), relocate);
+  if (exceeds(listing, COPY_BUDGET) || !listing.entries.some(leadsToCheckout)) return;
+  const copying = { relocate: relocator({ ...relocations, [venv]: place, [listing.root]: place }), signal, missed: [] };
+  await copyListed(listing, place, copying);
+  await relocatePointers(listing.entries, place, copying);
+}
+
 // ==== lib/runs/logs.mts ====
 // A log is masked before it is stored, can be read while it grows, and keeps both ends of a stream that is too long.
 
@@ -3436,128 +4196,6 @@ function tailOf({ run }, name, bytes) {
 
 function noteCut({ run }, field, isCut) {
   run.truncated = [...run.truncated.filter((each) => each !== field), ...(isCut ? [field] : [])];
-}
-
-// ==== lib/runs/order.mts ====
-// A request is checked in full, and its configuration frozen, before anything is recorded or started.
-
-// type Delegation = { task: string; mcpServers?: string[] } & Partial<
-//   Record<"backend" | "workspacePath" | "mode" | "model" | "effort" | "continueRunId" | "resumeSessionId", string> &
-//     Record<"base" | "diffBase" | "checkCommand", string> &
-//     Record<"allowDirty" | "isolate" | "check" | "detach", boolean> &
-//     Record<"repairs" | "timeoutMs" | "waitMs", number>
-// >;
-// type Order = {
-//   request: Delegation;
-//   /** As it was when the request came. */
-//   config: Config;
-//   backend: Backend;
-//   turn: Turn;
-//   checkout: Repo;
-//   workspace: Workspace;
-//   previous?: RunRecord;
-//   setup?: string;
-//   check?: string;
-//   /** The check is the caller's proposal, and not the user's own. */
-//   checkNeedsLeave: boolean;
-//   /** The process that the request came to, if it can ask the person. */
-//   asker?: string;
-// };
-// /** `isPerson` says that the request was typed on a terminal. */
-// type Caller = { signal: AbortSignal; asker?: Pick<Asker, "name">; isPerson?: boolean };
-
-async function prepareOrder(given, previous, { signal, asker, isPerson }) {
-  if (isInsideWorker()) refuse("nested_delegation", "A worker cannot delegate in turn. Do the task yourself.");
-  const config = loadConfig();
-  const request = previous ? followUp(given, previous, config) : given;
-  const { task, backend: name, workspacePath: cwd, mode = "edit", model, effort, resumeSessionId: session } = request;
-  if (!name || !cwd) invalid("backend and workspacePath are required, unless continueRunId is given.");
-  const backend = findBackend(config, name);
-  const resume = previous?.run.backend === name || session !== undefined;
-  const turn = { backend: name, task, mode, model, effort, session, resume, cwd };
-  const { args, env } = invocationOf(backend, turn);
-  checkRequest(request, backend, turn);
-  if (turn.resume) checkResume(backend, turn, previous);
-  const lookUp = abortable(backendCommand(backend.command, args, cwd, env), signal);
-  const folder = previous && !fs.existsSync(cwd) ? previous.checkout.root : cwd; // The worker may have moved it.
-  const [checkout] = await together(openRepo(folder, { signal }), lookUp);
-  turn.cwd = realPath(cwd) ?? cwd;
-  const workspace = findWorkspace(config, checkout, turn.cwd);
-  const check = chooseCheck(request, config, workspace);
-  const hadLeave = previous?.run.gitBefore && previous.settings?.checkCommand === check;
-  const checkNeedsLeave = check !== workspace.check && !isPerson && !hadLeave;
-  const commands = { setup: workspace.setup, check, checkNeedsLeave, asker: asker?.name };
-  return { request, config, backend, turn, checkout: withoutLimits(checkout), workspace, previous, ...commands };
-}
-
-function chooseCheck({ check, checkCommand }, config, workspace) {
-  if (checkCommand || !check) return checkCommand;
-  if (workspace.check) return workspace.check;
-  const lines = JSON.stringify({ workspaces: { [workspace.repository]: { check: "npm test" } } });
-  const remedy = `Pass ${nameArgument("checkCommand")}, or the user can add one to ${config.file}: ${lines}`;
-  refuse("config", `This checkout has no check. ${remedy}`);
-}
-
-/** A follow-up keeps the folder and isolation, and by default all else. A hand-off leaves out what is one CLI's own. */
-function followUp(request, previous, config) {
-  const { run, model, effort, workspacePath } = previous;
-  const fixed = { workspacePath, isolate: previous.worktree !== undefined };
-  const given = { backend: run.backend, mode: run.mode, ...fixed, ...request };
-  if (isAbsolute(given.workspacePath)) given.workspacePath = realPath(given.workspacePath) ?? given.workspacePath;
-  const changed = ["workspacePath", "isolate"].find((key) => given[key] !== fixed[key]);
-  if (changed)
-    invalid(`A follow-up cannot change ${changed} from ${fixed[changed]}. Leave it out, or start a new run.`);
-  if (request.resumeSessionId) invalid("Give continueRunId or resumeSessionId, not both.");
-  if (isLive(previous)) {
-    const remedy = `Wait for it with ${nameTool("wait_runs")}, or give it further words with ${nameTool("steer_run")}.`;
-    refuse("busy", `Run ${run.runId} is still ${run.status}. ${remedy}`);
-  }
-  const session = given.backend === run.backend && { model, effort, resumeSessionId: run.sessionId };
-  return {
-    ...keptSettings(given, previous, findBackend(config, given.backend)),
-    ...session,
-    ...given,
-    allowDirty: true,
-  };
-}
-
-/** The earlier run's settings, less a check that this one declines or cannot have, and repairs that it cannot make. */
-function keptSettings(given, { settings = {} }, backend) {
-  const { check, checkCommand, repairs, ...rest } = settings;
-  if (given.check === false || !mayWrite(given)) return rest;
-  return { ...rest, check, checkCommand, repairs: backend.resumeArgs ? repairs : undefined };
-}
-
-const mayWrite = ({ mode, isolate }) => mode !== READ_ONLY || isolate === true;
-
-function checkRequest(request, backend, turn) {
-  const { task, checkCommand, check = checkCommand !== undefined, repairs, isolate, detach } = request;
-  if (detach && !isolate && turn.mode !== READ_ONLY) {
-    const remedy = `Pass ${nameSwitch("isolate")} or the mode read-only, or turn ${nameArgument("detach")} off.`;
-    invalid(`A detached run cannot edit the checkout in place, as you may be editing it too. ${remedy}`);
-  }
-  if (Buffer.byteLength(task) > MIB) invalid("task is over 1 MiB. Put the material in a file and name that.");
-  if (repairs && !check)
-    invalid(`${nameArgument("repairs")} needs ${nameSwitch("check")} or ${nameArgument("checkCommand")}.`);
-  if (checkCommand && !check) invalid("checkCommand asks for a check, so check cannot be false.");
-  if (checkCommand?.includes("\0")) invalid("checkCommand cannot hold a NUL character.");
-  if (check && !mayWrite(request)) invalid("A check may write, so an in-place read-only run cannot have one.");
-  if (repairs && !backend.resumeArgs) {
-    refuse("unsupported", `${turn.backend} cannot resume a session, which repairs need.`);
-  }
-}
-
-function checkResume(backend, { backend: name, mode, session }, previous) {
-  const usesSession = (runId) => attempt(() => readRecord(runId).run.sessionId) === session;
-  if (!previous && !uses(backend.resumeArgs, "session")) {
-    refuse("unsupported", `${name} cannot be told which session to resume. Leave resumeSessionId out.`);
-  }
-  if (!previous && listLiveRuns().some(usesSession)) {
-    refuse("busy", `A live run is using that session. Wait for it with ${nameTool("wait_runs")} first.`);
-  }
-  if (backend.fixedMode && mode !== (previous?.run.mode ?? "edit")) {
-    refuse("unsupported", `A ${name} session keeps the mode it began with. Leave mode out, or start a new run.`);
-  }
 }
 
 // ==== lib/runs/evidence.mts ====
@@ -3731,15 +4369,13 @@ async function giveUpMeasuring(record, error) {
   if (exists(rescuePath(runId))) warn(record, `The uncommitted files from before the run are in ${rescuePath(runId)}.`);
 }
 
-// ==== lib/runs/retention.mts ====
-// Only runs whose record proves them finished, old and of no further use are removed.
+// ==== lib/runs/trash.mts ====
+// What is thrown away is out of the way at once. Removing a large copy takes seconds, so another process does that.
 
-const RETENTION_MS = 14 * DAY_MS;
-
-/** Moves folders out of the way at once. Removing a large worktree takes seconds, so another process does that. */
 async function throwAway(folders) {
+  if (folders.length === 0) return;
   const bin = fs.mkdtempSync(join(stateFolder("trash"), "bin-"));
-  for (const folder of folders) rename(folder, join(bin, basename(folder)));
+  for (const [at, folder] of folders.entries()) rename(folder, join(bin, `${at}`));
   await startProcess(nodeCommand(ENTRY, "--empty-trash", basename(bin)), { stdio: "ignore", detached: true });
 }
 
@@ -3751,84 +4387,19 @@ async function emptyTrash(bin) {
   }
 }
 
-async function expireRuns() {
-  const cutoff = Date.now() - RETENTION_MS;
-  const expired = [];
-  await forEachGently(listFolder(statePath("runs")), (runId) => {
-    const record = Number.parseInt(runId, 36) < cutoff && attempt(() => readRecord(runId));
-    if (!record || isLive(record) || (record.decidedAt ?? record.endedAt ?? Infinity) > cutoff) return;
-    const holdsWork = record.worktree && (record.state === "unapplied" || exists(worktreePath(record.worktree)));
-    if (!holdsWork && !exists(rescuePath(runId))) expired.push(runPath(runId));
-  });
-  const counters = listFolder(statePath("sessions")).filter((name) => /^[0-9a-f]{32}$/.test(name));
-  const unused = counters.map((name) => statePath("sessions", name)).filter((path) => isOlder(path, 2 * RETENTION_MS));
-  if (expired.length + unused.length > 0) await throwAway([...expired, ...unused]);
-}
-
 // ==== lib/runs/copies.mts ====
-// A worktree starts as a copy of the checkout, leaves no branch, and is removed only when the patch holds all its work.
+// A copy is removed only when its run holds all the work in it: the changes, the ignored files and the commits.
 
-const latestPath = (name) => `${worktreePath(name)}.latest`;
-/** The last run whose worker started in a worktree. Its baseline is the worktree as the bridge last left it. */
-const latestRunIn = (name) => (fs.existsSync(latestPath(name)) ? readWhole(latestPath(name)).toString() : undefined);
-const worktreeEntry = ({ commonDir }, name) => join(commonDir, "worktrees", name);
+const latestPath = ({ root }) => `${root}.latest`;
+/** The last run whose worker started in a copy, or "" while the copy is being made. */
+const latestRunIn = (copy) => (fs.existsSync(latestPath(copy)) ? readWhole(latestPath(copy)).toString() : undefined);
+const noteLatestRun = (copy, runId) => writeWhole(latestPath(copy), runId);
+const hasCopy = ({ copy }) => copy !== undefined && exists(copy.root);
 
-/** Returns the commit that it starts from. It is never cut short, which could leave half an entry in Git. */
-async function addWorktree(checkout, name) {
-  const repo = { ...checkout, signal: NEVER };
-  const head = stdoutOf("rev-parse", await tryGit(repo, ["rev-parse", "-q", "--verify", "HEAD"]), 1);
-  // A worktree cannot start from an unborn HEAD, so it gets an empty commit that no ref points at.
-  const nobody = `${NAME} <> 0 +0000`;
-  const input = `tree ${objectId(repo, "tree")}\nauthor ${nobody}\ncommitter ${nobody}\n\nEmpty\n`;
-  const commit = (head || (await git(repo, ["hash-object", "-w", "-t", "commit", "--stdin"], { input }))).trim();
-  const path = join(stateFolder("worktrees"), name);
-  await git(repo, ["worktree", "add", "--quiet", "--force", "--detach", "--no-checkout", path, commit]);
-  return commit;
-}
-
-/** Makes a new worktree a copy of the checkout, and derives its survey, but for `nested`, from the checkout's. */
-async function fillWorktree(repo, checkout, commit) {
-  // Writing files waits on the disk, so more workers than cores pay off.
-  const checkOut = (id) => git(repo, ["reset", "-q", "--hard", id], { settings: ["checkout.workers=8"] });
-  const [found] = await together(surveyClosely(checkout, "no"), checkOut(commit));
-  if (found.head && found.head !== commit) await checkOut(found.head); // Someone committed meanwhile.
-  await copyUncommitted(repo, checkout, found);
-  const listed = [...found.listed].filter(([path, { code }]) => !found.nested.has(path) || /^[^ ?]/.test(code));
-  return { ...found, head: found.head || commit, headRef: "", listed: new Map(listed), closed: undefined };
-}
-
-async function copyUncommitted(repo, checkout, found) {
-  const wanted = irreplaceableIn(found).filter((path) => !found.nested.has(path));
-  const [source, target] = [viewOf(checkout.root, wanted), viewOf(repo.root)];
-  await forEachGently(wanted, (path) => target(path) && removeAll(onDisk(repo.root, path)));
-  await forEachGently(wanted, (path) => {
-    repo.signal.throwIfAborted();
-    const stats = source(path);
-    if (!stats?.isFile() && !stats?.isSymbolicLink()) return;
-    const [original, copy] = [checkout, repo].map(({ root }) => onDisk(root, path));
-    makeFolder(onDisk(repo.root, parentOf(path)));
-    if (stats.isFile()) fs.copyFileSync(original, copy, fs.constants.COPYFILE_FICLONE);
-    else fs.symlinkSync(fs.readlinkSync(original, "buffer"), copy);
-  });
-  await setIndex(repo, stagedIn(found));
-}
-
-async function removeWorktree(checkout, name) {
-  if (exists(worktreePath(name))) await throwAway([worktreePath(name)]);
-  removeAll(worktreeEntry(checkout, name));
-  removeAll(latestPath(name));
-}
-
-/** A follow-up in a worktree takes over the earlier run's baseline and, unless they were applied, its changes. */
-function inheritEvidence(record, { run, state }) {
-  for (const name of ["baseline", "objects"].filter((each) => exists(runPath(run.runId, each)))) {
-    copyAll(runPath(run.runId, name), runPath(record.run.runId, name));
-  }
-  const evidence = loadEvidence(run.runId);
-  if (state === "applied") return { ...evidence, changes: leftOut(evidence.changes) };
-  record.includes = run.runId;
-  return evidence;
-}
+/** Whether a run has anything to bring in or to look into. */
+const holdsWork = ({ run: { changes, commits } }) => !changes || changes.fileCount > 0 || commits !== null;
+/** Such a run waits for an apply or a discard, and never expires. */
+const isUndecided = (record) => !isLive(record) && ["unapplied", "partial"].includes(record.state) && holdsWork(record);
 
 /** The earlier runs whose changes a run's include, the latest first. */
 function includedIn({ includes }) {
@@ -3836,53 +4407,115 @@ function includedIn({ includes }) {
   return earlier ? [earlier, ...includedIn(earlier)] : [];
 }
 
-/** Its folders are given, not asked of Git, so that no setting can point it at the checkout. */
-const openWorktree = (checkout, name) =>
-  repin({ ...checkout, root: fs.realpathSync.native(worktreePath(name)), gitDir: worktreeEntry(checkout, name) });
-
-/** The ignored files and folders that hold something which a baseline neither knew of nor saved. */
-function listNewlyIgnored({ root }, baseline, found) {
-  const [known, look] = [within([...baseline.ignored.keys(), ...baseline.nested.keys()]), viewOf(root)];
-  const isNew = (path) => {
-    const stats = known(path) || baseline.saved.get(path) ? undefined : look(path);
-    return stats?.isDirectory() ? namesIn(root, path).some((name) => isNew(`${path}/${name}`)) : Boolean(stats);
-  };
-  // Git does not list an ignored folder that has taken a tracked file's place.
-  const deleted = [...found.listed].flatMap(([path, { code }]) => (code === " D" ? path : []));
-  return [...found.ignored, ...deleted].filter(isNew);
+function openCopy(checkout, { name, root }) {
+  const entry = worktreeEntryOf(checkout.commonDir, name);
+  const place = fs.realpathSync.native(root);
+  return repin(exists(entry) ? { ...checkout, root: place, gitDir: entry } : repositoryAt(checkout, place));
 }
 
-/** Why a run's worktree must stay, if it must: it holds something that the run's patch does not. */
-async function findOtherWork(record, name, checkout) {
-  const latest = latestRunIn(name) ?? record.run.runId;
-  if (!record.run.changes) return "what the worker changed is unknown";
-  const [own, evidence] = [record.run.runId, latest].map(loadEvidence);
-  if (JSON.stringify(own.changes) !== JSON.stringify(evidence.changes)) return `run ${latest} went on working in it`;
-  const repo = await openWorktree(checkout, name);
-  const [baseline, found] = [loadBaseline(runPath(latest)), await survey(repo)];
+async function removeCopy({ commonDir }, copy) {
+  await throwAway([copyFolder(copy.name), worktreeOf(copy.name)].filter(exists));
+  for (const path of [latestPath(copy), worktreeEntryOf(commonDir, copy.name)]) removeAll(path);
+}
+
+/** As a run ends. A copy with no work in it goes at once. From any other, the run takes the commits. */
+async function settleCopy(record, copy) {
+  const { run, phase } = record;
+  const checkout = patient(record.checkout, AbortSignal.abort());
+  if (phase !== "working") record.state = "discarded";
+  const isHalfMade = phase === "preparing" && (copy.name === run.runId || latestRunIn(copy) === "");
+  if (isHalfMade) await removeCopy(checkout, copy);
+  if (phase !== "working" || !run.changes) return;
+  const evidence = loadEvidence(run.runId);
+  if (!holdsWork(record) && run.treeTerminated && evidence.hidden.length === 0) return removeCopy(checkout, copy);
+  record.tips = await listTips(await openCopy(checkout, copy));
+  if (run.commits) await keepCommits(record, checkout);
+}
+
+/** A digest of where a copy's HEAD, branches and stash stand. An editor's background fetch does not change it. */
+async function listTips(repo) {
+  const listing = stdoutOf("show-ref", await tryGit(repo, ["show-ref", "--head"]), 1);
+  return digest(listing.replace(/.* refs\/(remotes|tags)\/.*\n/g, ""));
+}
+
+/** Packs into a run's store whatever its copy's commits need and the checkout's refs do not reach. */
+async function keepCommits(record, checkout) {
+  const { run, copy } = record;
+  if (!copy || !exists(copy.root)) return;
+  const { start, end, own = [] } = loadEvidence(run.runId);
+  const known = [...parseRefs(await listRefs(checkout)).values()].map((id) => `^${id}`);
+  const input = terminated([start.head, end.head, ...own, ...known].filter(Boolean), "\n");
+  const stores = [join(copy.root, ".git"), checkout.commonDir].map((folder) => JSON.stringify(join(folder, "objects")));
+  const env = {
+    GIT_OBJECT_DIRECTORY: runPath(run.runId),
+    GIT_ALTERNATE_OBJECT_DIRECTORIES: stores.join(paths.delimiter),
+  };
+  makeFolder(runPath(run.runId, "pack"));
+  await git(checkout, ["pack-objects", "-q", "--revs", "--missing=allow-any", runPath(run.runId, "pack", "pack")], {
+    input,
+    env,
+  });
+}
+
+/** Why a run's copy must stay, if it must. */
+async function findOtherWork(record, copy, checkout) {
+  const latest = readRecord(latestRunIn(copy) ?? record.run.runId);
+  if (!record.run.changes || !latest.run.changes) return "what the worker changed is unknown";
+  const [own, evidence] = [record, latest].map(({ run }) => loadEvidence(run.runId));
+  if (JSON.stringify(own.changes) !== JSON.stringify(evidence.changes))
+    return `run ${latest.run.runId} went on working in it`;
+  const repo = await openCopy(checkout, copy);
+  const [baseline, found, tips] = await together(loadBaseline(runPath(latest.run.runId)), survey(repo), listTips(repo));
   const later = await compare(storeOf(record, repo), baseline, found);
-  const ignored = [...evidence.hidden, ...later.hidden, ...listNewlyIgnored(repo, baseline, found)];
   const held = Object.entries({
     "edits made after the run": pathsOf(later.changes.filter(changesFile)),
     "unsaved files or nested repositories": pathsOf(leftOut(evidence.changes).filter(({ after }) => after)),
-    "ignored files": unique(ignored).filter((path) => lstat(repo.root, path)),
+    "ignored files": [...evidence.hidden, ...found.ignored.filter((path) => !baseline.ignored.has(path))],
   }).flatMap(([what, names]) => (names.length > 0 ? `${what} (${aFewPaths(names)})` : []));
+  if (latest.tips && latest.tips !== tips) held.push("commits or a stash made after the run");
   return held.length > 0 ? `it holds ${held.join(" and ")}` : undefined;
+}
+
+/** Removes a run's copy if that loses nothing, or by force. Otherwise it says why not. */
+async function releaseCopy(record, target, force = false) {
+  const { copy } = record;
+  if (!copy) return "";
+  // The copy belongs to the run's own checkout, unless that has moved.
+  const checkout = exists(record.checkout.commonDir) ? { ...target, ...record.checkout } : target;
+  try {
+    const reason = !force && exists(copy.root) && (await findOtherWork(record, copy, checkout));
+    if (reason) throw new Error(reason);
+    await removeCopy(checkout, copy);
+    return "";
+  } catch (error) {
+    const remedy = `${nameTool("discard_run")} with ${nameArgument("force")} removes it.`;
+    return `The copy ${copy.root} is kept, as ${messageOf(error)}. ${remedy}`;
+  }
+}
+
+/** The runs in a copy no longer wait for a decision once it is discarded. Their patches stay until they expire. */
+async function discardCopy(record, signal, force = false) {
+  const { run, copy, checkout, state } = record;
+  if (!copy)
+    refuse("unsupported", `Run ${run.runId} was not isolated, so it has no copy. See ${nameTool("undo_run")}.`);
+  const latest = attempt(() => readRecord(latestRunIn(copy) ?? "")) ?? record;
+  const kept = await releaseCopy(record, { ...checkout, signal }, force);
+  if (kept) refuse("conflict", kept, { runId: run.runId, state, files: [] });
+  const others = [latest, ...includedIn(latest)].filter((other) => other.run.runId !== run.runId);
+  for (const each of [record, ...others]) if (each.state === "unapplied") recordDecision(each, { state: "discarded" });
 }
 
 // ==== lib/runs/locks.mts ====
 // Every spelling of a checkout's path finds the same lock, from any server. workspace-lock.mts has the mechanism.
 
 const stateLock = (name) => ({ folder: stateFolder("locks"), name });
-/** Guards an isolated worktree, and the records of the runs in it; or else the record of one run. */
+/** Guards a copy, and the records of the runs in it; or else the record of one run. */
 const runLock = (name) => stateLock(`run-${name}`);
-/** Git trips over a sibling worktree that is half made or half removed. */
-const worktreeListLock = ({ commonDir }) => ({ folder: commonDir, name: `${NAME}-worktrees` });
 
-/** An isolated worktree comes and goes, Git directory and all, so its lock is kept in the state folder. */
+/** A copy comes and goes, Git directory and all, so its lock is kept in the state folder. */
 function lockOf({ root, gitDir }) {
-  const isolated = RUN_ID.test(basename(root)) && exists(worktreePath(basename(root)));
-  return isolated ? runLock(basename(root)) : { folder: gitDir, name: `${NAME}-lock` };
+  const name = [root, dirname(root)].map((folder) => basename(folder)).find((each) => RUN_ID.test(each));
+  return name && exists(`${root}.latest`) ? runLock(name) : { folder: gitDir, name: `${NAME}-lock` };
 }
 
 const describeHolder = ({ label, owner }) =>
@@ -3933,12 +4566,9 @@ const STOPS = ["timed_out", "cancelled", "interrupted"];
 
 /** Gives a run its final status. `changed` says whether its own workers changed anything. */
 async function conclude(record, changed) {
-  const { run, worktree } = record;
-  // If no worker started, the run holds no work, and neither does a worktree that was made for it.
-  if (worktree && record.phase !== "working") {
-    record.state = "discarded";
-    if (record.madeWorktree) await removeWorktree(record.checkout, worktree).catch(() => {});
-  }
+  const { run, copy } = record;
+  if (copy)
+    await settleCopy(record, copy).catch((error) => warn(record, `The copy is left as it is: ${messageOf(error)}`));
   if (record.answerIsStdout) run.answer = tailOf(record, "stdout", 2 * RESULT_BYTES).text;
   const stderr = tailOf(record, "stderr", 2000);
   run.stderrTail = stderr.text;
@@ -4135,9 +4765,9 @@ async function runFor(job, command, input, sinks, role) {
   const [stdout, stderr] = sinks.map((list) => (chunk) => {
     for (const sink of list) sink.write(chunk);
   });
-  const folder = record.worktree ? realPath(worktreePath(record.worktree)) : record.checkout.root;
-  const purpose = { role, folder, isolated: record.worktree !== undefined };
-  const ending = await runContained(command, { input, stdout, stderr }, stop.signal, purpose);
+  const folder = record.copy ? realPath(record.copy.root) : record.checkout.root;
+  const purpose = { role, folder, isolated: record.copy !== undefined };
+  const ending = await runContained(commandInCopy(job, command), { input, stdout, stderr }, stop.signal, purpose);
   for (const sink of sinks.flat()) sink.flush();
   record.run.strayProcesses += ending.strays;
   if (ending.weakened) record.run.containment = "sweep";
@@ -4162,9 +4792,11 @@ async function runShell(job, kind, line, root) {
   stdout.write(Buffer.from(`$ ${line}\n`));
   const readOutput = markLog(job, "check", 6000);
   const env = childEnvironment(cwd, { CLI_AGENT_BRIDGE_CHECKOUT: order.checkout.root });
+  // A setup is left as it is written, since it may well fetch something from the checkout.
+  const command = shellCommand(kind === "check" ? intoCopy(job, line) : line, cwd, env);
   const fifo = join(record.owner.folder, `output-${record.run.runId}`);
-  const run = (command) => runFor(job, command, "", [[stdout], [stderr]]);
-  const ending = await throughFifo(fifo, logSink(record, log), shellCommand(line, cwd, env), run);
+  const run = (piped) => runFor(job, piped, "", [[stdout], [stderr]]);
+  const ending = await throughFifo(fifo, logSink(record, log), command, run);
   return { ...ending, ...readOutput() };
 }
 
@@ -4180,6 +4812,60 @@ async function runCheck(job, command, cwd, rounds) {
 const repairTask = ({ command, exitCode, outputTail }) =>
   `The check failed after your changes. Fix the cause.\n\nCommand: ${command}\nExit status: ${exitCode}\n` +
   `The end of its output:\n${outputTail.replaceAll("\0", "")}`;
+
+// ==== lib/runs/copy-making.mts ====
+// Readies the copy for an isolated run's first worker: makes it and runs the setup, or takes it over from an earlier
+// run. A copy that has gone is made again, with the changes that were still undecided.
+
+async function prepareCopy(job, copy, checkout) {
+  const { record, order } = job;
+  setActivity(job, "Making the copy");
+  saveJob(job); // If the server dies now, its watchdog must know to remove what there is of it.
+  const found = await survey(checkout);
+  const latest = exists(copy.root) ? latestRunIn(copy) : "";
+  if (latest === undefined) refuse("unreadable_run", `${copy.root}.latest is missing, so that copy is left as it is.`);
+  if (latest) return reopenCopy(record, await openCopy(checkout, copy), readRecord(latest));
+  const repo = await buildCopy(job, copy, checkout, found.ignored);
+  const fresh = { repo, found: await surveyClosely(repo) };
+  return order.setup ? runSetup(job, order.setup, fresh) : fresh;
+}
+
+async function buildCopy(job, copy, checkout, ignored) {
+  const { record, order } = job;
+  await removeCopy(checkout, copy); // What is left of one that was removed by hand.
+  for (const folder of [copyFolder(copy.name), copy.root]) makeFolder(folder);
+  noteLatestRun(copy, "");
+  copyInstructions(copy, checkout);
+  await copyVenv(copy, order, checkout.signal);
+  const [root, relocations] = [fs.realpathSync.native(copy.root), relocationsOf(copy, order)];
+  const tell = (progress) => setActivity(job, progress);
+  const plan = { root, relocations, base: record.base, hasSetup: order.setup !== undefined, tell };
+  const { gaps, hasPython } = await makeCopy(checkout, ignored, plan);
+  for (const gap of gaps) warn(record, gap);
+  if (hasPython) writeSiteCustomize(besideCopy(copy.name, "python"), relocations);
+  return repositoryAt(checkout, root);
+}
+
+async function reopenCopy(record, repo, { run, state }) {
+  for (const name of ["baseline", "objects"].filter((each) => exists(runPath(run.runId, each)))) {
+    copyAll(runPath(run.runId, name), runPath(record.run.runId, name));
+  }
+  const evidence = loadEvidence(run.runId);
+  if (state !== "applied") record.includes = run.runId;
+  const carried = state === "applied" ? { ...evidence, changes: leftOut(evidence.changes) } : evidence;
+  return { repo, found: await survey(repo), carried };
+}
+
+async function runSetup(job, line, fresh) {
+  const baseline = await saveBaseline(fresh.repo, fresh.found, runPath(job.record.run.runId));
+  const ending = await runShell(job, "setup", line, fresh.repo.root);
+  fresh.repo.signal.throwIfAborted();
+  const how = `${describeExit(ending)}, so no worker started`;
+  if (ending.exitCode !== 0) refuse("setup_failed", `The setup ${how}: ${ending.tail.slice(-600)}`);
+  const repo = await repin(fresh.repo);
+  const found = await survey(repo, { refresh: true });
+  return { repo, found, carried: { prepared: await findPrepared(job.record, { repo, baseline }, found) } };
+}
 
 // ==== lib/runs/questions.mts ====
 // What a worker or a caller proposes runs only if it is the run's check, is allowed already, or the person says so.
@@ -4299,6 +4985,36 @@ function describeDenial({ config, workspace }, leave, ruling) {
   return ruling === RULINGS.readOnly || leave.text.length > LONGEST_SHOWN
     ? denial
     : `${denial} ${howToAllow(config, workspace, leave)}`;
+}
+
+// ==== lib/runs/retention.mts ====
+// An idle copy goes unless it holds work that its run does not. A run goes only when its record proves it finished,
+// old and of no further use.
+
+const RETENTION_MS = 14 * DAY_MS;
+
+async function expireRuns() {
+  const cutoff = Date.now() - RETENTION_MS;
+  const idle = [];
+  await forEachGently(listFolder(statePath("runs")), (runId) => {
+    const record = Number.parseInt(runId, 36) < cutoff && attempt(() => readRecord(runId));
+    if (record && !isLive(record) && (record.decidedAt ?? record.endedAt ?? Infinity) <= cutoff) idle.push(record);
+  });
+  for (const record of idle) await expireCopy(record).catch(() => {}); // Whoever has its lock is using it.
+  const isNeeded = (record) => isUndecided(record) || hasCopy(record) || exists(rescuePath(record.run.runId));
+  const expired = idle.filter((record) => !isNeeded(record)).map(({ run }) => runPath(run.runId));
+  const counters = listFolder(statePath("sessions")).filter((name) => /^[0-9a-f]{32}$/.test(name));
+  const unused = counters.map((name) => statePath("sessions", name)).filter((path) => isOlder(path, 2 * RETENTION_MS));
+  await throwAway([...expired, ...unused]);
+}
+
+async function expireCopy(record) {
+  const { run, copy, checkout } = record;
+  const isLatest = () => copy !== undefined && latestRunIn(copy) === run.runId;
+  if (!copy || !isLatest()) return;
+  await withLock(runLock(copy.name), { label: "expiry", signal: AbortSignal.timeout(1000) }, async () => {
+    if (isLatest()) await releaseCopy(record, patient(checkout, AbortSignal.abort()));
+  });
 }
 
 // ==== lib/runs/turns.mts ====
@@ -4432,14 +5148,15 @@ async function runRounds(job) {
 
 async function prepareSite(job) {
   const { record, order, stop } = job;
-  const { run, worktree } = record;
+  const { run, copy } = record;
   // Whatever held the lock until now may have changed Git's configuration.
   const checkout = await repin({ ...order.checkout, signal: stop.signal });
-  if (worktree && exists(worktreePath(worktree))) return reopenWorktree(record, worktree, checkout);
-  const made = worktree ? await makeWorktree(job, worktree, checkout) : undefined;
+  const made = copy && (await prepareCopy(job, copy, checkout));
   const repo = made?.repo ?? checkout;
   const [found, refs] = await together(made?.found ?? surveyInPlace(order, checkout), listRefs(repo));
-  const saving = saveBaseline(repo, found, runPath(run.runId));
+  const saving = made?.carried?.start
+    ? loadBaseline(runPath(run.runId))
+    : saveBaseline(repo, found, runPath(run.runId));
   const [baseline] = await together(saving, beginEvidence(record, { ...made, repo, found }, refs));
   return { repo, baseline };
 }
@@ -4452,51 +5169,11 @@ async function surveyInPlace({ turn, request }, checkout) {
   refuse("dirty_workspace", `The checkout has uncommitted changes (${aFewPaths(found.listed.keys())}). ${remedy}`);
 }
 
-async function reopenWorktree(record, name, checkout) {
-  const { runId } = record.run;
-  const latest = latestRunIn(name);
-  if (!latest) refuse("unreadable_run", `${latestPath(name)} is missing, so that worktree is left as it is.`);
-  const repo = await openWorktree(checkout, name);
-  const [found, refs] = await together(survey(repo), listRefs(repo));
-  await beginEvidence(record, { repo, found, carried: inheritEvidence(record, readRecord(latest)) }, refs);
-  return { repo, baseline: loadBaseline(runPath(runId)) };
-}
-
-async function makeWorktree(job, name, checkout) {
-  const { record, order } = job;
-  const { signal } = checkout;
-  setActivity(job, "Making the isolated worktree");
-  record.madeWorktree = true;
-  saveJob(job);
-  const commit = await withLock(worktreeListLock(checkout), { label: "a new worktree", signal }, async () => {
-    await removeWorktree(checkout, name); // What is left of one whose folder was removed by hand.
-    return addWorktree(checkout, name);
-  });
-  const repo = await openWorktree(checkout, name);
-  const found = await fillWorktree(repo, checkout, commit);
-  const nested = aFewPaths(found.nested.keys());
-  found.nested.clear();
-  if (nested) warn(record, `Submodules and nested repositories are not copied into the worktree: ${nested}.`);
-  if (order.previous?.state === "unapplied") warn(record, "The earlier worktree is gone, and its changes with it.");
-  return order.setup ? runSetup(job, order.setup, { repo, found }) : { repo, found };
-}
-
-async function runSetup(job, line, fresh) {
-  const baseline = await saveBaseline(fresh.repo, fresh.found, runPath(job.record.run.runId));
-  const ending = await runShell(job, "setup", line, fresh.repo.root);
-  fresh.repo.signal.throwIfAborted();
-  const how = `${describeExit(ending)}, so no worker started`;
-  if (ending.exitCode !== 0) refuse("setup_failed", `The setup ${how}: ${ending.tail.slice(-600)}`);
-  const repo = await repin(fresh.repo);
-  const found = await survey(repo, { refresh: true });
-  return { repo, found, carried: { prepared: await findPrepared(job.record, { repo, baseline }, found) } };
-}
-
 /** One worker and its evidence. Returns the survey that followed it, unless Git could not give one. */
 async function takeTurn(job, site, turn) {
   const { record, stop } = job;
-  const launch = await prepareLaunch(job, turn, site.repo.root);
-  if (record.worktree) writeWhole(latestPath(record.worktree), record.run.runId);
+  const launch = await prepareLaunch(job, { ...turn, task: intoCopy(job, turn.task) }, site.repo.root);
+  if (record.copy) noteLatestRun(record.copy, record.run.runId);
   record.repo = withoutLimits(site.repo);
   record.phase = "working";
   record.unmeasured = true;
@@ -4539,9 +5216,9 @@ async function takeEvidence(job, site) {
   }
 }
 
-/** A worktree shares its refs with the checkout, and an editor's background fetch must not hide a denial. */
-function movedRefs({ run: { commits, denials }, worktree }) {
-  const counts = (ref) => (worktree ? ref === "HEAD" : !(denials && ref.startsWith("refs/remotes/")));
+/** An editor's background fetch must not hide a denial. */
+function movedRefs({ run: { commits, denials } }) {
+  const counts = (ref) => !(denials && ref.startsWith("refs/remotes/"));
   return commits !== null && (commits.createdCount > 0 || commits.refsChanged.some(({ ref }) => counts(ref)));
 }
 
@@ -4632,6 +5309,8 @@ function createRecord(order, run, owner, createdAt) {
     model: turn.model,
     effort: turn.effort,
     settings: { check, checkCommand, repairs, mcpServers, detach },
+    copy: request.isolate ? (previous?.copy ?? placeCopy(run.runId, checkout)) : undefined,
+    base: order.base,
     worktree: request.isolate ? (previous?.worktree ?? run.runId) : undefined,
   };
   const note = join(owner.folder, `run-${run.runId}`);
@@ -4672,7 +5351,7 @@ async function execute(job) {
   keepHouse();
 }
 
-/** Always in this order, so that two runs cannot wait for each other: session, worktree, a seat. */
+/** Always in this order, so that two runs cannot wait for each other: session, copy, a seat. */
 async function queueUp(job, releases) {
   const { record, order, stop } = job;
   const { backend, mode, resume, session, cwd } = order.turn;
@@ -4681,7 +5360,7 @@ async function queueUp(job, releases) {
   };
   const claim = { label: `run ${record.run.runId}`, signal: stop.signal, tell };
   if (resume) releases.push(await takeLock(stateLock(`session-${sessionKey(backend, session ?? cwd)}`), claim));
-  if (record.worktree) releases.push(await takeLock(runLock(record.worktree), claim));
+  if (record.copy) releases.push(await takeLock(runLock(record.copy.name), claim));
   else if (mode !== READ_ONLY) releases.push(await takeLock(lockOf(order.checkout), claim));
   const tellOfSeats = () => tell(`the ${MOST_WORKERS} detached workers that already run`);
   if (order.request.detach) releases.push(await takeLock(detachedSeats(), { ...claim, tell: tellOfSeats }));
@@ -4849,7 +5528,7 @@ async function carryOut(record, { repo, folder }, evidence, plan) {
 }
 
 // ==== lib/runs/decisions.mts ====
-// Apply, undo and discard take turns, across servers, and a worktree goes only when that loses nothing.
+// Apply, undo and discard take turns, across servers, and a copy goes only when that loses nothing.
 
 const LOCK_WAIT_MS = 20_000;
 // type Decision = {
@@ -4874,7 +5553,7 @@ function withLockSoon(lock, label, caller, work) {
 async function withDecision(runId, signal, work) {
   const first = await findRun(runId, signal);
   if (isLive(first)) refuse("busy", `Run ${runId} is still ${first.run.status}. Wait for it, or cancel it, first.`);
-  return withLockSoon(runLock(first.worktree ?? runId), `a decision on run ${runId}`, signal, async () => {
+  return withLockSoon(runLock(first.copy?.name ?? runId), `a decision on run ${runId}`, signal, async () => {
     const record = await findRun(runId, signal);
     const { files, warnings } = await work(record);
     return { ok: true, runId, state: record.state, fileCount: files.length, files, warnings };
@@ -4883,7 +5562,7 @@ async function withDecision(runId, signal, work) {
 
 function transferRun(verb, { runId, workspacePath }, signal) {
   return withDecision(runId, signal, async (record) => {
-    const { run, state, worktree, appliedTo } = record;
+    const { run, state, copy, appliedTo } = record;
     const undoing = verb === "undo";
     if (run.mode === READ_ONLY) refuse("unsupported", `Run ${runId} was read-only, so it has nothing to ${verb}.`);
     if (!run.changes) refuse("unsupported", `Run ${runId} has no recorded changes to ${verb}: ${run.error}`);
@@ -4892,47 +5571,19 @@ function transferRun(verb, { runId, workspacePath }, signal) {
       const how = undoing ? "not applied" : `already applied to ${appliedTo ?? record.checkout.root}`;
       return { files: [], warnings: [`The run is ${how}, so nothing was changed.`] };
     }
-    if (basename(checkout.root) === worktree) invalid("workspacePath is the run's own worktree. Give the checkout.");
+    if (copy && checkout.root === realPath(copy.root))
+      invalid("workspacePath is the run's own copy. Give the checkout.");
     if (checkout.hash !== record.checkout.hash) refuse("unsupported", "That checkout has another object format.");
     const label = `${verb} of run ${runId}`;
     const outcome = await withLockSoon(lockOf(checkout), label, signal, () => transfer(record, checkout, undoing));
-    const kept = worktree && !undoing && (await releaseWorktree(record, worktree, checkout));
+    const kept = !undoing && (await releaseCopy(record, checkout));
     return kept ? { ...outcome, warnings: [...outcome.warnings, kept] } : outcome;
   });
 }
 
-function markDiscarded(record) {
-  if (record.state === "unapplied") recordDecision(record, { state: "discarded" });
-}
-
-/** Removes a run's worktree if that loses nothing. Otherwise it says why not. */
-async function releaseWorktree(record, name, target, force = false) {
-  // The worktree belongs to the run's own checkout, unless that has moved.
-  const checkout = exists(record.checkout.commonDir) ? { ...record.checkout, signal: target.signal } : target;
-  try {
-    const reason = !force && exists(worktreePath(name)) && (await findOtherWork(record, name, checkout));
-    if (reason) throw new Error(reason);
-    const latest = attempt(() => readRecord(latestRunIn(name) ?? "")) ?? record;
-    const remove = () => removeWorktree(checkout, name);
-    const label = "the removal of a worktree";
-    await (exists(checkout.commonDir) ? withLockSoon(worktreeListLock(checkout), label, NEVER, remove) : remove());
-    // The other runs in it no longer wait for a decision. Their patches stay until they expire.
-    const others = [latest, ...includedIn(latest)].filter(({ run }) => run.runId !== record.run.runId);
-    for (const other of others) markDiscarded(other);
-    return "";
-  } catch (error) {
-    return `The worktree ${worktreePath(name)} is kept, as ${messageOf(error)}. ${nameTool("discard_run")} with ${nameArgument("force")} removes it.`;
-  }
-}
-
 function discardRun({ runId, force }, signal) {
   return withDecision(runId, signal, async (record) => {
-    const { worktree, checkout, state } = record;
-    if (!worktree)
-      refuse("unsupported", `Run ${runId} was not isolated, so it has no worktree. See ${nameTool("undo_run")}.`);
-    const kept = await releaseWorktree(record, worktree, { ...checkout, signal }, force);
-    if (kept) refuse("conflict", kept, { runId, state, files: [] });
-    markDiscarded(record);
+    await discardCopy(record, signal, force);
     return { files: [], warnings: [] };
   });
 }
@@ -5067,7 +5718,7 @@ function describeRow(record) {
 }
 
 function describeRun(record, bytes = RESULT_BYTES) {
-  const { run, activity, worktree, workspacePath, state } = record;
+  const { run, activity, copy, workspacePath, state } = record;
   const { code: _code, error, ...rest } = run;
   const row = describeRow(record);
   const question = isLive(record) ? findQuestion(run.runId)?.leave : undefined;
@@ -5076,7 +5727,7 @@ function describeRun(record, bytes = RESULT_BYTES) {
     error: row.code && error,
     workspacePath,
     worktreeRoot: record.checkout.root,
-    isolatedPath: worktree && worktreePath(worktree),
+    isolatedPath: copy?.root,
     ...rest,
     activity: activity && { ...row.activity, text: activity.text },
     question,
@@ -5092,15 +5743,14 @@ function describeRun(record, bytes = RESULT_BYTES) {
 // type Step = { tool: ToolName; how: string; words?: string };
 
 function listNextSteps(record) {
-  const { run, worktree, state, includes } = record;
+  const { run, copy, state, includes } = record;
   const editing = run.mode !== READ_ONLY;
-  const caution =
-    editing && !worktree ? "; until then do not edit this checkout, as that would count as the worker's" : "";
+  const caution = editing && !copy ? "; until then do not edit this checkout, as that would count as the worker's" : "";
   const { runId } = run;
   const wait = { tool: "wait_runs", how: `with runIds ["${runId}"] for the result${caution}`, words: runId };
   if (isLive(record)) return [wait];
   const changedFiles = Boolean(run.changes?.fileCount);
-  const decidable = editing && (changedFiles || (!worktree && run.commits !== null));
+  const decidable = editing && (changedFiles || (!copy && run.commits !== null));
   const [continuing, limited] = [`with continueRunId "${runId}"`, run.code === "rate_limited"];
   const canResume = record.resumable && run.sessionId && run.gitBefore;
   const handOff = `${continuing}, another backend and the whole task, to hand the work over`;
@@ -5110,7 +5760,7 @@ function listNextSteps(record) {
     [decidable && state !== "applied", "apply_run", "to bring it in", runId],
     [decidable && ["applied", "partial"].includes(state), "undo_run", "if it is wrong", runId],
     [!editing && changedFiles && includes, "apply_run", `on the editing run before it, ${includes}`, includes],
-    [worktree && state === "unapplied", "discard_run", "to drop it", runId],
+    [isUndecided(record), "discard_run", "to drop it", runId],
     [canResume && !limited, "delegate_task", `${continuing} to follow up`],
   ];
   return steps.flatMap(([applies, tool, how, words]) => (applies ? { tool, how, words } : []));
@@ -5171,8 +5821,6 @@ async function tally(runId, signal) {
   return { runId, signature, root: checkout.root, live, undecided, costUsd };
 }
 
-const isUndecided = (record) => !isLive(record) && record.state === "unapplied";
-
 /** A page has up to `most` rows, or more while they are live. Of other checkouts' runs, only the names are read. */
 async function listRuns(root, signal, offset = 0, most = LISTED_RUNS) {
   const tag = tagOf(root);
@@ -5195,9 +5843,9 @@ async function listRuns(root, signal, offset = 0, most = LISTED_RUNS) {
 }
 
 function describeListed(record) {
-  const { worktree, createdAt, title } = record;
+  const { copy, createdAt, title } = record;
   const startedAt = new Date(createdAt).toISOString();
-  return { ...describeRow(record), isolated: worktree !== undefined, startedAt, task: title };
+  return { ...describeRow(record), isolated: copy !== undefined, startedAt, task: title };
 }
 
 function describeWorkspace(folder, caller, offset = 0) {
@@ -5432,7 +6080,7 @@ const TOOLS = [
   }),
   tool({
     name: "discard_run",
-    description: "Remove an isolated run's worktree, unless it holds work that the patch does not. The patch stays.",
+    description: "Remove an isolated run's copy, unless it holds work that the patch does not. The patch stays.",
     effect: "writes",
     input: only(WHICH_RUN, { force: flag("Remove it anyway, losing that work.") }),
     run: (decision, { signal }) => discardRun(decision, signal),
@@ -5920,7 +6568,7 @@ async function printPart({ words: [runId, path], args, json, call }) {
 async function unlock({ args, call: { signal } }) {
   const repo = await openRepo(inHere(args).workspacePath, { signal });
   const cleared = [];
-  for (const ticket of [lockOf(repo), worktreeListLock(repo)].flatMap(listTickets)) {
+  for (const ticket of listTickets(lockOf(repo))) {
     const { owner, path } = ticket;
     const liveness = owner ? livenessOf(owner) : "unknown";
     const alive = liveness === "alive" || (owner && liveness === "dead" && !(await recoverOwner(owner, signal)));

@@ -31,8 +31,10 @@ export type GitOptions = { input?: Input; env?: Env; settings?: string[] };
 /** A path's index entries, each "mode id stage": none, one, or the several of an unfinished merge. */
 export type Stages = string[];
 
+/** With nowhere to download from, Git LFS leaves a pointer whose object is absent as it is. */
 const GIT_SETTINGS = `core.hooksPath=${WINDOWS ? "NUL" : "/dev/null"} core.fsmonitor= core.safecrlf=false core.longpaths=true
-  core.useReplaceRefs=false gc.auto=0 maintenance.auto=false submodule.recurse=false log.showSignature=false`;
+  core.useReplaceRefs=false gc.auto=0 maintenance.auto=false submodule.recurse=false log.showSignature=false
+  lfs.url=file:///dev/null lfs.skipDownloadErrors=true`;
 /** With no protocol allowed, a partial clone cannot fetch, and so cannot run a transport command. */
 const GIT_ENV = { GIT_ALLOW_PROTOCOL: "none", GIT_OPTIONAL_LOCKS: "0", GIT_LITERAL_PATHSPECS: "1", LC_ALL: "C" };
 /** Git LFS is a filter that runs further commands, which it too takes from Git's configuration. */

@@ -5,6 +5,7 @@ import type { TypeOf } from "../basics/shapes.mts";
 import type { Ending } from "../process-tree/containment.mts";
 import { type Command, childEnvironment, shellCommand } from "../process-tree/programs.mts";
 import { throughFifo } from "../process-tree/spawning.mts";
+import { intoCopy } from "./copy-paths.mts";
 import { type Job, logAction, logOf, markLog, runFor, saveJob, setActivity } from "./job.mts";
 import { logSink, noteCut } from "./logs.mts";
 import type { CHECK } from "./record.mts";
@@ -22,9 +23,11 @@ export async function runShell(job: Job, kind: "setup" | "check", line: string, 
   stdout.write(Buffer.from(`$ ${line}\n`));
   const readOutput = markLog(job, "check", 6000);
   const env = childEnvironment(cwd, { CLI_AGENT_BRIDGE_CHECKOUT: order.checkout.root });
+  // A setup is left as it is written, since it may well fetch something from the checkout.
+  const command = shellCommand(kind === "check" ? intoCopy(job, line) : line, cwd, env);
   const fifo = join(record.owner.folder, `output-${record.run.runId}`);
-  const run = (command: Command): Promise<Ending> => runFor(job, command, "", [[stdout], [stderr]]);
-  const ending = await throughFifo(fifo, logSink(record, log), shellCommand(line, cwd, env), run);
+  const run = (piped: Command): Promise<Ending> => runFor(job, piped, "", [[stdout], [stderr]]);
+  const ending = await throughFifo(fifo, logSink(record, log), command, run);
   return { ...ending, ...readOutput() };
 }
 

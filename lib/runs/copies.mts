@@ -1,82 +1,37 @@
-// A worktree starts as a copy of the checkout, leaves no branch, and is removed only when the patch holds all its work.
+// A copy is removed only when its run holds all the work in it: the changes, the ignored files and the commits.
 
-import { attempt } from "../basics/errors.mts";
-import { copyAll, exists, makeFolder, readWhole, removeAll, stateFolder } from "../basics/files.mts";
-import { fs, join, NAME } from "../basics/runtime.mts";
-import { unique } from "../basics/values.mts";
-import { forEachGently, NEVER, together } from "../basics/waits.mts";
-import { type Baseline, loadBaseline } from "../git/baseline.mts";
-import { type Git, git, objectId, type Repo, repin, setIndex, stdoutOf, tryGit } from "../git/calls.mts";
+import { nameArgument, nameTool } from "../basics/advice.mts";
+import { attempt, messageOf, refuse } from "../basics/errors.mts";
+import { exists, makeFolder, readWhole, removeAll, writeWhole } from "../basics/files.mts";
+import { fs, join, paths } from "../basics/runtime.mts";
+import { digest } from "../basics/values.mts";
+import { together } from "../basics/waits.mts";
+import { loadBaseline } from "../git/baseline.mts";
+import { type Git, git, patient, type Repo, repin, stdoutOf, terminated, tryGit } from "../git/calls.mts";
 import { changesFile, compare, leftOut, pathsOf } from "../git/changes.mts";
-import { aFewPaths, lstat, namesIn, onDisk, type Path, parentOf, viewOf, within } from "../git/checkout-files.mts";
-import { irreplaceableIn, type Survey, stagedIn, survey, surveyClosely } from "../git/status.mts";
-import { type Evidence, loadEvidence } from "./evidence.mts";
-import { type RunRecord, readRecord, runPath, storeOf, worktreePath } from "./record.mts";
-import { throwAway } from "./retention.mts";
+import { aFewPaths } from "../git/checkout-files.mts";
+import { listRefs, parseRefs } from "../git/commits.mts";
+import { repositoryAt } from "../git/copy-repository.mts";
+import { survey } from "../git/status.mts";
+import { copyFolder } from "./copy-paths.mts";
+import { loadEvidence } from "./evidence.mts";
+import { worktreeEntryOf, worktreeOf } from "./migration.mts";
+import { type Copy, isLive, type RunRecord, readRecord, recordDecision, runPath, storeOf } from "./record.mts";
+import { throwAway } from "./trash.mts";
 
-export const latestPath = (name: string): string => `${worktreePath(name)}.latest`;
-/** The last run whose worker started in a worktree. Its baseline is the worktree as the bridge last left it. */
-export const latestRunIn = (name: string): string | undefined =>
-  fs.existsSync(latestPath(name)) ? readWhole(latestPath(name)).toString() : undefined;
-const worktreeEntry = ({ commonDir }: Repo, name: string): string => join(commonDir, "worktrees", name);
+const latestPath = ({ root }: Copy): string => `${root}.latest`;
+/** The last run whose worker started in a copy, or "" while the copy is being made. */
+export const latestRunIn = (copy: Copy): string | undefined =>
+  fs.existsSync(latestPath(copy)) ? readWhole(latestPath(copy)).toString() : undefined;
+export const noteLatestRun = (copy: Copy, runId: string): void => writeWhole(latestPath(copy), runId);
+export const hasCopy = ({ copy }: RunRecord): boolean => copy !== undefined && exists(copy.root);
 
-/** Returns the commit that it starts from. It is never cut short, which could leave half an entry in Git. */
-export async function addWorktree(checkout: Repo, name: string): Promise<string> {
-  const repo = { ...checkout, signal: NEVER };
-  const head = stdoutOf("rev-parse", await tryGit(repo, ["rev-parse", "-q", "--verify", "HEAD"]), 1);
-  // A worktree cannot start from an unborn HEAD, so it gets an empty commit that no ref points at.
-  const nobody = `${NAME} <> 0 +0000`;
-  const input = `tree ${objectId(repo, "tree")}\nauthor ${nobody}\ncommitter ${nobody}\n\nEmpty\n`;
-  const commit = (head || (await git(repo, ["hash-object", "-w", "-t", "commit", "--stdin"], { input }))).trim();
-  const path = join(stateFolder("worktrees"), name);
-  await git(repo, ["worktree", "add", "--quiet", "--force", "--detach", "--no-checkout", path, commit]);
-  return commit;
-}
-
-/** Makes a new worktree a copy of the checkout, and derives its survey, but for `nested`, from the checkout's. */
-export async function fillWorktree(repo: Git, checkout: Git, commit: string): Promise<Survey> {
-  // Writing files waits on the disk, so more workers than cores pay off.
-  const checkOut = (id: string): Promise<string> =>
-    git(repo, ["reset", "-q", "--hard", id], { settings: ["checkout.workers=8"] });
-  const [found] = await together(surveyClosely(checkout, "no"), checkOut(commit));
-  if (found.head && found.head !== commit) await checkOut(found.head); // Someone committed meanwhile.
-  await copyUncommitted(repo, checkout, found);
-  const listed = [...found.listed].filter(([path, { code }]) => !found.nested.has(path) || /^[^ ?]/.test(code));
-  return { ...found, head: found.head || commit, headRef: "", listed: new Map(listed), closed: undefined };
-}
-
-async function copyUncommitted(repo: Git, checkout: Repo, found: Survey): Promise<void> {
-  const wanted = irreplaceableIn(found).filter((path) => !found.nested.has(path));
-  const [source, target] = [viewOf(checkout.root, wanted), viewOf(repo.root)];
-  await forEachGently(wanted, (path) => target(path) && removeAll(onDisk(repo.root, path)));
-  await forEachGently(wanted, (path) => {
-    repo.signal.throwIfAborted();
-    const stats = source(path);
-    if (!stats?.isFile() && !stats?.isSymbolicLink()) return;
-    const [original, copy] = [checkout, repo].map(({ root }) => onDisk(root, path));
-    makeFolder(onDisk(repo.root, parentOf(path)));
-    if (stats.isFile()) fs.copyFileSync(original, copy, fs.constants.COPYFILE_FICLONE);
-    else fs.symlinkSync(fs.readlinkSync(original, "buffer"), copy);
-  });
-  await setIndex(repo, stagedIn(found));
-}
-
-export async function removeWorktree(checkout: Repo, name: string): Promise<void> {
-  if (exists(worktreePath(name))) await throwAway([worktreePath(name)]);
-  removeAll(worktreeEntry(checkout, name));
-  removeAll(latestPath(name));
-}
-
-/** A follow-up in a worktree takes over the earlier run's baseline and, unless they were applied, its changes. */
-export function inheritEvidence(record: RunRecord, { run, state }: RunRecord): Evidence {
-  for (const name of ["baseline", "objects"].filter((each) => exists(runPath(run.runId, each)))) {
-    copyAll(runPath(run.runId, name), runPath(record.run.runId, name));
-  }
-  const evidence = loadEvidence(run.runId);
-  if (state === "applied") return { ...evidence, changes: leftOut(evidence.changes) };
-  record.includes = run.runId;
-  return evidence;
-}
+/** Whether a run has anything to bring in or to look into. */
+const holdsWork = ({ run: { changes, commits } }: RunRecord): boolean =>
+  !changes || changes.fileCount > 0 || commits !== null;
+/** Such a run waits for an apply or a discard, and never expires. */
+export const isUndecided = (record: RunRecord): boolean =>
+  !isLive(record) && ["unapplied", "partial"].includes(record.state) && holdsWork(record);
 
 /** The earlier runs whose changes a run's include, the latest first. */
 export function includedIn({ includes }: RunRecord): RunRecord[] {
@@ -84,36 +39,100 @@ export function includedIn({ includes }: RunRecord): RunRecord[] {
   return earlier ? [earlier, ...includedIn(earlier)] : [];
 }
 
-/** Its folders are given, not asked of Git, so that no setting can point it at the checkout. */
-export const openWorktree = (checkout: Git, name: string): Promise<Git> =>
-  repin({ ...checkout, root: fs.realpathSync.native(worktreePath(name)), gitDir: worktreeEntry(checkout, name) });
-
-/** The ignored files and folders that hold something which a baseline neither knew of nor saved. */
-function listNewlyIgnored({ root }: Repo, baseline: Baseline, found: Survey): Path[] {
-  const [known, look] = [within([...baseline.ignored.keys(), ...baseline.nested.keys()]), viewOf(root)];
-  const isNew = (path: Path): boolean => {
-    const stats = known(path) || baseline.saved.get(path) ? undefined : look(path);
-    return stats?.isDirectory() ? namesIn(root, path).some((name) => isNew(`${path}/${name}`)) : Boolean(stats);
-  };
-  // Git does not list an ignored folder that has taken a tracked file's place.
-  const deleted = [...found.listed].flatMap(([path, { code }]) => (code === " D" ? path : []));
-  return [...found.ignored, ...deleted].filter(isNew);
+export function openCopy(checkout: Git, { name, root }: Copy): Promise<Git> {
+  const entry = worktreeEntryOf(checkout.commonDir, name);
+  const place = fs.realpathSync.native(root);
+  return repin(exists(entry) ? { ...checkout, root: place, gitDir: entry } : repositoryAt(checkout, place));
 }
 
-/** Why a run's worktree must stay, if it must: it holds something that the run's patch does not. */
-export async function findOtherWork(record: RunRecord, name: string, checkout: Git): Promise<string | undefined> {
-  const latest = latestRunIn(name) ?? record.run.runId;
-  if (!record.run.changes) return "what the worker changed is unknown";
-  const [own, evidence] = [record.run.runId, latest].map(loadEvidence);
-  if (JSON.stringify(own.changes) !== JSON.stringify(evidence.changes)) return `run ${latest} went on working in it`;
-  const repo = await openWorktree(checkout, name);
-  const [baseline, found] = [loadBaseline(runPath(latest)), await survey(repo)];
+export async function removeCopy({ commonDir }: Repo, copy: Copy): Promise<void> {
+  await throwAway([copyFolder(copy.name), worktreeOf(copy.name)].filter(exists));
+  for (const path of [latestPath(copy), worktreeEntryOf(commonDir, copy.name)]) removeAll(path);
+}
+
+/** As a run ends. A copy with no work in it goes at once. From any other, the run takes the commits. */
+export async function settleCopy(record: RunRecord, copy: Copy): Promise<void> {
+  const { run, phase } = record;
+  const checkout = patient(record.checkout, AbortSignal.abort());
+  if (phase !== "working") record.state = "discarded";
+  const isHalfMade = phase === "preparing" && (copy.name === run.runId || latestRunIn(copy) === "");
+  if (isHalfMade) await removeCopy(checkout, copy);
+  if (phase !== "working" || !run.changes) return;
+  const evidence = loadEvidence(run.runId);
+  if (!holdsWork(record) && run.treeTerminated && evidence.hidden.length === 0) return removeCopy(checkout, copy);
+  record.tips = await listTips(await openCopy(checkout, copy));
+  if (run.commits) await keepCommits(record, checkout);
+}
+
+/** A digest of where a copy's HEAD, branches and stash stand. An editor's background fetch does not change it. */
+async function listTips(repo: Git): Promise<string> {
+  const listing = stdoutOf("show-ref", await tryGit(repo, ["show-ref", "--head"]), 1);
+  return digest(listing.replace(/.* refs\/(remotes|tags)\/.*\n/g, ""));
+}
+
+/** Packs into a run's store whatever its copy's commits need and the checkout's refs do not reach. */
+async function keepCommits(record: RunRecord, checkout: Git): Promise<void> {
+  const { run, copy } = record;
+  if (!copy || !exists(copy.root)) return;
+  const { start, end, own = [] } = loadEvidence(run.runId);
+  const known = [...parseRefs(await listRefs(checkout)).values()].map((id) => `^${id}`);
+  const input = terminated([start.head, end.head, ...own, ...known].filter(Boolean), "\n");
+  const stores = [join(copy.root, ".git"), checkout.commonDir].map((folder) => JSON.stringify(join(folder, "objects")));
+  const env = {
+    GIT_OBJECT_DIRECTORY: runPath(run.runId),
+    GIT_ALTERNATE_OBJECT_DIRECTORIES: stores.join(paths.delimiter),
+  };
+  makeFolder(runPath(run.runId, "pack"));
+  await git(checkout, ["pack-objects", "-q", "--revs", "--missing=allow-any", runPath(run.runId, "pack", "pack")], {
+    input,
+    env,
+  });
+}
+
+/** Why a run's copy must stay, if it must. */
+async function findOtherWork(record: RunRecord, copy: Copy, checkout: Git): Promise<string | undefined> {
+  const latest = readRecord(latestRunIn(copy) ?? record.run.runId);
+  if (!record.run.changes || !latest.run.changes) return "what the worker changed is unknown";
+  const [own, evidence] = [record, latest].map(({ run }) => loadEvidence(run.runId));
+  if (JSON.stringify(own.changes) !== JSON.stringify(evidence.changes))
+    return `run ${latest.run.runId} went on working in it`;
+  const repo = await openCopy(checkout, copy);
+  const [baseline, found, tips] = await together(loadBaseline(runPath(latest.run.runId)), survey(repo), listTips(repo));
   const later = await compare(storeOf(record, repo), baseline, found);
-  const ignored = [...evidence.hidden, ...later.hidden, ...listNewlyIgnored(repo, baseline, found)];
   const held = Object.entries({
     "edits made after the run": pathsOf(later.changes.filter(changesFile)),
     "unsaved files or nested repositories": pathsOf(leftOut(evidence.changes).filter(({ after }) => after)),
-    "ignored files": unique(ignored).filter((path) => lstat(repo.root, path)),
+    "ignored files": [...evidence.hidden, ...found.ignored.filter((path) => !baseline.ignored.has(path))],
   }).flatMap(([what, names]) => (names.length > 0 ? `${what} (${aFewPaths(names)})` : []));
+  if (latest.tips && latest.tips !== tips) held.push("commits or a stash made after the run");
   return held.length > 0 ? `it holds ${held.join(" and ")}` : undefined;
+}
+
+/** Removes a run's copy if that loses nothing, or by force. Otherwise it says why not. */
+export async function releaseCopy(record: RunRecord, target: Git, force = false): Promise<string> {
+  const { copy } = record;
+  if (!copy) return "";
+  // The copy belongs to the run's own checkout, unless that has moved.
+  const checkout = exists(record.checkout.commonDir) ? { ...target, ...record.checkout } : target;
+  try {
+    const reason = !force && exists(copy.root) && (await findOtherWork(record, copy, checkout));
+    if (reason) throw new Error(reason);
+    await removeCopy(checkout, copy);
+    return "";
+  } catch (error) {
+    const remedy = `${nameTool("discard_run")} with ${nameArgument("force")} removes it.`;
+    return `The copy ${copy.root} is kept, as ${messageOf(error)}. ${remedy}`;
+  }
+}
+
+/** The runs in a copy no longer wait for a decision once it is discarded. Their patches stay until they expire. */
+export async function discardCopy(record: RunRecord, signal: AbortSignal, force = false): Promise<void> {
+  const { run, copy, checkout, state } = record;
+  if (!copy)
+    refuse("unsupported", `Run ${run.runId} was not isolated, so it has no copy. See ${nameTool("undo_run")}.`);
+  const latest = attempt(() => readRecord(latestRunIn(copy) ?? "")) ?? record;
+  const kept = await releaseCopy(record, { ...checkout, signal }, force);
+  if (kept) refuse("conflict", kept, { runId: run.runId, state, files: [] });
+  const others = [latest, ...includedIn(latest)].filter((other) => other.run.runId !== run.runId);
+  for (const each of [record, ...others]) if (each.state === "unapplied") recordDecision(each, { state: "discarded" });
 }

@@ -7,9 +7,10 @@ import { mask, type Sink } from "../basics/secrets.mts";
 import { type Ending, type Role, runContained } from "../process-tree/containment.mts";
 import type { Command } from "../process-tree/programs.mts";
 import type { Report } from "../workers/events.mts";
+import { commandInCopy } from "./copy-paths.mts";
 import { appendToLog, type Log, tailOf } from "./logs.mts";
 import type { Order } from "./order.mts";
-import { type RunRecord, runPath, saveRecord, warn, worktreePath } from "./record.mts";
+import { type RunRecord, runPath, saveRecord, warn } from "./record.mts";
 import { noteSurvivors } from "./recovery.mts";
 
 const LONGEST_ACTION = 2000;
@@ -80,9 +81,9 @@ export async function runFor(job: Job, command: Command, input: string, sinks: S
   const [stdout, stderr] = sinks.map((list) => (chunk: Buffer) => {
     for (const sink of list) sink.write(chunk);
   });
-  const folder = record.worktree ? realPath(worktreePath(record.worktree)) : record.checkout.root;
-  const purpose = { role, folder, isolated: record.worktree !== undefined };
-  const ending = await runContained(command, { input, stdout, stderr }, stop.signal, purpose);
+  const folder = record.copy ? realPath(record.copy.root) : record.checkout.root;
+  const purpose = { role, folder, isolated: record.copy !== undefined };
+  const ending = await runContained(commandInCopy(job, command), { input, stdout, stderr }, stop.signal, purpose);
   for (const sink of sinks.flat()) sink.flush();
   record.run.strayProcesses += ending.strays;
   if (ending.weakened) record.run.containment = "sweep";

@@ -10,6 +10,7 @@ import { type Containment, chooseLeader } from "../process-tree/leaders.mts";
 import { becomeOwner } from "../process-tree/owners.mts";
 import { READ_ONLY } from "../workers/configuration.mts";
 import { type Asker, offerQuestions } from "./answers.mts";
+import { placeCopy } from "./copy-paths.mts";
 import { type Job, saveJob, setActivity } from "./job.mts";
 import { lockOf, runLock, stateLock } from "./locks.mts";
 import { RECORD_FORMAT } from "./migration.mts";
@@ -105,6 +106,8 @@ function createRecord(order: Order, run: Run, owner: Owner, createdAt: number): 
     model: turn.model,
     effort: turn.effort,
     settings: { check, checkCommand, repairs, mcpServers, detach },
+    copy: request.isolate ? (previous?.copy ?? placeCopy(run.runId, checkout)) : undefined,
+    base: order.base,
     worktree: request.isolate ? (previous?.worktree ?? run.runId) : undefined,
   };
   const note = join(owner.folder, `run-${run.runId}`);
@@ -145,7 +148,7 @@ async function execute(job: Job): Promise<void> {
   keepHouse();
 }
 
-/** Always in this order, so that two runs cannot wait for each other: session, worktree, a seat. */
+/** Always in this order, so that two runs cannot wait for each other: session, copy, a seat. */
 async function queueUp(job: Job, releases: (() => void)[]): Promise<void> {
   const { record, order, stop } = job;
   const { backend, mode, resume, session, cwd } = order.turn;
@@ -154,7 +157,7 @@ async function queueUp(job: Job, releases: (() => void)[]): Promise<void> {
   };
   const claim = { label: `run ${record.run.runId}`, signal: stop.signal, tell };
   if (resume) releases.push(await takeLock(stateLock(`session-${sessionKey(backend, session ?? cwd)}`), claim));
-  if (record.worktree) releases.push(await takeLock(runLock(record.worktree), claim));
+  if (record.copy) releases.push(await takeLock(runLock(record.copy.name), claim));
   else if (mode !== READ_ONLY) releases.push(await takeLock(lockOf(order.checkout), claim));
   const tellOfSeats = (): void => tell(`the ${MOST_WORKERS} detached workers that already run`);
   if (order.request.detach) releases.push(await takeLock(detachedSeats(), { ...claim, tell: tellOfSeats }));

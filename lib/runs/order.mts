@@ -6,6 +6,7 @@ import { realPath } from "../basics/files.mts";
 import { fs, isAbsolute, MIB } from "../basics/runtime.mts";
 import { abortable, together } from "../basics/waits.mts";
 import { openRepo, type Repo } from "../git/calls.mts";
+import { resolveBase } from "../git/copy-base.mts";
 import { isInsideWorker } from "../process-tree/process-table.mts";
 import { backendCommand } from "../process-tree/spawning.mts";
 import { type Backend, type Config, findBackend, loadConfig, READ_ONLY, uses } from "../workers/configuration.mts";
@@ -29,6 +30,8 @@ export type Order = {
   checkout: Repo;
   workspace: Workspace;
   previous?: RunRecord;
+  /** The commit that a copy starts from. */
+  base?: string;
   setup?: string;
   check?: string;
   /** The check is the caller's proposal, and not the user's own. */
@@ -63,8 +66,11 @@ export async function prepareOrder(
   const check = chooseCheck(request, config, workspace);
   const hadLeave = previous?.run.gitBefore && previous.settings?.checkCommand === check;
   const checkNeedsLeave = check !== workspace.check && !isPerson && !hadLeave;
+  // Once its changes are in the checkout, a follow-up goes on from there.
+  const keptBase = previous?.state === "applied" ? undefined : previous?.base;
+  const base = request.base === undefined ? keptBase : await resolveBase(checkout, request.base);
   const commands = { setup: workspace.setup, check, checkNeedsLeave, asker: asker?.name };
-  return { request, config, backend, turn, checkout: withoutLimits(checkout), workspace, previous, ...commands };
+  return { request, config, backend, turn, checkout: withoutLimits(checkout), workspace, previous, base, ...commands };
 }
 
 function chooseCheck({ check, checkCommand }: Delegation, config: Config, workspace: Workspace): string | undefined {
@@ -78,12 +84,13 @@ function chooseCheck({ check, checkCommand }: Delegation, config: Config, worksp
 /** A follow-up keeps the folder and isolation, and by default all else. A hand-off leaves out what is one CLI's own. */
 function followUp(request: Delegation, previous: RunRecord, config: Config): Delegation {
   const { run, model, effort, workspacePath } = previous;
-  const fixed = { workspacePath, isolate: previous.worktree !== undefined };
+  const fixed = { workspacePath, isolate: previous.copy !== undefined };
   const given = { backend: run.backend, mode: run.mode, ...fixed, ...request };
   if (isAbsolute(given.workspacePath)) given.workspacePath = realPath(given.workspacePath) ?? given.workspacePath;
   const changed = (["workspacePath", "isolate"] as const).find((key) => given[key] !== fixed[key]);
   if (changed)
     invalid(`A follow-up cannot change ${changed} from ${fixed[changed]}. Leave it out, or start a new run.`);
+  if (request.base) invalid(`A follow-up keeps the base of its copy. Leave ${nameArgument("base")} out.`);
   if (request.resumeSessionId) invalid("Give continueRunId or resumeSessionId, not both.");
   if (isLive(previous)) {
     const remedy = `Wait for it with ${nameTool("wait_runs")}, or give it further words with ${nameTool("steer_run")}.`;
@@ -113,6 +120,7 @@ function checkRequest(request: Delegation, backend: Backend, turn: Turn): void {
     const remedy = `Pass ${nameSwitch("isolate")} or the mode read-only, or turn ${nameArgument("detach")} off.`;
     invalid(`A detached run cannot edit the checkout in place, as you may be editing it too. ${remedy}`);
   }
+  if (request.base && !isolate) invalid(`${nameArgument("base")} needs ${nameSwitch("isolate")}.`);
   if (Buffer.byteLength(task) > MIB) invalid("task is over 1 MiB. Put the material in a file and name that.");
   if (repairs && !check)
     invalid(`${nameArgument("repairs")} needs ${nameSwitch("check")} or ${nameArgument("checkCommand")}.`);

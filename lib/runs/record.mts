@@ -64,6 +64,8 @@ const RUN = having(
   },
   { code: TEXT, error: TEXT, signal: TEXT, sessionId: PLAIN_VALUE, usage: mapOf(NUMBER), denials: TEXTS, check: CHECK },
 );
+/** An isolated run's copy is named after the first run in it. */
+const COPY = having({ name: ID, root: WORDS });
 const RECORD = having(
   {
     format: { ...NUMBER, minimum: RECORD_FORMAT, maximum: RECORD_FORMAT },
@@ -91,7 +93,11 @@ const RECORD = having(
     includes: ID,
     /** An isolated worktree is named after the first run in it. */
     worktree: ID,
-    madeWorktree: BOOLEAN,
+    copy: COPY,
+    /** The commit that its copy starts from, if that is not the checkout as it is. */
+    base: TEXT,
+    /** Where the copy's refs stood at the run's end. */
+    tips: TEXT,
     /** Where the worker runs: the checkout, or the worktree. It is set just before the first one starts. */
     repo: REPO,
     appliedTo: WORDS,
@@ -102,6 +108,7 @@ const RECORD = having(
     checking: BOOLEAN,
   },
 );
+export type Copy = TypeOf<typeof COPY>;
 export type Run = TypeOf<typeof RUN>;
 export type RunRecord = TypeOf<typeof RECORD>;
 
@@ -109,7 +116,6 @@ export const isUnderWay = ({ status }: Data): boolean => status === "queued" || 
 export const isLive = ({ phase }: RunRecord): boolean => phase !== "ended";
 export const isOk = (record: RunRecord): boolean => isLive(record) || record.run.code === undefined;
 export const runPath = (runId: string, ...names: string[]): string => statePath("runs", runId, ...names);
-export const worktreePath = (name: string): string => statePath("worktrees", name);
 export const rescuePath = (runId: string): string => runPath(runId, "rescued");
 export const storeOf = ({ run }: RunRecord, repo: Git): Store => ({ repo, folder: runPath(run.runId) });
 export const withoutLimits = ({ signal: _signal, stop: _stop, ...repo }: Git): Repo => repo;

@@ -11,7 +11,7 @@ import {
   type Ticket,
 } from "../../workspace-lock.mts";
 import { RESULT_BYTES } from "../basics/budget.mts";
-import { asFailure, attempt, Failure } from "../basics/errors.mts";
+import { asFailure, attempt, Failure, messageOf } from "../basics/errors.mts";
 import { exists, isOlder, removeAll, statePath } from "../basics/files.mts";
 import { basename, DAY_MS, fs, join, NAME } from "../basics/runtime.mts";
 import { readStored } from "../basics/shapes.mts";
@@ -32,7 +32,7 @@ import {
 import { endTree, type Remains, TREE } from "../process-tree/teardown.mts";
 import { loadConfig, READ_ONLY } from "../workers/configuration.mts";
 import { questionsPath } from "./answers.mts";
-import { removeWorktree } from "./copies.mts";
+import { settleCopy } from "./copies.mts";
 import { giveUpMeasuring, measure, type Site } from "./evidence.mts";
 import { describeHolder, stateLock } from "./locks.mts";
 import { noteCut, tailOf } from "./logs.mts";
@@ -47,12 +47,9 @@ export const STOPS = ["timed_out", "cancelled", "interrupted"] as const;
 
 /** Gives a run its final status. `changed` says whether its own workers changed anything. */
 export async function conclude(record: RunRecord, changed: boolean): Promise<void> {
-  const { run, worktree } = record;
-  // If no worker started, the run holds no work, and neither does a worktree that was made for it.
-  if (worktree && record.phase !== "working") {
-    record.state = "discarded";
-    if (record.madeWorktree) await removeWorktree(record.checkout, worktree).catch(() => {});
-  }
+  const { run, copy } = record;
+  if (copy)
+    await settleCopy(record, copy).catch((error) => warn(record, `The copy is left as it is: ${messageOf(error)}`));
   if (record.answerIsStdout) run.answer = tailOf(record, "stdout", 2 * RESULT_BYTES).text;
   const stderr = tailOf(record, "stderr", 2000);
   run.stderrTail = stderr.text;

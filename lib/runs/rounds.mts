@@ -3,7 +3,7 @@
 
 import { nameSwitch } from "../basics/advice.mts";
 import { asFailure, attempt, refuse } from "../basics/errors.mts";
-import { exists, realPath, statePath, writeWhole } from "../basics/files.mts";
+import { realPath, statePath } from "../basics/files.mts";
 import { fs } from "../basics/runtime.mts";
 import { aFew, plural } from "../basics/values.mts";
 import { sleep, together } from "../basics/waits.mts";
@@ -12,26 +12,17 @@ import { type Git, patient, type Repo, repin } from "../git/calls.mts";
 import { aFewPaths } from "../git/checkout-files.mts";
 import { listRefs } from "../git/commits.mts";
 import { type Survey, survey, surveyClosely } from "../git/status.mts";
-import { describeExit } from "../process-tree/spawning.mts";
 import { READ_ONLY, uses } from "../workers/configuration.mts";
 import type { Turn } from "../workers/invocation.mts";
-import { repairTask, runCheck, runShell } from "./checks.mts";
-import {
-  addWorktree,
-  fillWorktree,
-  inheritEvidence,
-  latestPath,
-  latestRunIn,
-  openWorktree,
-  removeWorktree,
-} from "./copies.mts";
-import { beginEvidence, giveUpMeasuring, measure, type Outset, type Site } from "./evidence.mts";
+import { repairTask, runCheck } from "./checks.mts";
+import { noteLatestRun } from "./copies.mts";
+import { prepareCopy } from "./copy-making.mts";
+import { intoCopy } from "./copy-paths.mts";
+import { beginEvidence, giveUpMeasuring, measure, type Site } from "./evidence.mts";
 import { type Job, saveJob, setActivity } from "./job.mts";
-import { worktreeListLock } from "./locks.mts";
 import type { Order } from "./order.mts";
-import { fail, type RunRecord, readRecord, runPath, warn, withoutLimits, worktreePath } from "./record.mts";
-import { withLock } from "./recovery.mts";
-import { absorbCheck, findPrepared, noteCheckedFiles } from "./side-effects.mts";
+import { fail, type RunRecord, runPath, warn, withoutLimits } from "./record.mts";
+import { absorbCheck, noteCheckedFiles } from "./side-effects.mts";
 import { prepareLaunch, runWorker } from "./turns.mts";
 
 export async function runRounds(job: Job): Promise<void> {
@@ -57,14 +48,15 @@ export async function runRounds(job: Job): Promise<void> {
 
 async function prepareSite(job: Job): Promise<Site> {
   const { record, order, stop } = job;
-  const { run, worktree } = record;
+  const { run, copy } = record;
   // Whatever held the lock until now may have changed Git's configuration.
   const checkout = await repin({ ...order.checkout, signal: stop.signal });
-  if (worktree && exists(worktreePath(worktree))) return reopenWorktree(record, worktree, checkout);
-  const made = worktree ? await makeWorktree(job, worktree, checkout) : undefined;
+  const made = copy && (await prepareCopy(job, copy, checkout));
   const repo = made?.repo ?? checkout;
   const [found, refs] = await together(made?.found ?? surveyInPlace(order, checkout), listRefs(repo));
-  const saving = saveBaseline(repo, found, runPath(run.runId));
+  const saving = made?.carried?.start
+    ? loadBaseline(runPath(run.runId))
+    : saveBaseline(repo, found, runPath(run.runId));
   const [baseline] = await together(saving, beginEvidence(record, { ...made, repo, found }, refs));
   return { repo, baseline };
 }
@@ -77,51 +69,11 @@ async function surveyInPlace({ turn, request }: Order, checkout: Git): Promise<S
   refuse("dirty_workspace", `The checkout has uncommitted changes (${aFewPaths(found.listed.keys())}). ${remedy}`);
 }
 
-async function reopenWorktree(record: RunRecord, name: string, checkout: Git): Promise<Site> {
-  const { runId } = record.run;
-  const latest = latestRunIn(name);
-  if (!latest) refuse("unreadable_run", `${latestPath(name)} is missing, so that worktree is left as it is.`);
-  const repo = await openWorktree(checkout, name);
-  const [found, refs] = await together(survey(repo), listRefs(repo));
-  await beginEvidence(record, { repo, found, carried: inheritEvidence(record, readRecord(latest)) }, refs);
-  return { repo, baseline: loadBaseline(runPath(runId)) };
-}
-
-async function makeWorktree(job: Job, name: string, checkout: Git): Promise<Outset> {
-  const { record, order } = job;
-  const { signal } = checkout;
-  setActivity(job, "Making the isolated worktree");
-  record.madeWorktree = true;
-  saveJob(job);
-  const commit = await withLock(worktreeListLock(checkout), { label: "a new worktree", signal }, async () => {
-    await removeWorktree(checkout, name); // What is left of one whose folder was removed by hand.
-    return addWorktree(checkout, name);
-  });
-  const repo = await openWorktree(checkout, name);
-  const found = await fillWorktree(repo, checkout, commit);
-  const nested = aFewPaths(found.nested.keys());
-  found.nested.clear();
-  if (nested) warn(record, `Submodules and nested repositories are not copied into the worktree: ${nested}.`);
-  if (order.previous?.state === "unapplied") warn(record, "The earlier worktree is gone, and its changes with it.");
-  return order.setup ? runSetup(job, order.setup, { repo, found }) : { repo, found };
-}
-
-async function runSetup(job: Job, line: string, fresh: Outset): Promise<Outset> {
-  const baseline = await saveBaseline(fresh.repo, fresh.found, runPath(job.record.run.runId));
-  const ending = await runShell(job, "setup", line, fresh.repo.root);
-  fresh.repo.signal.throwIfAborted();
-  const how = `${describeExit(ending)}, so no worker started`;
-  if (ending.exitCode !== 0) refuse("setup_failed", `The setup ${how}: ${ending.tail.slice(-600)}`);
-  const repo = await repin(fresh.repo);
-  const found = await survey(repo, { refresh: true });
-  return { repo, found, carried: { prepared: await findPrepared(job.record, { repo, baseline }, found) } };
-}
-
 /** One worker and its evidence. Returns the survey that followed it, unless Git could not give one. */
 async function takeTurn(job: Job, site: Site, turn: Turn): Promise<Survey | undefined> {
   const { record, stop } = job;
-  const launch = await prepareLaunch(job, turn, site.repo.root);
-  if (record.worktree) writeWhole(latestPath(record.worktree), record.run.runId);
+  const launch = await prepareLaunch(job, { ...turn, task: intoCopy(job, turn.task) }, site.repo.root);
+  if (record.copy) noteLatestRun(record.copy, record.run.runId);
   record.repo = withoutLimits(site.repo);
   record.phase = "working";
   record.unmeasured = true;
@@ -165,8 +117,8 @@ async function takeEvidence(job: Job, site: Site): Promise<Survey | undefined> {
   }
 }
 
-/** A worktree shares its refs with the checkout, and an editor's background fetch must not hide a denial. */
-function movedRefs({ run: { commits, denials }, worktree }: RunRecord): boolean {
-  const counts = (ref: string): boolean => (worktree ? ref === "HEAD" : !(denials && ref.startsWith("refs/remotes/")));
+/** An editor's background fetch must not hide a denial. */
+function movedRefs({ run: { commits, denials } }: RunRecord): boolean {
+  const counts = (ref: string): boolean => !(denials && ref.startsWith("refs/remotes/"));
   return commits !== null && (commits.createdCount > 0 || commits.refsChanged.some(({ ref }) => counts(ref)));
 }

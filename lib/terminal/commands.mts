@@ -12,7 +12,7 @@ import { abortable, NEVER, together } from "../basics/waits.mts";
 import { openRepo } from "../git/calls.mts";
 import { isDetached, launchRun } from "../runs/detach.mts";
 import { type Call, findRun, waitForRuns } from "../runs/lifecycle.mts";
-import { describeHolder, lockOf, worktreeListLock } from "../runs/locks.mts";
+import { describeHolder, lockOf } from "../runs/locks.mts";
 import { type Delegation, prepareOrder } from "../runs/order.mts";
 import { isOk, isUnderWay } from "../runs/record.mts";
 import { recoverOwner } from "../runs/recovery.mts";
@@ -140,7 +140,7 @@ async function printPart({ words: [runId, path], args, json, call }: Invoked): P
 async function unlock({ args, call: { signal } }: Invoked): Promise<Result> {
   const repo = await openRepo(inHere(args).workspacePath as string, { signal });
   const cleared: string[] = [];
-  for (const ticket of [lockOf(repo), worktreeListLock(repo)].flatMap(listTickets)) {
+  for (const ticket of listTickets(lockOf(repo))) {
     const { owner, path } = ticket;
     const liveness = owner ? livenessOf(owner) : "unknown";
     const alive = liveness === "alive" || (owner && liveness === "dead" && !(await recoverOwner(owner, signal)));

@@ -9,6 +9,7 @@ import { together, withDeadline } from "../basics/waits.mts";
 import { openRepo } from "../git/calls.mts";
 import { signatureOf } from "../git/checkout-files.mts";
 import { describeSurvey, survey } from "../git/status.mts";
+import { isUndecided } from "../runs/copies.mts";
 import { findRun } from "../runs/lifecycle.mts";
 import { isLive, type RunRecord, runPath, tagOf } from "../runs/record.mts";
 import { describeRow } from "./results.mts";
@@ -33,8 +34,6 @@ async function tally(runId: string, signal: AbortSignal): Promise<Tally | undefi
   return { runId, signature, root: checkout.root, live, undecided, costUsd };
 }
 
-const isUndecided = (record: RunRecord): boolean => !isLive(record) && record.state === "unapplied";
-
 /** A page has up to `most` rows, or more while they are live. Of other checkouts' runs, only the names are read. */
 export async function listRuns(root: string, signal: AbortSignal, offset = 0, most = LISTED_RUNS): Promise<Listing> {
   const tag = tagOf(root);
@@ -57,9 +56,9 @@ export async function listRuns(root: string, signal: AbortSignal, offset = 0, mo
 }
 
 function describeListed(record: RunRecord): Data {
-  const { worktree, createdAt, title } = record;
+  const { copy, createdAt, title } = record;
   const startedAt = new Date(createdAt).toISOString();
-  return { ...describeRow(record), isolated: worktree !== undefined, startedAt, task: title };
+  return { ...describeRow(record), isolated: copy !== undefined, startedAt, task: title };
 }
 
 export function describeWorkspace(folder: string, caller: AbortSignal, offset = 0): Promise<Result> {

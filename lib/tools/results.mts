@@ -6,7 +6,8 @@ import { asFailure } from "../basics/errors.mts";
 import { NAME } from "../basics/runtime.mts";
 import type { Data } from "../basics/values.mts";
 import { findQuestion } from "../runs/answers.mts";
-import { isLive, isOk, type RunRecord, tailsOf, worktreePath } from "../runs/record.mts";
+import { isUndecided } from "../runs/copies.mts";
+import { isLive, isOk, type RunRecord, tailsOf } from "../runs/record.mts";
 import { READ_ONLY } from "../workers/configuration.mts";
 
 /** The least that a comparison or a listing needs. */
@@ -28,7 +29,7 @@ export function describeRow(record: RunRecord): Result {
 }
 
 export function describeRun(record: RunRecord, bytes = RESULT_BYTES): Result {
-  const { run, activity, worktree, workspacePath, state } = record;
+  const { run, activity, copy, workspacePath, state } = record;
   const { code: _code, error, ...rest } = run;
   const row = describeRow(record);
   const question = isLive(record) ? findQuestion(run.runId)?.leave : undefined;
@@ -37,7 +38,7 @@ export function describeRun(record: RunRecord, bytes = RESULT_BYTES): Result {
     error: row.code && error,
     workspacePath,
     worktreeRoot: record.checkout.root,
-    isolatedPath: worktree && worktreePath(worktree),
+    isolatedPath: copy?.root,
     ...rest,
     activity: activity && { ...(row.activity as Data), text: activity.text },
     question,
@@ -53,15 +54,14 @@ export function describeRun(record: RunRecord, bytes = RESULT_BYTES): Result {
 type Step = { tool: ToolName; how: string; words?: string };
 
 export function listNextSteps(record: RunRecord): Step[] {
-  const { run, worktree, state, includes } = record;
+  const { run, copy, state, includes } = record;
   const editing = run.mode !== READ_ONLY;
-  const caution =
-    editing && !worktree ? "; until then do not edit this checkout, as that would count as the worker's" : "";
+  const caution = editing && !copy ? "; until then do not edit this checkout, as that would count as the worker's" : "";
   const { runId } = run;
   const wait: Step = { tool: "wait_runs", how: `with runIds ["${runId}"] for the result${caution}`, words: runId };
   if (isLive(record)) return [wait];
   const changedFiles = Boolean(run.changes?.fileCount);
-  const decidable = editing && (changedFiles || (!worktree && run.commits !== null));
+  const decidable = editing && (changedFiles || (!copy && run.commits !== null));
   const [continuing, limited] = [`with continueRunId "${runId}"`, run.code === "rate_limited"];
   const canResume = record.resumable && run.sessionId && run.gitBefore;
   const handOff = `${continuing}, another backend and the whole task, to hand the work over`;
@@ -71,7 +71,7 @@ export function listNextSteps(record: RunRecord): Step[] {
     [decidable && state !== "applied", "apply_run", "to bring it in", runId],
     [decidable && ["applied", "partial"].includes(state), "undo_run", "if it is wrong", runId],
     [!editing && changedFiles && includes, "apply_run", `on the editing run before it, ${includes}`, includes],
-    [worktree && state === "unapplied", "discard_run", "to drop it", runId],
+    [isUndecided(record), "discard_run", "to drop it", runId],
     [canResume && !limited, "delegate_task", `${continuing} to follow up`],
   ];
   return steps.flatMap(([applies, tool, how, words]) => (applies ? { tool, how, words } : []));

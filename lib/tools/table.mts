@@ -193,7 +193,7 @@ export const TOOLS = [
   }),
   tool({
     name: "discard_run",
-    description: "Remove an isolated run's worktree, unless it holds work that the patch does not. The patch stays.",
+    description: "Remove an isolated run's copy, unless it holds work that the patch does not. The patch stays.",
     effect: "writes",
     input: only(WHICH_RUN, { force: flag("Remove it anyway, losing that work.") }),
     run: (decision, { signal }) => discardRun(decision, signal),

@@ -2,9 +2,10 @@
 // For each setting, the entry that is nearest to where the run starts wins.
 
 import { realPath } from "../basics/files.mts";
-import { basename, dirname, isAbsolute, join, paths } from "../basics/runtime.mts";
+import { basename, dirname, join } from "../basics/runtime.mts";
 import { unique } from "../basics/values.mts";
 import type { Repo } from "../git/calls.mts";
+import { pathInside } from "../git/relocation.mts";
 import type { Config } from "./configuration.mts";
 
 type Settings = Config["workspaces"][string];
@@ -32,10 +33,4 @@ export function findWorkspace({ workspaces }: Config, { root, commonDir }: Repo,
     for (const name of Object.keys(settings)) workspace.folders[name] = folder;
   }
   return workspace;
-}
-
-/** The way from `folder` down to `path`, if that is the folder or lies in it. */
-function pathInside(folder: string, path: string): string | undefined {
-  const way = paths.relative(folder, path);
-  return way.split(paths.sep)[0] === ".." || isAbsolute(way) ? undefined : way;
 }

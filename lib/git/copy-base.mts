@@ -1,0 +1,62 @@
+// A copy that starts from a given commit has none of the checkout's uncommitted work, and keeps its ignored files.
+
+import { nameArgument } from "../basics/advice.mts";
+import { oneLine } from "../basics/budget.mts";
+import { attempt, invalid } from "../basics/errors.mts";
+import { listFolder, removeAll } from "../basics/files.mts";
+import { fs, join } from "../basics/runtime.mts";
+import { together } from "../basics/waits.mts";
+import { GITLINK, type Git, git, readIndex, records, terminated, tryGit } from "./calls.mts";
+import { fromBytes, lstat, onDisk, type Path, showPath, within } from "./checkout-files.mts";
+import { type Copying, placeLink } from "./copy-files.mts";
+import type { Pair } from "./copy-repository.mts";
+import { PENDING } from "./position.mts";
+import { survey } from "./status.mts";
+
+export async function resolveBase(checkout: Git, base: string): Promise<string> {
+  const args = ["rev-parse", "-q", "--verify", "--end-of-options", `${base}^{commit}`];
+  const commit = base.includes("\0") ? "" : (await tryGit(checkout, args)).stdout.toString().trim();
+  if (/^\w+$/.test(commit)) return commit;
+  invalid(`${nameArgument("base")} "${oneLine(base)}" is not a commit, branch or tag in ${checkout.root}.`);
+}
+
+/** Takes a fresh copy, with the `nested` repositories in it, to `commit`. Returns what could not follow. */
+export async function moveToBase(pair: Pair, commit: string, nested: Pair[], copying: Copying): Promise<string[]> {
+  const { source, copy } = pair;
+  const before = await readIndex(copy);
+  const behind = (await resetTo(copy, commit)).map(showPath);
+  const after = await readIndex(copy);
+  for (const [path, entry] of before) {
+    if (entry.startsWith(GITLINK) && !after.has(path) && lstat(copy.root, `${path}/.git`))
+      removeAll(onDisk(copy.root, path));
+  }
+  for (const [path, entry] of after) {
+    const [mode, id] = entry.split(" ");
+    const bytes = mode === "120000" && attempt(() => fs.readlinkSync(onDisk(copy.root, path), "latin1"));
+    if (bytes) placeLink(source.root, copy.root, path, bytes, copying);
+    const inner = mode === GITLINK && nested.find((each) => each.copy.root === join(copy.root, fromBytes(path)));
+    if (inner && (await tryGit(inner.copy, ["cat-file", "-e", id])).exitCode === 0) {
+      behind.push(...(await moveToBase(inner, id, nested, copying)).map((name) => `${showPath(path)}/${name}`));
+    } else if (inner || (mode === GITLINK && !before.has(path))) {
+      behind.push(showPath(path));
+    }
+  }
+  return behind;
+}
+
+/** Returns the files that were written without their filter. What it made of the others is kept from the checkout. */
+async function resetTo(copy: Git, commit: string): Promise<Path[]> {
+  const [{ special, listed }, moved] = await together(
+    survey(copy),
+    git(copy, ["diff-index", "--cached", "--name-only", "-z", commit, "--"]),
+  );
+  const differs = within([...listed.keys(), ...records(moved)]);
+  const input = terminated(special.filter((path) => !differs(path)));
+  await git(copy, ["clean", "-ffdq"]);
+  for (const name of listFolder(copy.gitDir)) if (PENDING.test(name)) removeAll(join(copy.gitDir, name));
+  await git(copy, ["update-ref", "--no-deref", "HEAD", commit]);
+  if (input.length > 0) await git(copy, ["update-index", "--skip-worktree", "-z", "--stdin"], { input });
+  await git(copy, ["reset", "-q", "--hard"]);
+  if (input.length > 0) await git(copy, ["update-index", "--no-skip-worktree", "-z", "--stdin"], { input });
+  return special.filter((path) => differs(path) && lstat(copy.root, path));
+}

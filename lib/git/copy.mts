@@ -1,0 +1,162 @@
+// A copy has all that the checkout has, as it is on disk, so no filter has to make its files: uncommitted work,
+// submodules and, within a budget, ignored files. What it lacks is named. The checkout is only read.
+
+import { attempt } from "../basics/errors.mts";
+import { listFolder, readWhole, realPath, statePath } from "../basics/files.mts";
+import { dirname, fs, join, MIB, paths } from "../basics/runtime.mts";
+import { describeLists, plural, unique } from "../basics/values.mts";
+import { together } from "../basics/waits.mts";
+import { type Git, git, openRepo, records } from "./calls.mts";
+import { pathsOf } from "./changes.mts";
+import { fromBytes, lstat, type Path, parentOf, showPath, within } from "./checkout-files.mts";
+import { moveToBase } from "./copy-base.mts";
+import {
+  type Allowance,
+  type Copying,
+  copyListed,
+  exceeds,
+  type FileList,
+  listFiles,
+  relocatePointers,
+} from "./copy-files.mts";
+import { copyRepository, type Pair, repositoryAt } from "./copy-repository.mts";
+import { pathInside, type Relocations, relocator } from "./relocation.mts";
+
+export const COPY_BUDGET: Allowance = { bytes: 2048 * MIB, files: 200_000 };
+const OVER_BUDGET = "The copy takes 2 GiB and 200,000 ignored files, and what .worktreeinclude lists. It leaves out";
+
+/** With `base` the copy starts from that commit. With `hasSetup` ignored folders are left to the setup. */
+type CopyPlan = {
+  root: string;
+  relocations: Relocations;
+  base?: string;
+  hasSetup: boolean;
+  tell(progress: string): void;
+};
+/** `gaps` has a sentence for each kind of thing that the copy lacks. */
+type Made = { gaps: string[]; hasPython: boolean };
+/** `main` is all that Git does not ignore. */
+type Selection = { main: FileList; ignored: FileList[]; overBudget: Path[] };
+
+const isGitFolder = (path: Path): boolean => path === ".git" || path.endsWith("/.git");
+const venvsAmong = (names: Path[]): Path[] => names.filter((path) => path.endsWith("/pyvenv.cfg")).map(parentOf);
+const repositoriesIn = ({ skipped }: FileList): Path[] => skipped.filter(isGitFolder).map(parentOf).filter(Boolean);
+
+/** `ignored` is what Git ignores in the checkout and its submodules. */
+export async function makeCopy(checkout: Git, ignored: Path[], plan: CopyPlan): Promise<Made> {
+  const copy = repositoryAt(checkout, plan.root);
+  const copying: Copying = { relocate: relocator(plan.relocations), signal: checkout.signal, missed: [] };
+  const [selection] = await together(select(checkout, ignored, plan), copyRepository(checkout, copy, copying));
+  const listings = [selection.main, ...selection.ignored];
+  copying.onFile = countFiles(listings, plan.tell);
+  await copyListed(selection.main, copy.root, copying);
+  await together(refreshIndex(copy), copyIgnored(selection, copy.root, copying));
+  const nested = await copyNested(checkout, copy, listings.flatMap(repositoriesIn), copying);
+  const behind = plan.base ? await moveToBase({ source: checkout, copy }, plan.base, nested, copying) : [];
+  const gaps = describeLists({
+    [OVER_BUDGET]: selection.overBudget.sort().map(showPath),
+    "Could not be read, so the copy lacks": copying.missed.map(showPath),
+    "Not as at the base, which would take a fetch or a filter that only the repository defines": behind,
+  });
+  return { gaps, hasPython: selection.main.entries.some(({ path }) => path.endsWith(".py")) };
+}
+
+async function select(checkout: Git, ignored: Path[], { hasSetup }: CopyPlan): Promise<Selection> {
+  const { root, signal } = checkout;
+  const foreign = listForeign(checkout);
+  const isForeign = within(foreign);
+  const included = outermost(await listIncluded(checkout));
+  const isIncluded = within(included);
+  // A venv may ignore itself, and Git then lists its parts.
+  const optional = outermost([...ignored, ...venvsAmong(ignored)]).filter((path) => !isIncluded(path));
+  const apart = new Set([...included, ...optional, ...foreign]);
+  const skip = (path: Path): boolean => apart.has(path) || isGitFolder(path);
+  const listEach = async (tops: Path[], most?: Allowance): Promise<FileList[]> => {
+    const listings: FileList[] = [];
+    for (const top of tops.filter((path) => !isForeign(path)))
+      listings.push(await listFiles(root, top, { signal, skip, most }));
+    return listings;
+  };
+  const [main, ...always] = await listEach(["", ...included]);
+  const wanted = optional.filter((path) => !hasSetup || !lstat(root, path)?.isDirectory());
+  const { fitting, overBudget } = fitBudget(await listEach(wanted, COPY_BUDGET));
+  return { main, ignored: [...always, ...fitting], overBudget };
+}
+
+function outermost(names: Path[]): Path[] {
+  const isListed = within(names);
+  return unique(names).filter((path) => !isListed(parentOf(path)));
+}
+
+/** What lies in the checkout but is no part of it: the repository's other worktrees, and the bridge's own state. */
+function listForeign({ root, commonDir }: Git): Path[] {
+  const entries = listFolder(join(commonDir, "worktrees")).map((name) => join(commonDir, "worktrees", name));
+  const placeOf = (entry: string): string => paths.resolve(entry, readWhole(join(entry, "gitdir")).toString().trim());
+  const worktrees = entries.flatMap((entry) => attempt(() => dirname(placeOf(entry))) ?? []);
+  const state = listFolder(statePath()).filter((name) => fs.existsSync(statePath(name, ".gitignore")));
+  return [...worktrees, ...state.map((name) => statePath(name))]
+    .flatMap((folder) => pathInside(root, realPath(folder) ?? folder) || [])
+    .map((way) => Buffer.from(way.replaceAll(paths.sep, "/")).toString("latin1"));
+}
+
+/** `.worktreeinclude` has the syntax of `.gitignore`. */
+async function listIncluded(checkout: Git): Promise<Path[]> {
+  if (!fs.existsSync(join(checkout.root, ".worktreeinclude"))) return [];
+  const listing = await git(checkout, "ls-files -z --others --ignored --directory -X .worktreeinclude".split(" "));
+  return records(listing).map((path) => path.replace(/\/$/, ""));
+}
+
+/** The smallest go first. Installed dependencies count as small, since without them no check can pass. */
+function fitBudget(listings: FileList[]): { fitting: FileList[]; overBudget: Path[] } {
+  const rankOf = ({ top, bytes, entries }: FileList): number =>
+    (bytes / COPY_BUDGET.bytes + entries.length / COPY_BUDGET.files) /
+    (/(node_modules|vendor|env)$/.test(top) ? 100 : 1);
+  const [left, fitting, overBudget] = [{ ...COPY_BUDGET }, [] as FileList[], [] as Path[]];
+  for (const listing of listings.sort((a, b) => rankOf(a) - rankOf(b))) {
+    if (exceeds(listing, left)) {
+      overBudget.push(listing.top);
+      continue;
+    }
+    fitting.push(listing);
+    left.bytes -= listing.bytes;
+    left.files -= listing.entries.length;
+  }
+  return { fitting, overBudget };
+}
+
+function countFiles(listings: FileList[], tell: CopyPlan["tell"]): () => void {
+  const total = listings.flatMap(({ entries }) => entries.filter(({ kind }) => kind === "file")).length;
+  let [done, toldAt] = [0, 0];
+  return () => {
+    done++;
+    if (Date.now() - toldAt < 100) return;
+    toldAt = Date.now();
+    tell(`Making the copy: ${done} of ${plural(total, "file")}`);
+  };
+}
+
+/** The index still describes the checkout's inodes. Once Git has read each file, later calls need not. */
+const refreshIndex = (copy: Git): Promise<unknown> =>
+  git(copy, "update-index -q --unmerged --ignore-submodules --no-untracked-cache --refresh".split(" "));
+
+async function copyIgnored({ main, ignored }: Selection, root: string, copying: Copying): Promise<void> {
+  for (const listing of ignored) await copyListed(listing, root, copying);
+  // Not everyone has told Git to ignore what they installed.
+  const inVenv = within(venvsAmong(pathsOf(main.entries)));
+  const installed = main.entries.filter(({ path }) => inVenv(path) || path.includes("node_modules/"));
+  await relocatePointers([...installed, ...ignored.flatMap(({ entries }) => entries)], root, copying);
+}
+
+/** A `.git` file that was copied as it is would lead back to the user's repository, so each gets a private one. */
+async function copyNested(checkout: Git, top: Git, folders: Path[], copying: Copying): Promise<Pair[]> {
+  const pairs: Pair[] = [];
+  for (const folder of folders.map(fromBytes)) {
+    const source = await openRepo(join(checkout.root, folder), checkout).catch(() => copying.signal.throwIfAborted());
+    if (source?.root !== join(checkout.root, folder)) continue;
+    const copy = repositoryAt(source, join(top.root, folder));
+    await copyRepository(source, copy, copying);
+    await refreshIndex(copy);
+    pairs.push({ source, copy });
+  }
+  return pairs;
+}

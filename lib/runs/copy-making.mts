@@ -1,0 +1,72 @@
+// Readies the copy for an isolated run's first worker: makes it and runs the setup, or takes it over from an earlier
+// run. A copy that has gone is made again, with the changes that were still undecided.
+
+import { refuse } from "../basics/errors.mts";
+import { copyAll, exists, makeFolder } from "../basics/files.mts";
+import { fs } from "../basics/runtime.mts";
+import { saveBaseline } from "../git/baseline.mts";
+import { type Git, repin } from "../git/calls.mts";
+import { leftOut } from "../git/changes.mts";
+import type { Path } from "../git/checkout-files.mts";
+import { makeCopy } from "../git/copy.mts";
+import { repositoryAt } from "../git/copy-repository.mts";
+import { writeSiteCustomize } from "../git/relocation.mts";
+import { survey, surveyClosely } from "../git/status.mts";
+import { describeExit } from "../process-tree/spawning.mts";
+import { runShell } from "./checks.mts";
+import { latestRunIn, noteLatestRun, openCopy, removeCopy } from "./copies.mts";
+import { besideCopy, copyFolder, copyInstructions, copyVenv, relocationsOf } from "./copy-paths.mts";
+import { loadEvidence, type Outset } from "./evidence.mts";
+import { type Job, saveJob, setActivity } from "./job.mts";
+import { type Copy, type RunRecord, readRecord, runPath, warn } from "./record.mts";
+import { findPrepared } from "./side-effects.mts";
+
+export async function prepareCopy(job: Job, copy: Copy, checkout: Git): Promise<Outset> {
+  const { record, order } = job;
+  setActivity(job, "Making the copy");
+  saveJob(job); // If the server dies now, its watchdog must know to remove what there is of it.
+  const found = await survey(checkout);
+  const latest = exists(copy.root) ? latestRunIn(copy) : "";
+  if (latest === undefined) refuse("unreadable_run", `${copy.root}.latest is missing, so that copy is left as it is.`);
+  if (latest) return reopenCopy(record, await openCopy(checkout, copy), readRecord(latest));
+  const repo = await buildCopy(job, copy, checkout, found.ignored);
+  const fresh = { repo, found: await surveyClosely(repo) };
+  return order.setup ? runSetup(job, order.setup, fresh) : fresh;
+}
+
+async function buildCopy(job: Job, copy: Copy, checkout: Git, ignored: Path[]): Promise<Git> {
+  const { record, order } = job;
+  await removeCopy(checkout, copy); // What is left of one that was removed by hand.
+  for (const folder of [copyFolder(copy.name), copy.root]) makeFolder(folder);
+  noteLatestRun(copy, "");
+  copyInstructions(copy, checkout);
+  await copyVenv(copy, order, checkout.signal);
+  const [root, relocations] = [fs.realpathSync.native(copy.root), relocationsOf(copy, order)];
+  const tell = (progress: string): void => setActivity(job, progress);
+  const plan = { root, relocations, base: record.base, hasSetup: order.setup !== undefined, tell };
+  const { gaps, hasPython } = await makeCopy(checkout, ignored, plan);
+  for (const gap of gaps) warn(record, gap);
+  if (hasPython) writeSiteCustomize(besideCopy(copy.name, "python"), relocations);
+  return repositoryAt(checkout, root);
+}
+
+async function reopenCopy(record: RunRecord, repo: Git, { run, state }: RunRecord): Promise<Outset> {
+  for (const name of ["baseline", "objects"].filter((each) => exists(runPath(run.runId, each)))) {
+    copyAll(runPath(run.runId, name), runPath(record.run.runId, name));
+  }
+  const evidence = loadEvidence(run.runId);
+  if (state !== "applied") record.includes = run.runId;
+  const carried = state === "applied" ? { ...evidence, changes: leftOut(evidence.changes) } : evidence;
+  return { repo, found: await survey(repo), carried };
+}
+
+async function runSetup(job: Job, line: string, fresh: Outset): Promise<Outset> {
+  const baseline = await saveBaseline(fresh.repo, fresh.found, runPath(job.record.run.runId));
+  const ending = await runShell(job, "setup", line, fresh.repo.root);
+  fresh.repo.signal.throwIfAborted();
+  const how = `${describeExit(ending)}, so no worker started`;
+  if (ending.exitCode !== 0) refuse("setup_failed", `The setup ${how}: ${ending.tail.slice(-600)}`);
+  const repo = await repin(fresh.repo);
+  const found = await survey(repo, { refresh: true });
+  return { repo, found, carried: { prepared: await findPrepared(job.record, { repo, baseline }, found) } };
+}
