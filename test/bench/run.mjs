@@ -1,4 +1,4 @@
-// npm run bench -- [SUITE...] [--tree FOLDER] [--peer] [--only in-place|terminal|isolated]
+// npm run bench -- [SUITE...] [--tree FOLDER] [--peer] [--against SERVER.MJS] [--only in-place|terminal|isolated]
 // Suites: start-up, tiny, 5k, 50k, dirty, load, and tree, which copies FOLDER. The default is all that can run.
 import { cpus } from "node:os";
 import { parseArgs } from "node:util";
@@ -8,7 +8,7 @@ import { startUp } from "./start-up.mjs";
 import { heading, report } from "./timing.mjs";
 import { tools } from "./tools.mjs";
 
-const options = { tree: { type: "string" }, peer: { type: "boolean" }, only: { type: "string" } };
+const options = { tree: { type: "string" }, peer: { type: "boolean" }, against: { type: "string" }, only: { type: "string" } };
 const { values, positionals } = parseArgs({ options, allowPositionals: true });
 const LARGE = { edit: 1.5, transfer: 2, isolate: 1.3 };
 const CHECKOUTS = {

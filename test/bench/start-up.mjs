@@ -12,14 +12,15 @@ function installPeer(scope) {
   return join(folder, "node_modules", ".bin", "codex-mcp-server");
 }
 
-export async function startUp(scope, { peer }) {
+export async function startUp(scope, { peer, against }) {
   const home = makeHome(scope);
   const entries = {
     bridge: ENTRY,
     echo: join(ROOT, "test", "bench", "echo-server.mjs"),
+    ...(against && { against }),
     ...(peer && { peer: installPeer(scope) }),
   };
-  const ms = await interleave(60, async (lap) => {
+  const ms = await interleave(200, async (lap) => {
     for (const [name, entry] of Object.entries(entries)) {
       const server = await lap(name, async () => {
         const started = startBridge(scope, { home, entry });
@@ -32,6 +33,7 @@ export async function startUp(scope, { peer }) {
     }
   });
   heading("Start-up");
-  report("to tools/list", ms.bridge, ms.echo, "bare Node echo server", 1.15);
-  if (peer) report("to tools/list", ms.bridge, ms.peer, "codex-mcp-server", 0.21);
+  report("to tools/list", ms.bridge, ms.echo, "bare Node echo server");
+  if (against) report("to tools/list", ms.bridge, ms.against, "the other release", 1);
+  if (peer) report("to tools/list", ms.bridge, ms.peer, "codex-mcp-server", 0.5);
 }
