@@ -9,10 +9,11 @@
  *   lib/process-tree    programs, windows-scripts, spawning, process-table, teardown, leaders, owners, containment
  *   lib/git             checkout-files, calls, status, baseline, changes, commits, relocation, copy-files, position,
  *                       copy-repository, copy-base, copy, patch, restore-files, restore-git
- *   lib/workers         configuration, invocation, events, workspaces, permissions
+ *   lib/workers         configuration, templates, settings, invocation, events, mcp-servers, workspaces, permissions,
+ *                       conversation, acp-calls, acp, claude
  *   lib/runs            migration, record, answers, order, copy-paths, logs, evidence, trash, copies, locks,
- *                       side-effects, recovery, job, checks, copy-making, questions, retention, turns, rounds,
- *                       lifecycle, transfer, decisions, detach
+ *                       side-effects, recovery, job, checks, copy-making, questions, retention, steering, usage,
+ *                       turns, rounds, lifecycle, transfer, decisions, detach
  *   lib/tools           elicitation, results, listing, pages, table, mcp
  *   lib/terminal        output, commands, prompt, command-line
  *   server.mts
@@ -3308,29 +3309,51 @@ async function moveIndex(repo, entries) {
 // Commands come only from the bundled file and the user's own. A wrong setting fails with file, key and cause.
 
 const READ_ONLY = "read-only";
-const PLACEHOLDER = /<(task|session|model|effort|cwd|files|options)>/g;
+const PLACEHOLDER = /<(task|session|model|effort|cwd|root|files|options|password|settings(?:\.\w+)*)>/g;
 const COUNTERS = ["inputTokens", "outputTokens", "costUsd"];
-const EFFECTS = ["session", "answer", "answerPart", "activity", "error", "denial", ...COUNTERS];
+const TEXT_EFFECTS = ["session", "answer", "answerPart", "activity", "error", "denial"];
+const EFFECTS = [...TEXT_EFFECTS, ...COUNTERS];
 
 const TEMPLATES = Object.fromEntries(EFFECTS.map((effect) => [effect, TEXT]));
-const WHEN = { type: "object" };
+const ANY_OBJECT = { type: "object" };
 const RULE = only(
   {},
-  { when: WHEN, match: mapOf(TEXT), each: WORDS, problem: oneOf("auth", "rate_limited"), ...TEMPLATES },
+  {
+    when: ANY_OBJECT,
+    match: mapOf(TEXT),
+    each: WORDS,
+    ...TEMPLATES,
+    problem: oneOf("auth", "rate_limited"),
+    retrying: BOOLEAN,
+    done: BOOLEAN,
+    total: BOOLEAN,
+    interim: WORDS,
+    final: BOOLEAN,
+  },
 );
-const MODE = only({ description: WORDS }, { args: TEXTS, env: mapOf(TEXT) });
+const VARIABLES = mapOf(orNull(TEXT));
+const SETTINGS = only({ set: ANY_OBJECT }, { variable: WORDS, from: TEXTS, keep: TEXTS, without: TEXTS });
+const MODE = only({ description: WORDS }, { args: TEXTS, env: VARIABLES, settings: SETTINGS, sessionMode: WORDS });
 /** docs/backends.md explains each key. */
 const BACKEND = only(
   { command: WORDS, buildArgs: TEXTS },
   {
+    protocol: oneOf("acp", "claude"),
+    conversation: ANY_OBJECT,
     resumeArgs: TEXTS,
     modelArgs: TEXTS,
     effortArgs: TEXTS,
+    sessionOptions: listOf(oneOf("model", "effort")),
+    mcp: only({}, { args: TEXTS, relayArgs: TEXTS, tool: TEXT, reserved: TEXTS }),
     versionArgs: TEXTS,
+    versionPattern: WORDS,
     modes: mapOf(MODE),
     fixedMode: BOOLEAN,
-    env: mapOf(TEXT),
+    autoApprove: BOOLEAN,
+    steerDelayMs: atLeast(0),
+    env: VARIABLES,
     files: mapOf(TEXT),
+    brief: BOOLEAN,
     taskPrefix: WORDS,
     sessionPattern: WORDS,
     events: listOf(RULE),
@@ -3342,28 +3365,75 @@ const BACKEND = only(
   },
 );
 const WORKSPACE = only({}, { check: WORDS, setup: WORDS, allow: listOf(WORDS) });
-const CONFIG = only({}, { backends: mapOf(BACKEND), workspaces: mapOf(WORKSPACE) });
+const MCP_SERVER = only({}, { command: WORDS, args: TEXTS, env: mapOf(TEXT), url: WORDS, headers: mapOf(TEXT) });
+const CONFIG = only({}, { backends: mapOf(BACKEND), workspaces: mapOf(WORKSPACE), mcpServers: mapOf(MCP_SERVER) });
 
 // type Effect = (typeof EFFECTS)[number];
 // type Rule = TypeOf<typeof RULE>;
+// type Mode = TypeOf<typeof MODE>;
+// type McpServer = TypeOf<typeof MCP_SERVER>;
 // type Backend = TypeOf<typeof BACKEND>;
 // type Config = Required<TypeOf<typeof CONFIG>> & { file: string };
 
 const uses = (args, name) => (args ?? []).some((arg) => arg.includes(`<${name}>`));
 const modesOf = (backend) => backend.modes ?? { edit: { description: "Whatever the configured command allows." } };
+/** An ACP agent is told its session in the conversation, and any other backend by `resumeArgs`. */
+const canResume = ({ protocol, resumeArgs }) => protocol === "acp" || resumeArgs !== undefined;
+const namesSession = ({ protocol, resumeArgs }) => protocol === "acp" || uses(resumeArgs, "session");
 
 function loadConfig() {
   const replacement = pathFromEnvironment("CLI_AGENT_BRIDGE_BACKENDS");
   const file = replacement ?? statePath("backends.json");
   const own = replacement || exists(file) ? readConfigFile(file) : {};
-  const merged = replacement ? own : overlay(readConfigFile(join(PACKAGE, "backends.json")), own);
-  const config = { backends: {}, workspaces: {}, ...merged, file };
+  const merged = replacement ? own : overlay(readBundled(own), own);
+  const config = { backends: {}, workspaces: {}, mcpServers: {}, ...merged, file };
   const fault = findFault(merged, CONFIG) ?? findConfigFault(config);
   if (fault) refuse("config", `${file}: ${fault}. Correct the file and call again.`);
   for (const backend of Object.values(config.backends)) {
-    for (const { env } of [backend, ...Object.values(modesOf(backend))]) if (env) learnSecrets(env);
+    for (const { env } of [backend, ...Object.values(modesOf(backend))]) if (env) learnSecrets(givenValues(env));
   }
+  for (const server of Object.values(config.mcpServers)) learnServerSecrets(server);
   return config;
+}
+
+const givenValues = (variables) =>
+  Object.fromEntries(Object.entries(variables).flatMap(([name, value]) => (value === null ? [] : [[name, value]])));
+
+/** Any header may be a key, and so may the user, password or query of a URL. */
+function learnServerSecrets({ env, url, headers = {} }) {
+  const { username = "", password = "", searchParams = [] } = url ? new URL(url) : {};
+  const inUrl = [username, password].flatMap((part) => [part, require("node:querystring").unescape(part)]);
+  const inHeaders = Object.values(headers).flatMap((value) => [value, value.replace(/^\w+ /, "")]);
+  const values = [...inUrl, ...[...searchParams].map(([, value]) => value), ...inHeaders];
+  for (const variables of [env, { SECRET: values.join("\n") }]) learnSecrets(variables);
+}
+
+/** What the user wrote for a CLI's one-way form would be lost in its conversation, so there it has none. */
+function readBundled(own) {
+  const bundled = readConfigFile(join(PACKAGE, "backends.json"));
+  const sets = (entry, ...keys) => entry === null || keys.some((key) => key in Object(entry));
+  for (const [name, backend] of Object.entries(bundled.backends)) {
+    const entry = own?.backends?.[name];
+    const modes = backend.conversation?.modes;
+    if (sets(entry, "buildArgs", "resumeArgs", "events", "protocol")) delete backend.conversation;
+    for (const mode in modes) if (sets(entry?.modes?.[mode], "args", "env")) delete modes[mode];
+  }
+  return bundled;
+}
+
+/** The entry as it runs in a mode: with its `conversation` laid over it, unless that lists only other modes. */
+function inMode(backend, mode) {
+  const { conversation, ...oneWay } = backend;
+  const converses = conversation && (!isData(conversation.modes) || Object.hasOwn(conversation.modes, mode));
+  return converses ? withConversation(backend) : oneWay;
+}
+
+/** Its rules come before the entry's own, and a `null` with nothing to remove is harmless. */
+function withConversation({ conversation, ...oneWay }) {
+  const entries = Object.entries(overlay(oneWay, conversation));
+  const backend = Object.fromEntries(entries.filter(([, value]) => value !== null));
+  const addsRules = conversation?.events && Array.isArray(backend.events);
+  return addsRules ? { ...backend, events: [backend.events ?? [], oneWay.events ?? []].flat() } : backend;
 }
 
 function readConfigFile(file) {
@@ -3391,39 +3461,66 @@ function checkKeysAreUnique(json) {
   }
 }
 
-/** Objects merge by key, `null` removes a key, and anything else replaces. */
-function overlay(base, own) {
+/** Objects merge by key, and anything else replaces. `null` removes a key, but in `env` it stays, to withhold one. */
+function overlay(base, own, name = "") {
   if (!isData(base) || !isData(own)) return own;
   const merged = new Map(Object.entries(base));
   for (const [key, value] of Object.entries(own)) {
-    if (value !== null || !merged.delete(key)) merged.set(key, overlay(merged.get(key), value));
+    if (value !== null || name === "env" || !merged.delete(key)) merged.set(key, overlay(merged.get(key), value, key));
   }
   return Object.fromEntries(merged);
 }
 
-function findConfigFault({ backends, workspaces }) {
+function findConfigFault({ backends, workspaces, mcpServers }) {
   for (const [name, backend] of Object.entries(backends)) {
     if (!/^\w[\w.-]{0,63}$/.test(name)) return `the backend name "${name}" must be up to 64 letters, digits, . _ or -`;
-    const fault = findBackendFault(backend);
+    const fault = findBackendFault(backend) ?? (backend.conversation && findConversationFault(backend));
     if (fault) return `backends.${name}.${fault}`;
+  }
+  for (const [name, server] of Object.entries(mcpServers)) {
+    const fault = findServerFault(name, server);
+    if (fault) return `mcpServers.${name} ${fault}`;
   }
   const relative = Object.keys(workspaces).find((path) => !isAbsolute(path));
   return relative === undefined ? undefined : `the key "${relative}" in workspaces must be an absolute path`;
 }
 
+/** The CLIs join a server's name to its tools' with two underscores, so a name cannot hold them. */
+function findServerFault(name, { command, args, env, url, headers }) {
+  if (!/^[a-z\d]+([_-][a-z\d]+)*$/i.test(name))
+    return "must be named with letters and digits, and single _ or - between";
+  if (url ? command || args || env : !command || headers)
+    return "takes either command, args and env, or url and headers";
+  if (command && !isProgram(command)) return "needs a command that is a bare name or an absolute path";
+  return url && !(/^https?:/i.test(url) && URL.canParse(url))
+    ? "needs a url that is an http or https address"
+    : undefined;
+}
+
+function findConversationFault(backend) {
+  const conversing = withConversation(backend);
+  const fault = findFault(conversing, BACKEND) ?? findBackendFault(conversing);
+  return fault && `conversation.${fault}`;
+}
+
+const isProgram = (command) => isAbsolute(command) || basename(command) === command;
+
 function findBackendFault(backend) {
-  const { command, sessionPattern = "", events = [], files = {} } = backend;
+  const { command, sessionPattern = "", versionPattern = "", events = [], files = {} } = backend;
   const isBroken = (pattern) => !attempt(() => RegExp(pattern));
-  if (!isAbsolute(command) && basename(command) !== command) return "command must be a bare name or an absolute path";
+  if (!isProgram(command)) return "command must be a bare name or an absolute path";
   for (const key of ["buildArgs", "resumeArgs", "modelArgs", "effortArgs"]) {
     const misspelt = backend[key]?.find((arg) => /(^|=)< *\w+ *>$/.test(arg) && !arg.match(PLACEHOLDER));
     if (misspelt) return `${key} has the unknown placeholder ${misspelt.slice(misspelt.lastIndexOf("<"))}`;
   }
   if (uses(backend.buildArgs, "session")) return "buildArgs cannot use <session>, which belongs in resumeArgs";
+  if (backend.protocol && uses(backend.buildArgs, "task"))
+    return "buildArgs cannot use <task>, which the protocol carries";
   if (backend.modelArgs && !uses(backend.modelArgs, "model")) return "modelArgs must use <model>";
   if (backend.effortArgs && !uses(backend.effortArgs, "effort")) return "effortArgs must use <effort>";
   if (Object.keys(files).some((name) => !/^\w[\w.-]*$/.test(name))) return "files must have plain file names as keys";
   if (isBroken(sessionPattern)) return "sessionPattern is not a regular expression";
+  if (isBroken(versionPattern)) return "versionPattern is not a regular expression";
   const broken = events.findIndex(({ match = {} }) => Object.values(match).some(isBroken));
   return broken < 0 ? undefined : `events[${broken}].match holds a text that is not a regular expression`;
 }
@@ -3433,11 +3530,86 @@ function findBackend({ backends }, name) {
   invalid(`There is no backend "${name}". Configured: ${Object.keys(backends).join(", ") || "none"}.`);
 }
 
+// ==== lib/workers/templates.mts ====
+// A path or a template reads any JSON, however it is shaped, and never throws.
+
+const textOf = (value) => (typeof value === "string" ? value : (attempt(() => JSON.stringify(value)) ?? ""));
+
+const mapValues = (map, change) =>
+  Object.fromEntries(Object.entries(map).map(([key, value]) => [key, change(value, key)]));
+
+/** `a.*.b` is the `b` of each value in `a`, written as a sum. */
+function valueAt(whole, path) {
+  const star = path.indexOf(".*.");
+  if (star < 0)
+    return path.split(".").reduce((value, key) => (value instanceof Object ? value[key] : undefined), whole);
+  const items = Object.values(valueAt(whole, path.slice(0, star)) ?? {});
+  return items.map((item) => textOf(valueAt(item, path.slice(star + 3)))).join("+") || undefined;
+}
+
+/** Fills in `{path|other}`. Undefined when the template has paths and the event has none of them. */
+function render(template, event) {
+  let found;
+  const text = template?.replace(/\{([\w.|*-]+)\}/g, (_all, choices) => {
+    const value = choices.split("|").reduce((first, path) => first ?? valueAt(event, path), undefined);
+    found ||= value !== undefined && value !== null;
+    return textOf(value ?? "");
+  });
+  return found === false ? undefined : text;
+}
+
+// ==== lib/workers/settings.mts ====
+// A mode that turns a repository's own settings off, because they can name commands, carries over only the keys that
+// it lists, such as deny rules.
+
+/** A string, which is kept, or a comment or trailing comma, which the CLIs accept and JSON does not. */
+const COMMENTS = /("(?:[^"\\]|\\.)*"?)|\/\/.*|\/\*[\s\S]*?(?:\*\/|$)/g;
+const TRAILING_COMMAS = /("(?:[^"\\]|\\.)*"?)|,(?=\s*[\]}])/g;
+
+// type ModeSettings = NonNullable<Mode["settings"]>;
+// type Place = { root?: string; cwd: string };
+// type Fill = (text: string) => string;
+
+/** Lays what the mode sets over what it keeps of the repository's files, and both over what its variable holds. */
+function gatherSettings(settings, place, variables, fill) {
+  const { variable = "", from = [], keep = [], without = [] } = settings;
+  const set = JSON.parse(JSON.stringify(settings.set), (_key, item) => (typeof item === "string" ? fill(item) : item));
+  const held = parseSettings(String({ ...process.env, ...variables }[variable]));
+  const kept = foldersDownTo(place)
+    .flatMap((folder) => from.map((name) => join(folder, name)))
+    .map((file) => parseSettings(attempt(() => readWhole(fs.realpathSync(file)).toString()) ?? "", without))
+    .flatMap((found) => keep.map((path) => nest(path, valueAt(found, path))));
+  return [...kept, held, set].reduce(mergeSettings);
+}
+
+function foldersDownTo({ root, cwd }) {
+  const names = root === undefined ? [] : ["", ...paths.relative(root, cwd).split(paths.sep).filter(Boolean)];
+  return names.map((_name, depth) => join(root ?? "", ...names.slice(0, depth + 1)));
+}
+
+/** What cannot be parsed holds no rule for the CLI either. */
+function parseSettings(text, without = []) {
+  const json = text.trim().replace(COMMENTS, "$1").replace(TRAILING_COMMAS, "$1");
+  const value = attempt(() => JSON.parse(json, (key, item) => (without.includes(key) ? undefined : item)));
+  return isData(value) ? value : {};
+}
+
+const nest = (path, value) =>
+  value === undefined ? {} : path.split(".").reduceRight((inner, key) => ({ [key]: inner }), value);
+
+/** Lists are joined, so that no rule is lost. */
+function mergeSettings(under, over) {
+  if (Array.isArray(under) && Array.isArray(over)) return [...under, ...over];
+  if (!isData(under) || !isData(over)) return over;
+  return { ...under, ...mapValues(over, (value, key) => mergeSettings(under[key], value)) };
+}
+
 // ==== lib/workers/invocation.mts ====
 // A caller's text is substituted once and never becomes a flag. What a backend cannot pass on is refused.
 
 /** A session, model or effort: no leading dash, and nothing that a shell or TOML would read. */
 const PLAIN_VALUE = { type: "string", pattern: "^\\w[\\w.:/@+=,\\[\\]-]{0,199}$" };
+const PROBE_MS = 20_000;
 const LONGEST_ARGUMENT = 128_000; // Linux allows 128 KiB.
 
 // /** One start of a worker. Apart from `backend` and `resume`, the keys are the placeholders' names. */
@@ -3450,6 +3622,8 @@ const LONGEST_ARGUMENT = 128_000; // Linux allows 128 KiB.
 //   resume: boolean;
 //   session?: string;
 //   cwd: string;
+//   /** The top of the checkout or copy, once it is known. */
+//   root?: string;
 //   files?: string;
 // };
 
@@ -3457,31 +3631,76 @@ function checkTurn(backend, { backend: name, mode, model, effort, resume, sessio
   const modes = Object.keys(modesOf(backend));
   const afresh = "Start a new run with a self-contained task.";
   if (!modes.includes(mode)) refuse("unsupported", `${name} has no mode "${mode}". Use: ${modes.join(", ")}.`);
-  if (model && !backend.modelArgs) refuse("unsupported", `${name} has no model flag. Leave model out.`);
-  if (effort && !backend.effortArgs) refuse("unsupported", `${name} has no effort flag. Leave effort out.`);
+  const { sessionOptions: options = backend.protocol === "acp" ? ["model", "effort"] : [] } = backend;
+  if (model && !backend.modelArgs && !options.includes("model"))
+    refuse("unsupported", `${name} has no model flag. Leave model out.`);
+  if (effort && !backend.effortArgs && !options.includes("effort"))
+    refuse("unsupported", `${name} has no effort flag. Leave effort out.`);
   if (!resume) return;
-  if (!backend.resumeArgs) refuse("unsupported", `${name} cannot resume a session. ${afresh}`);
-  if (!session && uses(backend.resumeArgs, "session")) refuse("unsupported", `${name} reported no session. ${afresh}`);
+  if (!canResume(backend)) refuse("unsupported", `${name} cannot resume a session. ${afresh}`);
+  if (!session && namesSession(backend)) refuse("unsupported", `${name} reported no session. ${afresh}`);
   if (session && !RegExp(backend.sessionPattern ?? "").test(session)) {
     invalid(`"${session}" is not a ${name} session id, which must match ${backend.sessionPattern}.`);
   }
 }
 
-function invocationOf(backend, turn) {
+// type Invocation = { args: string[]; env: Variables; task: string; input: string; files: Dictionary };
+// type Variables = NonNullable<Backend["env"]>;
+
+/** `more` are arguments that go after the mode's own. */
+function invocationOf(backend, turn, more = []) {
   checkTurn(backend, turn);
   const mode = modesOf(backend)[turn.mode];
-  const modeArgs = turn.resume && backend.fixedMode ? [] : mode.args;
-  const options = [modeArgs, turn.model && backend.modelArgs, turn.effort && backend.effortArgs];
-  const own = (turn.resume && backend.resumeArgs) || backend.buildArgs;
+  const task = backend.taskPrefix ? `${backend.taskPrefix}\n${turn.task}` : turn.task;
+  const variables = { ...backend.env, ...mode.env };
+  const settings = mode.settings && gatherSettings(mode.settings, turn, variables, filler(turn));
+  const fill = filler({ ...turn, task, settings });
+  const env = mapValues(variables, (value) => value && fill(value));
+  if (mode.settings?.variable) env[mode.settings.variable] = textOf(settings);
+  const files = mapValues(backend.files ?? {}, (text) => (settings && text.includes("<settings") ? fill(text) : text));
+  const template = argumentsOf(backend, turn, more);
+  if (uses(template, "task")) checkTaskArgument(template, task);
+  return { args: template.map(fill), env, task, input: uses(template, "task") ? "" : task, files };
+}
+
+function argumentsOf(backend, { mode, model, effort, resume }, more) {
+  const modeArgs = resume && backend.fixedMode ? [] : modesOf(backend)[mode].args;
+  const options = [modeArgs, model && backend.modelArgs, effort && backend.effortArgs, more];
+  const own = (resume && backend.protocol !== "acp" && backend.resumeArgs) || backend.buildArgs;
   // A mode's flags are never dropped, even from arguments that a user replaced.
   const at = own.includes("<options>") ? own.indexOf("<options>") : own.length;
-  const template = own.toSpliced(at, 1, ...options.flatMap((args) => args || []));
-  const task = backend.taskPrefix ? `${backend.taskPrefix}\n${turn.task}` : turn.task;
-  const values = { ...turn, task };
-  const fill = (text) => text.replace(PLACEHOLDER, (_all, name) => String(values[name] ?? ""));
-  const env = Object.entries({ ...backend.env, ...mode.env }).map(([name, value]) => [name, fill(value)]);
-  if (uses(template, "task")) checkTaskArgument(template, task);
-  return { args: template.map(fill), env: Object.fromEntries(env), input: uses(template, "task") ? "" : task };
+  return own.toSpliced(at, 1, ...options.flatMap((args) => args || []));
+}
+
+const filler = (values) => (text) =>
+  text.replace(PLACEHOLDER, (_all, name) =>
+    name === "password" ? crypto().randomUUID() : textOf(valueAt(values, name) ?? ""),
+  );
+
+/** Finds the backend's program. A variable that is `null` is withheld from it. */
+async function commandOf({ command }, args, cwd, env = {}) {
+  const found = await backendCommand(command, args, cwd, givenValues(env));
+  for (const name in env) if (env[name] === null) delete found.env[WINDOWS ? name.toUpperCase() : name];
+  return found;
+}
+
+/** The first line that the backend gives as its version. One that fails, or that its entry does not cover, is refused. */
+function probeVersion(backend, caller) {
+  const { command, versionArgs = ["--version"], versionPattern = "" } = backend;
+  const late = new Failure("backend_unavailable", `did not answer within ${PROBE_MS / 1000} s`);
+  return withDeadline(caller, PROBE_MS, late, async (signal) => {
+    const program = await abortable(commandOf(backend, versionArgs, dirname(ENTRY), backend.env), signal);
+    const output = await capture(program, { run: runContained, signal, limit: LONGEST_SECRET });
+    caller.throwIfAborted();
+    if (output.exitCode !== 0 || signal.aborted) {
+      const how = signal.aborted ? late.message : describeExit(output);
+      refuse("backend_unavailable", `${[command, ...versionArgs].join(" ")} ${how}. ${output.stderr}`.trim());
+    }
+    const version = oneLine((output.stdout.toString().trim() || output.stderr).split("\n")[0]);
+    if (RegExp(versionPattern).test(version)) return version;
+    const remedy = `Its modes are known to hold only in versions that match ${versionPattern}: install one of those.`;
+    refuse("backend_unavailable", `The version of ${command}, ${version}, is not supported. ${remedy}`);
+  });
 }
 
 function checkTaskArgument(template, task) {
@@ -3500,87 +3719,218 @@ function checkTaskArgument(template, task) {
 // A backend's rules turn its output into a report. No output, however long or malformed, makes this throw.
 
 const LONGEST_EVENT = 8 * MIB;
+/** A key that is refused once may be renewed by the CLI's next try. */
+const LASTING_REFUSALS = 3;
 // type Usage = Partial<Record<(typeof COUNTERS)[number], number>>;
-// type Report = Partial<Record<"answer" | "session" | "activity" | "error", string>> & {
-//   problem?: Rule["problem"];
+// type Report = Partial<Record<"answer" | "session" | "error", string>> & {
+//   /** Those that the run has yet to log. */
+//   activities: string[];
 //   denials: string[];
-//   usage: Usage;
+//   problem?: Rule["problem"];
+//   /** How often in a row its key was refused. */
+//   refusals: number;
+//   /** Counts that add up, counts that replace the last, and those of single requests that neither covers yet. */
+//   usage: Record<"added" | "totals" | "interim", Usage>;
+//   lastInterim?: string;
+//   /** The model has said or done something. */
+//   began?: boolean;
+//   /** It has given its result, or a message of its was lost, and it has done nothing since. */
+//   state?: "done" | "garbled";
+//   /** The next part of an answer begins a new one. */
+//   answerIsOld?: boolean;
 //   /** Some line was a JSON event. If none was, stdout is the answer. */
 //   understood?: boolean;
 //   overflowed?: boolean;
 // };
 
-const valueAt = (event, path) =>
-  path.split(".").reduce((value, key) => (value instanceof Object ? value[key] : undefined), event);
-const textOf = (value) => (typeof value === "string" ? value : (attempt(() => JSON.stringify(value)) ?? ""));
-
-/** Fills in `{path|other}`. Undefined when the template has paths and the event has none of them. */
-function render(template, event) {
-  let found;
-  const text = template.replace(/\{([\w.|-]+)\}/g, (_all, choices) => {
-    const value = choices.split("|").reduce((first, path) => first ?? valueAt(event, path), undefined);
-    found ||= value !== undefined && value !== null;
-    return textOf(value ?? "");
-  });
-  return found === false ? undefined : text;
+function newReport() {
+  return { activities: [], denials: [], refusals: 0, usage: { added: {}, totals: {}, interim: {} } };
 }
 
-function applyRule(report, rule, event) {
-  const { when = {}, match = {} } = rule;
-  if (!Object.keys(when).every((path) => valueAt(event, path) === when[path])) return;
-  if (!Object.keys(match).every((path) => RegExp(match[path]).test(textOf(valueAt(event, path))))) return;
-  for (const effect of EFFECTS) {
-    const text = rule[effect] === undefined ? undefined : render(rule[effect], event);
-    if (text !== undefined) applyEffect(report, effect, text);
+function applyRules({ events = [], cumulative }, report, event) {
+  for (const rule of events) {
+    const list = rule.each ? valueAt(event, rule.each) : undefined;
+    const items = rule.each ? (Array.isArray(list) ? list : []).map((each) => ({ ...event, each })) : [event];
+    const matching = items.filter((item) => meetsRule(rule, item));
+    for (const item of matching) applyRule(report, rule, item, cumulative);
+    if (rule.final && matching.length > 0) return;
   }
+}
+
+function meetsRule({ when, match }, event) {
+  for (const path in when) if (valueAt(event, path) !== when[path]) return false;
+  for (const path in match) if (!RegExp(match[path]).test(textOf(valueAt(event, path)))) return false;
+  return true;
+}
+
+function applyRule(report, rule, event, cumulative = []) {
+  const [session, answer, part, activity, error, denial] = TEXT_EFFECTS.map((effect) => render(rule[effect], event));
+  if (session && !findFault(session, PLAIN_VALUE)) report.session = session;
+  if (answer !== undefined) report.answer = answer;
+  if (part) addToAnswer(report, part);
+  if (activity !== undefined) report.activities.push(activity);
+  if (activity !== undefined && report.refusals < LASTING_REFUSALS) report.problem = undefined;
+  if ((answer || part || activity) && !rule.retrying) noteProgress(report);
+  if (error !== undefined) report.error = error;
+  if (denial !== undefined && report.denials.length < 500) report.denials.push(oneLine(denial));
+  if (rule.problem === "auth") report.refusals += rule.retrying ? 1 : LASTING_REFUSALS;
   if (rule.problem && report.problem !== "auth") report.problem = rule.problem;
+  if (rule.done !== undefined || (error && !rule.retrying)) report.state = rule.done === false ? undefined : "done";
+  countUsage(report, rule, event, cumulative);
 }
 
-function applyEffect(report, effect, text) {
-  if (effect === "answer" || effect === "activity" || effect === "error") {
-    report[effect] = text;
-    if (effect === "activity" && report.problem === "rate_limited") report.problem = undefined;
-  } else if (effect === "session") {
-    if (!findFault(text, PLAIN_VALUE)) report.session = text;
-  } else if (effect === "answerPart") {
-    if ((report.answer ?? "").length > LONGEST_EVENT) report.overflowed = true;
-    else report.answer = (report.answer ?? "") + text;
-  } else if (effect === "denial") {
-    if (report.denials.length < 500) report.denials.push(oneLine(text));
-  } else {
-    const terms = text.split(/(?<!e)\+/).map(Number);
-    const amounts = terms.filter((amount) => amount >= 0 && amount < 1e15);
-    report.usage[effect] = amounts.reduce((sum, amount) => sum + amount, report.usage[effect] ?? 0);
+function noteProgress(report) {
+  report.began = true;
+  report.state = undefined;
+  if (report.refusals >= LASTING_REFUSALS) return;
+  report.refusals = 0;
+  if (report.problem === "auth") report.problem = undefined;
+}
+
+function addToAnswer(report, part) {
+  const earlier = report.answerIsOld ? "" : (report.answer ?? "");
+  report.answerIsOld = false;
+  if (earlier.length > LONGEST_EVENT) report.overflowed = true;
+  else report.answer = earlier + part;
+}
+
+function countUsage(report, rule, event, cumulative) {
+  const { usage } = report;
+  if (rule.interim) {
+    const request = render(rule.interim, event);
+    if (request === report.lastInterim) return;
+    report.lastInterim = request;
+  }
+  for (const counter of COUNTERS) {
+    const terms = render(rule[counter], event)?.split(/(?<!e)\+/);
+    if (!terms) continue;
+    const kind = rule.interim ? "interim" : rule.total || cumulative.includes(counter) ? "totals" : "added";
+    const amounts = terms.map(Number).filter((amount) => amount >= 0 && amount < 1e15);
+    const earlier = kind === "totals" ? 0 : (usage[kind][counter] ?? 0);
+    usage[kind][counter] = amounts.reduce((sum, amount) => sum + amount, earlier);
+    if (kind !== "interim") usage.interim[counter] = undefined;
   }
 }
 
-const expectsJson = (rules = []) => rules.some((rule) => !rule.match?.stderr);
+const expectsJson = ({ protocol, events = [] }) => protocol !== undefined || events.some((rule) => !rule.match?.stderr);
 
-function readEvents(rules, report) {
-  const apply = (event) => {
-    for (const rule of rules) {
-      const list = rule.each && valueAt(event, rule.each);
-      if (!rule.each) applyRule(report, rule, event);
-      else if (Array.isArray(list)) for (const each of list) applyRule(report, rule, { ...event, each });
-    }
-  };
+/** Gives each JSON event to `hear`. What looks like one and cannot be read is given as `undefined`. */
+function readEvents(backend, report, hear) {
   const onJson = (line) => {
     const text = line?.trim() ?? "";
+    const opens = /^\{\s*"/.test(text);
     // A parse that throws costs many times what this test does.
-    const event = /^\{\s*"/.test(text) && text.endsWith("}") && attempt(() => JSON.parse(text));
+    const event = opens && text.endsWith("}") ? attempt(() => JSON.parse(text)) : undefined;
     if (line === null) report.overflowed = true;
-    if (!isData(event)) return;
-    report.understood = true;
-    apply(event);
+    if (event) report.understood = true;
+    if (opens || line === null) hear(event);
   };
-  const readsJson = expectsJson(rules);
+  const readsJson = expectsJson(backend);
   // A brace, or the white space or byte-order mark before one.
   const mayBeJson = (first) => readsJson && [0x7b, 0x20, 0x09, 0xef].includes(first);
-  const onText = (line) => void (line && apply({ stderr: line }));
+  const onText = (line) => void (line && applyRules(backend, report, { stderr: line }));
   return {
     stdout: splitLines(LONGEST_EVENT, onJson, mayBeJson),
-    stderr: splitLines(64 * 1024, onText, () => rules.length > 0),
+    stderr: splitLines(64 * 1024, onText, () => backend.events !== undefined),
   };
+}
+
+// ==== lib/workers/mcp-servers.mts ====
+// A worker gets the MCP servers that the caller names and the user configured. Their secrets travel only in the
+// conversation or in the environment, never in an argument or a file.
+
+const RELAY_FILE = "mcp-relay.cjs";
+/**
+ * For a CLI that takes servers only in its arguments: it starts this as a stdio server, and passes it one variable.
+ * That describes the real server, which this starts, or reaches by Streamable HTTP.
+ */
+const RELAY = String.raw`
+const { command, args, env, url, headers } = JSON.parse(process.env[process.argv[2]]);
+const linesOf = (input) => require("node:readline").createInterface({ input, crlfDelay: Infinity });
+function pass(json) {
+  if (!json.trim()) return;
+  const message = JSON.parse(json);
+  if (message.result?.protocolVersion) headers["mcp-protocol-version"] = message.result.protocolVersion;
+  console.log(JSON.stringify(message));
+}
+async function post(body) {
+  const types = { "content-type": "application/json", accept: "application/json, text/event-stream" };
+  const response = await fetch(url, { method: "POST", body, headers: { ...headers, ...types } });
+  if (!response.ok) throw new Error("HTTP status " + response.status);
+  if (response.headers.has("mcp-session-id")) headers["mcp-session-id"] = response.headers.get("mcp-session-id");
+  if (!response.headers.get("content-type")?.includes("event-stream")) return pass(await response.text());
+  const data = [];
+  for await (const line of linesOf(require("node:stream").Readable.fromWeb(response.body))) {
+    if (line.startsWith("data:")) data.push(line.slice(5));
+    if (line === "") pass(data.splice(0).join("\n"));
+  }
+}
+function fail(line, { message }) {
+  const { id, method } = JSON.parse(line);
+  if (method && id !== undefined) console.log(JSON.stringify({ jsonrpc: "2.0", id, error: { code: -32603, message } }));
+}
+if (url) linesOf(process.stdin).on("line", (line) => post(line).catch((error) => fail(line, error)));
+else require("node:child_process").spawn(command, args, { env: { ...process.env, ...env }, stdio: "inherit" })
+  .on("exit", (status) => process.exit(status ?? 1));`;
+
+// type NamedServer = McpServer & { name: string };
+// /** `told` are the servers that the conversation carries. */
+// type Delivery = { told: NamedServer[]; args: string[]; env: Env; files: Dictionary };
+
+/** Refuses a name, a backend or a program that would leave the worker without a server. */
+function findServers(config, backend, turn, names = []) {
+  const { protocol, mcp = {} } = backend;
+  const servers = unique(names).map((name) => {
+    const known = Object.keys(config.mcpServers);
+    if (!known.includes(name))
+      invalid(`There is no MCP server "${name}" in ${config.file}. Configured: ${known.join(", ") || "none"}.`);
+    if (!protocol && !mcp.relayArgs)
+      refuse("unsupported", `${turn.backend} cannot be given MCP servers in mode ${turn.mode}.`);
+    if (mcp.reserved?.includes(name))
+      refuse("unsupported", `${turn.backend} keeps the name ${name} for its own tools. Rename that server.`);
+    return { name, ...config.mcpServers[name] };
+  });
+  return Promise.all(
+    servers.map((server) => (server.url ? moveCredentials(server, server.url) : locateServer(server, turn.cwd))),
+  );
+}
+
+/** HTTP clients refuse a URL with a user and password, which mean this header. */
+function moveCredentials({ name, headers }, address) {
+  const url = new URL(address);
+  if (!url.username && !url.password) return { name, url: address, headers: { ...headers } };
+  const credentials = Buffer.from(require("node:querystring").unescape(`${url.username}:${url.password}`)).toString(
+    "base64",
+  );
+  url.username = url.password = "";
+  return { name, url: url.href, headers: { Authorization: `Basic ${credentials}`, ...headers } };
+}
+
+/** The program is found here, so that the repository cannot supply it. */
+async function locateServer({ name, command = "", args = [], env = {} }, cwd) {
+  const found = await backendCommand(command, args, cwd, env).catch((error) =>
+    refuse("config", `The MCP server ${name}: ${messageOf(error)}`),
+  );
+  return found.verbatim ? { name, command, args, env } : { name, command: found.file, args: found.args, env };
+}
+
+function deliverServers({ mcp = {} }, servers, folder) {
+  const delivery = { told: mcp.relayArgs ? [] : servers, args: [], env: {}, files: {} };
+  for (const [index, server] of servers.entries()) {
+    learnServerSecrets(server);
+    const variable = `CLI_AGENT_BRIDGE_SERVER_${index}`;
+    const relay = {
+      command: JSON.stringify(process.execPath),
+      args: JSON.stringify([join(folder, RELAY_FILE), variable]),
+    };
+    const values = { name: server.name, variable, ...relay };
+    const fill = (text) => text.replace(/<(name|variable|command|args)>/g, (_all, key) => values[key]);
+    delivery.args.push(...[...(mcp.relayArgs ?? []), ...(mcp.args ?? [])].map(fill));
+    if (!mcp.relayArgs) continue;
+    delivery.env[variable] = JSON.stringify(server);
+    delivery.files[RELAY_FILE] = RELAY;
+  }
+  return delivery;
 }
 
 // ==== lib/workers/workspaces.mts ====
@@ -3672,6 +4022,460 @@ function howToAllow({ file }, { repository, allowedBy = repository }, leave) {
   const isEntry = leave.kind === "command" && stemOf(leave.text) === undefined;
   const entry = JSON.stringify({ workspaces: { [allowedBy]: { allow: [leave.text] } } });
   return `The user can allow it in ${isEntry ? `${file}: ${entry}` : `${alwaysFile()}: ${alwaysLine(repository, leave)}`}`;
+}
+
+// ==== lib/workers/conversation.mts ====
+// What a dialect and the run that it serves know of each other. A dialect only turns messages into these calls, so it
+// cannot start or keep a process, and only `ask` lets a command run.
+
+// /** The run's side of a conversation. */
+// type Talk = {
+//   backend: Backend;
+//   turn: Turn;
+//   task: string;
+//   /** The MCP servers to give the worker, and the names of all that it may call. */
+//   servers: NamedServer[];
+//   serverNames: string[];
+//   report: Report;
+//   send(message: Data): void;
+//   /** Sets the live line, without logging it. */
+//   show(activity: string): void;
+//   ask(leave: Leave, withdrawn: AbortSignal): Promise<{ allowed: boolean; reason: string }>;
+//   /** Takes the steering messages that are waiting, which must then be sent. */
+//   takeMessages(): string;
+//   /** The worker has given its last answer, so its input is closed. */
+//   finish(): void;
+//   /** Ends the worker's tree, as a failure if there is a cause. */
+//   halt(cause?: Failure): void;
+// };
+
+// /** The worker's side. */
+// type Dialect = {
+//   hear(message: Data): void;
+//   /** Steering messages are waiting. It is called until they have been taken. */
+//   steer(): void;
+//   /** It has had all its answers, so its exit is no failure. */
+//   answered(): boolean;
+//   /** False once the worker has said that it cannot take up its session again. */
+//   resumable?: boolean;
+// };
+
+const SETUP_MS = 60_000;
+
+/** Waits for the reply to a request that prepares the work. Unlike the work, that has no cause to be slow. */
+function awaitReply({ turn }, request, reply) {
+  const late = new Failure("worker_failed", `${turn.backend} did not answer ${request} within ${SETUP_MS / 1000} s.`);
+  return new Promise((resolve, reject) => {
+    const timer = setTimeout(reject, SETUP_MS, late).unref();
+    reply.then(resolve, reject).finally(() => clearTimeout(timer));
+  });
+}
+
+const listIn = (value) => (Array.isArray(value) ? value.filter(isData) : []);
+
+// ==== lib/workers/acp-calls.mts ====
+// What an ACP agent's tool call is, and whether it needs anyone's leave. Whatever is not understood needs it.
+
+// /** What is kept of a tool call, whose fields may come in several messages. */
+// type ToolCall = {
+//   kind?: string;
+//   title?: string;
+//   status?: string;
+//   /** Its arguments, unless it works on files, whose contents they would hold. */
+//   input?: Data;
+//   files: string[];
+//   /** The name that the backend's `mcp.tool` gives it. */
+//   tool?: string;
+//   logged?: boolean;
+// };
+
+const FILE_KINDS = /^(read|search|edit|delete)$/;
+
+function mergeCall({ mcp }, known, fields) {
+  const call = known ?? { files: [] };
+  for (const key of ["kind", "title", "status"]) if (typeof fields[key] === "string") call[key] = fields[key];
+  const files = [...listIn(fields.locations), ...listIn(fields.content)].flatMap(({ path }) =>
+    typeof path === "string" ? path : [],
+  );
+  if (files.length > 0) call.files = unique(files);
+  if (isData(fields.rawInput) && Object.keys(fields.rawInput).length > 0) call.input = fields.rawInput;
+  if (FILE_KINDS.test(call.kind ?? "") && call.files.length > 0) call.input = undefined;
+  call.tool = render(mcp?.tool ?? "{title}", fields) ?? call.tool;
+  return call;
+}
+
+/** Only a call that gives no arguments has its command as its title: elsewhere the title is the model's own words. */
+function commandIn({ kind, title, input }) {
+  const command = input ? input.command : title;
+  return kind === "execute" && typeof command === "string" ? command : undefined;
+}
+
+function describeCall(call) {
+  const { files, input, tool } = call;
+  const title = (tool?.startsWith("mcp__") ? tool : call.title) ?? "A tool that gave no name";
+  const details =
+    files.length > 0 && call.kind !== "execute" ? files.filter((file) => !title.includes(file)) : [textOf(input)];
+  return commandIn(call) ?? [title, ...details].join(" ").trim();
+}
+
+/** A command that would run outside the worker's folder is not the command that the user allowed. */
+function leaveForCall(call, { root = "", cwd }) {
+  const command = commandIn(call);
+  if (command === undefined) return { kind: "other", text: describeCall(call) };
+  const folder = textOf(call.input?.cwd ?? call.input?.workdir ?? call.input?.directory);
+  const elsewhere = folder !== "" && placeIn(root, cwd, folder) === undefined;
+  return { kind: "command", text: elsewhere ? `cd ${folder} && ${command}` : command };
+}
+
+/** The run's own MCP servers may be called, and files in its folder may be read and, if the mode writes, changed. */
+function needsNoLeave({ backend, turn, serverNames }, { kind = "", files, tool }) {
+  if (kind !== "execute" && files.length === 0) return serverNames.some((name) => tool?.startsWith(`mcp__${name}__`));
+  const reads = kind === "read" || kind === "search";
+  if (backend.autoApprove === false || !FILE_KINDS.test(kind) || (!reads && turn.mode === READ_ONLY)) return false;
+  // Git runs what its own folder holds, and an agent that asks before it reads a hidden file suspects a secret.
+  const guarded = reads ? /^\./ : /^\.git$/i;
+  return files.every((file) => placeIn(turn.root ?? "", turn.cwd, file)?.every((name) => !guarded.test(name)));
+}
+
+/** The names that lead from `root` to a path, links followed. Undefined if it is outside, or that cannot be told. */
+function placeIn(root, cwd, path) {
+  if (/(^|[\\/])\.\.([\\/]|$)|^~/.test(path)) return undefined;
+  const whole = paths.resolve(cwd, path);
+  let existing = whole;
+  while (!attempt(() => exists(existing)) && dirname(existing) !== existing) existing = dirname(existing);
+  const [top, real] = [realPath(root), realPath(existing)];
+  const inside = top && real && paths.relative(top, join(real, paths.relative(existing, whole)));
+  if (inside === undefined || isAbsolute(inside)) return undefined;
+  const names = inside.split(paths.sep);
+  return names[0] === ".." ? undefined : names;
+}
+
+// ==== lib/workers/acp.mts ====
+// The Agent Client Protocol, version 1. Every request of the agent's is answered, and the bridge offers it neither
+// files nor terminals. Steering cancels the prompt and sends another, which all agents take and which keeps the history.
+
+const MOST_NUDGES = 20;
+const REMEMBERED_CALLS = 64;
+const LONGEST_REMEMBERED = 64 * 1024;
+const EXIT_MS = 3000;
+/** These follow an entry's own rules, and see the same messages. */
+const ACP_RULES = [
+  { when: { "params.update.sessionUpdate": "agent_message_chunk" }, answerPart: "{params.update.content.text}" },
+  { when: { "params.update.cost.currency": "USD" }, costUsd: "{params.update.cost.amount}" },
+  { inputTokens: "{result.usage.inputTokens}", outputTokens: "{result.usage.outputTokens}" },
+  { match: { error: "\\b429\\b|[Rr]ate.?limit|[Qq]uota|usage limit" }, problem: "rate_limited" },
+  { match: { error: '^\\{.*("code":(-32000|401)\\b|"401\\b)' }, problem: "auth" },
+];
+
+// type Agent = {
+//   talk: Talk;
+//   dialect: Dialect;
+//   serial: number;
+//   /** The one request that awaits its reply. */
+//   onReply?: (reply: Data) => void;
+//   sessionId?: string;
+//   /** Aborts when the prompt is cancelled or answered. Until there is one, updates replay the session's past. */
+//   prompt?: AbortController;
+//   calls: Map<string, ToolCall>;
+//   /** Why the agent was refused, if it has neither said nor done anything since. */
+//   lastRefusal?: string;
+//   answered?: boolean;
+// };
+
+const withAcpRules = (backend) => ({
+  cumulative: ["costUsd"],
+  ...backend,
+  events: [...(backend.events ?? []), ...ACP_RULES],
+});
+
+function speakAcp(talk) {
+  const dialect = {
+    hear: (message) => hearAgent(agent, message),
+    steer: () => cancelPrompt(agent),
+    answered: () => agent.answered === true,
+  };
+  const agent = { talk, dialect, serial: 0, calls: new Map() };
+  converse(agent)
+    .catch((error) => {
+      if (error instanceof Failure) talk.halt(error);
+      else talk.report.error ||= messageOf(error);
+    })
+    .then(() => {
+      agent.answered = true;
+      talk.finish();
+      setTimeout(talk.halt, EXIT_MS).unref(); // Not every agent exits when its input ends.
+    });
+  return dialect;
+}
+
+function callAgent(agent, method, params) {
+  const reply = new Promise((resolve, reject) => {
+    agent.onReply = ({ result, error }) => {
+      if (!error) return resolve(isData(result) ? result : {});
+      const details = [valueAt(error, "message"), valueAt(error, "data")].map(textOf).join(" ").trim();
+      reject(new Error(`${method}: ${details || textOf(error)}`));
+    };
+  });
+  const session = { sessionId: agent.sessionId };
+  agent.talk.send({ jsonrpc: "2.0", id: ++agent.serial, method, params: { ...session, ...params } });
+  return method === "session/prompt" ? reply : awaitReply(agent.talk, method, reply);
+}
+
+async function converse(agent) {
+  const { talk } = agent;
+  await chooseOptions(agent, await openSession(agent));
+  let nudges = 0;
+  for (let text = talk.task; text; ) {
+    const { stopReason, steered } = await sendPrompt(agent, text);
+    const refusal = agent.lastRefusal;
+    if (stopReason !== "end_turn" && !(stopReason === "cancelled" && (steered || refusal))) {
+      throw new Error(`It stopped with the reason ${textOf(stopReason) || "missing"}.`);
+    }
+    if (talk.report.error) return;
+    // Some agents end their turn at a denial, before the model has heard of it.
+    text = talk.takeMessages() || (refusal && nudges++ < MOST_NUDGES ? refusal : "");
+  }
+}
+
+async function sendPrompt(agent, text) {
+  const prompt = newController();
+  Object.assign(agent, { prompt, lastRefusal: undefined });
+  agent.talk.report.answerIsOld = true;
+  const { stopReason } = await callAgent(agent, "session/prompt", { prompt: [{ type: "text", text }] });
+  const steered = prompt.signal.aborted;
+  prompt.abort();
+  for (const call of agent.calls.values()) logCall(agent, call);
+  agent.calls.clear();
+  return { stopReason, steered };
+}
+
+function cancelPrompt({ talk, prompt, sessionId }) {
+  if (!prompt || prompt.signal.aborted) return;
+  talk.send({ jsonrpc: "2.0", method: "session/cancel", params: { sessionId } });
+  prompt.abort();
+}
+
+async function openSession(agent) {
+  const { turn, report, servers } = agent.talk;
+  const clientInfo = { name: NAME, version: VERSION };
+  const greeting = await callAgent(agent, "initialize", { protocolVersion: 1, clientCapabilities: {}, clientInfo });
+  const offers = (path) => Boolean(valueAt(greeting, `agentCapabilities.${path}`));
+  const lacks = (what) => refuse("unsupported", `${turn.backend} does not offer ${what}.`);
+  if (greeting.protocolVersion !== 1) lacks("version 1 of the Agent Client Protocol");
+  if (servers.some(({ url }) => url) && !offers("mcpCapabilities.http")) lacks("MCP servers by URL");
+  agent.dialect.resumable = offers("loadSession") || offers("sessionCapabilities.resume");
+  if (turn.resume && !agent.dialect.resumable) lacks("to resume a session");
+  const resume = offers("sessionCapabilities.resume") ? "session/resume" : "session/load";
+  const params = { sessionId: turn.session, cwd: turn.cwd, mcpServers: servers.map(describeServer) };
+  const session = await callAgent(agent, turn.resume ? resume : "session/new", params);
+  const sessionId = turn.session ?? session.sessionId;
+  if (typeof sessionId !== "string") throw new Error("session/new gave no session id.");
+  agent.sessionId = sessionId;
+  if (findFault(sessionId, PLAIN_VALUE) === undefined) report.session = sessionId;
+  return session;
+}
+
+function describeServer({ name, command, args, env, url, headers }) {
+  const pairs = (map = {}) => Object.entries(map).map(([name, value]) => ({ name, value }));
+  return url ? { type: "http", name, url, headers: pairs(headers) } : { name, command, args, env: pairs(env) };
+}
+
+/** The model comes first, since the efforts on offer depend on it. */
+async function chooseOptions(agent, session) {
+  const { backend, turn } = agent.talk;
+  const modeId = modesOf(backend)[turn.mode].sessionMode;
+  if (modeId) await callAgent(agent, "session/set_mode", { modeId });
+  let options = listIn(session.configOptions);
+  for (const [name, category] of [
+    ["model", "model"],
+    ["effort", "thought_level"],
+  ]) {
+    const value = backend[`${name}Args`] ? undefined : turn[name];
+    if (value === undefined) continue;
+    const configId = options.find((option) => option.category === category)?.id;
+    if (!configId && !(name === "model" && session.models))
+      refuse("unsupported", `${turn.backend} offers no choice of ${name} here. Leave ${name} out.`);
+    const reply = await (configId
+      ? callAgent(agent, "session/set_config_option", { configId, value })
+      : callAgent(agent, "session/set_model", { modelId: value }));
+    options = [...listIn(reply.configOptions), ...options];
+  }
+}
+
+function hearAgent(agent, message) {
+  const { backend, report } = agent.talk;
+  const { id, method, params } = message;
+  const update = method === "session/update" ? valueAt(params, "update") : undefined;
+  if (update && !agent.prompt) return;
+  const { answer } = report;
+  applyRules(backend, report, message);
+  if (report.answer !== answer) agent.lastRefusal = undefined;
+  if (isData(update) && /^tool_call(_update)?$/.test(textOf(update.sessionUpdate))) followCall(agent, update);
+  if (method !== undefined && id !== undefined) void answerAgent(agent, message);
+  if (method !== undefined || (id === undefined && message.jsonrpc === undefined)) return;
+  if (id === agent.serial) agent.onReply?.(message);
+  else report.state = "garbled";
+}
+
+/** A call is shown at once, and logged when it is under way, by which time its arguments are known. */
+function followCall(agent, fields) {
+  const { report } = agent.talk;
+  if (fields.sessionUpdate === "tool_call") {
+    agent.lastRefusal = undefined;
+    report.answerIsOld = true;
+  }
+  const call = rememberCall(agent, fields);
+  noteProgress(report);
+  if (call.status !== "pending") logCall(agent, call);
+  else agent.talk.show(describeCall(call));
+}
+
+/** Memory holds only the latest calls, and of a long one only that it had arguments. */
+function rememberCall(agent, fields) {
+  const { talk, calls } = agent;
+  const id = textOf(fields.toolCallId).slice(0, 200);
+  const call = mergeCall(talk.backend, calls.get(id), fields);
+  const isLong = textOf(call).length > LONGEST_REMEMBERED;
+  if (isLong) logCall(agent, call);
+  calls.set(id, isLong ? { files: [], input: { tooLongToShow: true }, logged: true } : call);
+  if (calls.size > REMEMBERED_CALLS) calls.delete([...calls.keys()][0]);
+  return call;
+}
+
+function logCall({ talk: { report } }, call) {
+  if (!call.logged) report.activities.push(describeCall(call));
+  if (!call.logged && report.problem === "rate_limited") report.problem = undefined;
+  call.logged = true;
+}
+
+async function answerAgent(agent, { id, method, params }) {
+  const isKnown = method === "session/request_permission";
+  const outcome = isKnown
+    ? { result: { outcome: await decideCall(agent, params) } }
+    : { error: { code: -32601, message: "Method not found" } };
+  agent.talk.send({ jsonrpc: "2.0", id, ...outcome });
+}
+
+/** `allow_always` is never chosen: the agent would store it, and ask no more. */
+async function decideCall(agent, params) {
+  const { talk, prompt } = agent;
+  const fields = valueAt(params, "toolCall");
+  const call = rememberCall(agent, isData(fields) ? fields : {});
+  const withdrawn = prompt?.signal ?? NEVER;
+  const ruling = needsNoLeave(talk, call) ? undefined : await talk.ask(leaveForCall(call, talk.turn), withdrawn);
+  if (ruling?.allowed === false || withdrawn.aborted) call.logged = true;
+  if (withdrawn.aborted) return { outcome: "cancelled" };
+  if (ruling?.allowed === false) agent.lastRefusal = ruling.reason;
+  const kind = ruling?.allowed === false ? "reject_once" : "allow_once";
+  const option = listIn(valueAt(params, "options")).find((each) => each.kind === kind);
+  return option ? { outcome: "selected", optionId: option.optionId } : { outcome: "cancelled" };
+}
+
+// ==== lib/workers/claude.mts ====
+// Claude Code's stream-json dialect. Its input stays open for as long as it could ask for something, and every request
+// of its own is answered.
+
+// type Claude = {
+//   talk: Talk;
+//   /** The steering messages that no result has covered yet. */
+//   unanswered: Set<unknown>;
+//   /** The work that it has left running, whose end makes it speak again. */
+//   background: Data[];
+//   questions: Map<unknown, AbortController>;
+//   /** The tool calls that were put to the run, which has recorded their denial. */
+//   asked: Set<unknown>;
+//   onReply?: (response: Data) => void;
+//   began?: boolean;
+//   answered?: boolean;
+// };
+
+function speakClaude(talk) {
+  const claude = { talk, unanswered: new Set(), background: [], questions: new Map(), asked: new Set() };
+  beginClaude(claude).catch((error) => talk.halt(asFailure(error)));
+  return {
+    hear: (message) => hearClaude(claude, message),
+    steer() {
+      const messages = claude.began && talk.takeMessages();
+      if (messages) claude.unanswered.add(tellClaude(claude, messages));
+    },
+    answered: () => claude.answered === true,
+  };
+}
+
+async function beginClaude(claude) {
+  const { talk } = claude;
+  if (talk.servers.length > 0) {
+    const entries = talk.servers.map(({ name, ...server }) => [
+      name,
+      { type: server.url ? "http" : "stdio", ...server },
+    ]);
+    const request = { subtype: "mcp_set_servers", servers: Object.fromEntries(entries) };
+    const reply = new Promise((resolve) => Object.assign(claude, { onReply: resolve }));
+    talk.send({ type: "control_request", request_id: "servers", request });
+    const response = await awaitReply(talk, request.subtype, reply);
+    const faults = textOf(response.error ?? valueAt(response, "response.errors") ?? {});
+    if (faults !== "{}")
+      refuse("worker_failed", `${talk.turn.backend} could not start an MCP server: ${oneLine(faults, 600)}`);
+  }
+  tellClaude(claude, talk.task);
+  claude.began = true;
+}
+
+function tellClaude(claude, content) {
+  const uuid = crypto().randomUUID();
+  claude.answered = false;
+  claude.talk.report.state = undefined;
+  claude.talk.send({ type: "user", uuid, message: { role: "user", content } });
+  return uuid;
+}
+
+function hearClaude(claude, message) {
+  const { backend, report } = claude.talk;
+  if (message.type === "result") hearResult(claude, message);
+  else applyRules(backend, report, message);
+  if (message.subtype === "background_tasks_changed") claude.background = listIn(message.tasks);
+  if (message.subtype === "background_tasks_changed" && claude.answered) report.state = stateAfterResult(claude);
+  if (message.type === "control_request") void answerClaude(claude, message);
+  if (message.type === "control_cancel_request") claude.questions.get(message.request_id)?.abort();
+  if (message.type === "control_response" && isData(message.response)) claude.onReply?.(message.response);
+}
+
+/** A command that it left running may never end, but a subagent is still its work. */
+const stateAfterResult = ({ background }) =>
+  background.some((task) => /agent|workflow/.test(textOf(task.task_type))) ? undefined : "done";
+
+function hearResult(claude, result) {
+  const { talk, unanswered, asked } = claude;
+  const denials = listIn(result.permission_denials).filter((denial) => !asked.has(denial.tool_use_id));
+  applyRules(talk.backend, talk.report, { ...result, permission_denials: denials });
+  // A release that does not say which messages it read still reads the rest once its input is closed.
+  const covered = Array.isArray(result.user_message_uuids) ? result.user_message_uuids : [...unanswered];
+  for (const uuid of covered) unanswered.delete(uuid);
+  claude.answered = unanswered.size === 0;
+  talk.report.state = stateAfterResult(claude);
+  if (claude.answered && claude.background.length === 0) talk.finish();
+}
+
+async function answerClaude({ talk, questions, asked }, { request_id, request }) {
+  const respond = (outcome) => talk.send({ type: "control_response", response: { request_id, ...outcome } });
+  if (!isData(request) || request.subtype !== "can_use_tool" || !isData(request.input)) {
+    return respond({ subtype: "error", error: "This request is not supported." });
+  }
+  const { tool_name: tool, input } = request;
+  const question = newController();
+  questions.set(request_id, question);
+  const { allowed, reason } = await talk.ask(leaveForClaude(textOf(tool), input), question.signal);
+  questions.delete(request_id);
+  if (!allowed && asked.size < 10_000) asked.add(request.tool_use_id);
+  const response = allowed ? { behavior: "allow", updatedInput: input } : { behavior: "deny", message: reason };
+  respond({ subtype: "success", response });
+}
+
+function leaveForClaude(tool, input) {
+  const isShell = tool === "Bash" || tool === "PowerShell";
+  if (isShell && typeof input.command === "string") return { kind: "command", text: input.command };
+  const isFileTool = /^(Read|Write|Edit|MultiEdit)$/.test(tool);
+  return { kind: "other", text: `${tool} ${textOf((isFileTool && input.file_path) || input)}` };
 }
 
 // ==== lib/runs/migration.mts ====
@@ -3927,7 +4731,9 @@ async function putQuestion(runId, question, isOver) {
 //   request: Delegation;
 //   /** As it was when the request came. */
 //   config: Config;
+//   /** The entry as it runs in the mode. */
 //   backend: Backend;
+//   servers: NamedServer[];
 //   turn: Turn;
 //   checkout: Repo;
 //   workspace: Workspace;
@@ -3950,15 +4756,17 @@ async function prepareOrder(given, previous, { signal, asker, isPerson }) {
   const request = previous ? followUp(given, previous, config) : given;
   const { task, backend: name, workspacePath: cwd, mode = "edit", model, effort, resumeSessionId: session } = request;
   if (!name || !cwd) invalid("backend and workspacePath are required, unless continueRunId is given.");
-  const backend = findBackend(config, name);
+  const backend = inMode(findBackend(config, name), mode);
   const resume = previous?.run.backend === name || session !== undefined;
   const turn = { backend: name, task, mode, model, effort, session, resume, cwd };
   const { args, env } = invocationOf(backend, turn);
   checkRequest(request, backend, turn);
   if (turn.resume) checkResume(backend, turn, previous);
-  const lookUp = abortable(backendCommand(backend.command, args, cwd, env), signal);
+  const lookUp = abortable(commandOf(backend, args, cwd, env), signal);
+  const finding = abortable(findServers(config, backend, turn, request.mcpServers), signal);
+  const probing = backend.versionPattern && probeVersion(backend, signal);
   const folder = previous && !fs.existsSync(cwd) ? previous.checkout.root : cwd; // The worker may have moved it.
-  const [checkout] = await together(openRepo(folder, { signal }), lookUp);
+  const [checkout, servers] = await together(openRepo(folder, { signal }), finding, lookUp, probing);
   turn.cwd = realPath(cwd) ?? cwd;
   const workspace = findWorkspace(config, checkout, turn.cwd);
   const check = chooseCheck(request, config, workspace);
@@ -3968,7 +4776,18 @@ async function prepareOrder(given, previous, { signal, asker, isPerson }) {
   const keptBase = previous?.state === "applied" ? undefined : previous?.base;
   const base = request.base === undefined ? keptBase : await resolveBase(checkout, request.base);
   const commands = { setup: workspace.setup, check, checkNeedsLeave, asker: asker?.name };
-  return { request, config, backend, turn, checkout: withoutLimits(checkout), workspace, previous, base, ...commands };
+  return {
+    request,
+    config,
+    backend,
+    servers,
+    turn,
+    checkout: withoutLimits(checkout),
+    workspace,
+    previous,
+    base,
+    ...commands,
+  };
 }
 
 function chooseCheck({ check, checkCommand }, config, workspace) {
@@ -4007,7 +4826,7 @@ function followUp(request, previous, config) {
 function keptSettings(given, { settings = {} }, backend) {
   const { check, checkCommand, repairs, ...rest } = settings;
   if (given.check === false || !mayWrite(given)) return rest;
-  return { ...rest, check, checkCommand, repairs: backend.resumeArgs ? repairs : undefined };
+  return { ...rest, check, checkCommand, repairs: canResume(backend) ? repairs : undefined };
 }
 
 const mayWrite = ({ mode, isolate }) => mode !== READ_ONLY || isolate === true;
@@ -4025,14 +4844,14 @@ function checkRequest(request, backend, turn) {
   if (checkCommand && !check) invalid("checkCommand asks for a check, so check cannot be false.");
   if (checkCommand?.includes("\0")) invalid("checkCommand cannot hold a NUL character.");
   if (check && !mayWrite(request)) invalid("A check may write, so an in-place read-only run cannot have one.");
-  if (repairs && !backend.resumeArgs) {
+  if (repairs && !canResume(backend)) {
     refuse("unsupported", `${turn.backend} cannot resume a session, which repairs need.`);
   }
 }
 
 function checkResume(backend, { backend: name, mode, session }, previous) {
   const usesSession = (runId) => attempt(() => readRecord(runId).run.sessionId) === session;
-  if (!previous && !uses(backend.resumeArgs, "session")) {
+  if (!previous && !namesSession(backend)) {
     refuse("unsupported", `${name} cannot be told which session to resume. Leave resumeSessionId out.`);
   }
   if (!previous && listLiveRuns().some(usesSession)) {
@@ -4760,14 +5579,14 @@ function markLog(job, name, most) {
 }
 
 /** Runs a command contained. `sinks` has a list for stdout and one for stderr. */
-async function runFor(job, command, input, sinks, role) {
-  const { record, stop } = job;
+async function runFor(job, command, input, sinks, role, signal = job.stop.signal) {
+  const { record } = job;
   const [stdout, stderr] = sinks.map((list) => (chunk) => {
     for (const sink of list) sink.write(chunk);
   });
   const folder = record.copy ? realPath(record.copy.root) : record.checkout.root;
   const purpose = { role, folder, isolated: record.copy !== undefined };
-  const ending = await runContained(commandInCopy(job, command), { input, stdout, stderr }, stop.signal, purpose);
+  const ending = await runContained(commandInCopy(job, command), { input, stdout, stderr }, signal, purpose);
   for (const sink of sinks.flat()) sink.flush();
   record.run.strayProcesses += ending.strays;
   if (ending.weakened) record.run.containment = "sweep";
@@ -5017,70 +5836,246 @@ async function expireCopy(record) {
   });
 }
 
-// ==== lib/runs/turns.mts ====
-// Starts one worker for a live run, and says honestly how it went: exit status 0 is not enough.
+// ==== lib/runs/steering.mts ====
+// A steering message is a file in the run's inbox, so any server can leave one. The inbox closes in one step that fails
+// while it holds a message, so each message is either refused, given to the worker, or named in a warning.
+
+const LONGEST_STEERING = 100_000;
+
+const inboxOf = ({ run }) => runPath(run.runId, "inbox");
+const hasMessages = (record) => listFolder(inboxOf(record)).length > 0;
+
+function postMessage(record, message) {
+  const { runId, backend } = record.run;
+  if (Buffer.byteLength(message) > LONGEST_STEERING)
+    invalid(`message is over ${LONGEST_STEERING} bytes. Put the material in a file and name that.`);
+  const name = `${process.hrtime.bigint()}`.padStart(24, "0");
+  const draft = runPath(runId, `message-${name}`);
+  if (isLive(record)) {
+    writeWhole(draft, message);
+    if (succeeds(() => rename(draft, join(inboxOf(record), name)))) return;
+    removeAll(draft);
+    if (!record.resumable || !record.run.sessionId)
+      refuse(
+        "unsupported",
+        `${backend} has no session in which to take a message. Cancel the run, or wait and start another.`,
+      );
+  }
+  invalid(
+    `Run ${runId} has finished its work, so the message was not given. Follow it up with ${nameArgument("continueRunId")}.`,
+  );
+}
+
+/** Empties a folder of messages, oldest first. */
+function drainMessages(folder) {
+  return listFolder(folder)
+    .sort()
+    .map((name) => {
+      const message = attempt(() => readWhole(join(folder, name)).toString()) ?? "";
+      removeAll(join(folder, name));
+      return message;
+    });
+}
+
+/** Closes the inbox of a run that can take no more. */
+function abandonInbox(record) {
+  const closed = runPath(record.run.runId, "undelivered");
+  if (!fs.existsSync(inboxOf(record)) || !succeeds(() => rename(inboxOf(record), closed))) return;
+  for (const message of attempt(() => drainMessages(closed)) ?? [])
+    warn(record, `The worker ended before it could be given this message: ${oneLine(message)}`);
+  attempt(() => removeAll(closed));
+}
+
+// ==== lib/runs/usage.mts ====
+// A run's usage is its own, even where the CLI counts from the start of the session.
 
 const sessionKey = (backend, session) => digest(`${backend} ${session}`);
 
-// type Launch = { turn: Turn; command: Command; input: string };
-
-/** Gives a turn its folders under `root`, and makes them: an earlier turn may have removed the one that it starts in. */
-async function prepareLaunch({ record, order, stop }, planned, root) {
-  const { backend, checkout } = order;
-  const cwd = join(root, paths.relative(checkout.root, planned.cwd));
-  const files = runPath(record.run.runId, "backend");
-  if (cwd !== root) makeFolder(cwd);
-  if (backend.files) makeFolder(files);
-  for (const [name, text] of Object.entries(backend.files ?? {})) writeWhole(join(files, name), text);
-  const turn = { ...planned, cwd, files };
-  const { args, env, input } = invocationOf(backend, turn);
-  const command = await abortable(backendCommand(backend.command, args, cwd, env), stop.signal);
-  record.answerIsStdout = !expectsJson(backend.events);
-  return { turn, command, input };
+/** What was last reported for the session is kept, and subtracted. For a session begun elsewhere it is not known. */
+function addUsage({ record: { run }, order }, backend, turn, report) {
+  const { added, totals, interim } = report.usage;
+  const cumulative = (backend.cumulative ?? []).filter((counter) => totals[counter]);
+  const key = cumulative.length > 0 && run.sessionId && sessionKey(run.backend, run.sessionId);
+  const last = key && turn.resume ? attempt(() => readStored(statePath("sessions", key), mapOf(NUMBER))) : undefined;
+  const begunElsewhere = !last && order.turn.resume && !order.previous;
+  for (const counter of COUNTERS) {
+    const counted = totals[counter] ?? added[counter];
+    if ((counted ?? interim[counter]) === undefined || (begunElsewhere && cumulative.includes(counter))) continue;
+    const earlier = (cumulative.includes(counter) && last?.[counter]) || 0;
+    const own = (counted ?? 0) >= earlier ? (counted ?? 0) - earlier : (counted ?? 0);
+    const sum = (run.usage?.[counter] ?? 0) + own + (interim[counter] ?? 0);
+    run.usage = { ...run.usage, [counter]: Number(sum.toFixed(8)) };
+  }
+  if (key) attempt(() => writeWhole(join(stateFolder("sessions"), key), JSON.stringify(totals)));
 }
 
-async function runWorker(job, { turn, command, input }) {
-  const { record, order } = job;
-  const report = { denials: [], usage: {} };
+// ==== lib/runs/turns.mts ====
+// Starts one worker for a live run, and says honestly how it went: exit status 0 is not enough.
+
+const WORKER_WATCH_MS = 20;
+const SILENCE_MS = 30_000;
+const UNHEEDED_CANCEL_MS = 10_000;
+const MOST_OPEN_QUESTIONS = 64;
+const MOST_UNREAD_BYTES = 16 * MIB;
+const DIALECTS = { acp: speakAcp, claude: speakClaude };
+
+// type Launch = Pick<Invocation, "task" | "input"> & {
+//   turn: Turn & { root: string };
+//   command: Command;
+//   servers: NamedServer[];
+// };
+
+// /** A worker while its tree lives. */
+// type Worker = {
+//   job: Job;
+//   turn: Turn;
+//   backend: Backend;
+//   report: Report;
+//   dialect?: Dialect;
+//   /** Ends this tree and not the run. Its reason is a failure, or says why there is none. */
+//   halt: AbortController;
+//   openQuestions: number;
+//   heardAt: number;
+//   sessionAt?: number;
+//   /** Since when steering messages have been waiting for it. */
+//   urgedAt?: number;
+// };
+
+/** Gives a turn its folders under `root`, and makes them: an earlier turn may have removed the one that it starts in. */
+async function prepareLaunch(job, planned, root) {
+  const { record, order, stop } = job;
+  const { backend, checkout } = order;
+  const cwd = join(root, paths.relative(checkout.root, planned.cwd));
+  const folder = runPath(record.run.runId, "backend");
+  if (cwd !== root) makeFolder(cwd);
+  const task = [planned.task, takeMessages(job)].filter(Boolean).join("\n\n");
+  const turn = { ...planned, task, cwd, root, files: folder };
+  const delivery = deliverServers(backend, order.servers, folder);
+  const invocation = invocationOf(backend, turn, delivery.args);
+  for (const [name, text] of Object.entries({ ...invocation.files, ...delivery.files })) {
+    makeFolder(folder);
+    writeWhole(join(folder, name), text);
+  }
+  const env = { ...invocation.env, ...delivery.env };
+  const command = await abortable(commandOf(backend, invocation.args, cwd, env), stop.signal);
+  record.answerIsStdout = !expectsJson(backend);
+  return { ...invocation, turn, command, servers: delivery.told };
+}
+
+/** The turn that takes up the run's session. With no task, it brings only the steering messages. */
+const nextTurn = ({ record, order }, task = "") => ({
+  ...order.turn,
+  task,
+  resume: true,
+  session: record.run.sessionId,
+});
+
+const canTakeTurn = ({ record, order }) =>
+  record.resumable && (record.run.sessionId !== undefined || !namesSession(order.backend));
+
+function takeMessages(job) {
+  const messages = drainMessages(inboxOf(job.record));
+  for (const message of messages) logAction(job, "told", message);
+  const leadIn = job.order.backend.brief && messages.length > 0 ? ["While you work on the task, the caller adds:"] : [];
+  return intoCopy(job, [...leadIn, ...messages].join("\n\n"));
+}
+
+/** Runs the worker, and resumes it for as long as steering messages are waiting. */
+async function runWorker(job, first) {
+  const { record, stop } = job;
+  for (let launch = first; ; launch = await prepareLaunch(job, nextTurn(job), first.turn.root)) {
+    await runTurn(job, launch);
+    if (!canTakeTurn(job)) abandonInbox(record);
+    if (record.run.code || !hasMessages(record)) return;
+    stop.signal.throwIfAborted();
+  }
+}
+
+async function runTurn(job, launch) {
+  const { record, order, stop } = job;
+  const backend = order.backend.protocol === "acp" ? withAcpRules(order.backend) : order.backend;
+  const [report, halt] = [newReport(), newController()];
+  const worker = { job, turn: launch.turn, backend, report, halt, openQuestions: 0, heardAt: Date.now() };
   job.report = report;
-  const events = readEvents(order.backend.events ?? [], report);
-  const follow = () => followReport(job, turn, report);
+  const input = backend.protocol ? beginConversation(worker, launch, DIALECTS[backend.protocol]) : launch.input;
+  const readStderr = markLog(job, "stderr", 600);
+  const watch = setInterval(() => watchWorker(worker), WORKER_WATCH_MS);
+  const signal = AbortSignal.any([stop.signal, halt.signal]);
+  const ending = await runFor(job, launch.command, input, workerSinks(worker), "worker", signal).finally(() => {
+    clearInterval(watch);
+    halt.abort("ended");
+  });
+  const failure = judge(worker, ending, readStderr().tail);
+  if (failure) fail(record, failure);
+  record.run.exitCode = ending.exitCode;
+  record.run.signal = ending.signal;
+  addUsage(job, backend, launch.turn, report);
+  keepReport(worker);
+  keepAnswer(job);
+}
+
+/** Returns the worker's input. A worker that asks without end, or reads no answers, is ended before memory runs out. */
+function beginConversation(worker, { task, servers }, speak) {
+  const { job, turn, backend, report, halt } = worker;
+  const input = new (require("node:stream").PassThrough)();
+  const overrun = () =>
+    halt.abort(new Failure("worker_failed", `${turn.backend} sent requests faster than it took the answers.`));
+  const send = (message) => {
+    if (input.writableLength > MOST_UNREAD_BYTES) overrun();
+    else if (!input.writableEnded) input.write(`${JSON.stringify(message)}\n`);
+  };
+  const ask = async (leave, withdrawn) => {
+    followReport(worker);
+    if (++worker.openQuestions > MOST_OPEN_QUESTIONS) overrun();
+    const signal = AbortSignal.any([job.stop.signal, halt.signal, withdrawn]);
+    const ruling = await askLeave(job, leave, signal);
+    worker.openQuestions--;
+    worker.heardAt = Date.now();
+    return ruling;
+  };
+  worker.dialect = speak({
+    ...{ backend, turn, task, servers, report, send, ask },
+    serverNames: job.order.servers.map(({ name }) => name),
+    show: (activity) => setActivity(job, activity),
+    takeMessages: () => (input.writableEnded || halt.signal.aborted ? "" : takeMessages(job)),
+    finish: () => input.end(),
+    halt: (cause) => halt.abort(cause ?? "answered"),
+  });
+  return input;
+}
+
+/** The sinks of stdout, and of stderr. */
+function workerSinks(worker) {
+  const { job, backend, report, dialect } = worker;
+  const events = readEvents(backend, report, (event) => {
+    if (event && dialect) dialect.hear(event);
+    else if (event) applyRules(backend, report, event);
+    else if (dialect) report.state ??= "garbled";
+  });
+  const follow = () => followReport(worker);
   const showLastLine = (masked) => {
     const line = report.understood ? "" : masked.subarray(-1000).toString().trim().split("\n").at(-1);
     if (line) setActivity(job, line);
   };
-  const sinks = ["stdout", "stderr"].map((name) => {
-    return [events[name], logSink(record, logOf(job, name), showLastLine), { write: follow, flush: follow }];
+  return ["stdout", "stderr"].map((name) => {
+    return [events[name], logSink(job.record, logOf(job, name), showLastLine), { write: follow, flush: follow }];
   });
-  const readStderr = markLog(job, "stderr", 600);
-  const ending = await runFor(job, command, input, sinks, "worker");
-  const failure = judge(job, report, ending, readStderr().tail);
-  if (failure) fail(record, failure);
-  record.run.exitCode = ending.exitCode;
-  record.run.signal = ending.signal;
-  addUsage(job, turn, report.usage);
-  keepReport(record, report);
-  keepAnswer(job);
-}
-
-function keepReport(record, { denials, overflowed, understood, answer }) {
-  const { run } = record;
-  if (denials.length > 0) run.denials = unique([...(run.denials ?? []), ...denials]);
-  if (overflowed) warn(record, `Output over ${LONGEST_EVENT / MIB} MiB in one event or answer was skipped.`);
-  record.answerIsStdout = answer === undefined && !understood;
 }
 
 /** Mirrors the worker's events in the live record, and stops a run that cannot succeed. */
-function followReport(job, { backend, session }, report) {
-  const { record, order, stop } = job;
-  if (report.activity !== undefined) setActivity(job, report.activity);
-  if (report.activity !== undefined) logAction(job, "did", report.activity);
-  report.activity = undefined;
+function followReport(worker) {
+  const {
+    job,
+    turn: { backend, session },
+    report,
+  } = worker;
+  const { record, stop } = job;
+  const activities = report.activities.splice(0);
+  for (const activity of activities) logAction(job, "did", activity);
+  if (activities.length > 0) setActivity(job, activities[activities.length - 1]);
   job.ahead = true;
-  if (report.problem === "auth") {
-    const remedy = order.backend.signIn ?? "Sign in with the CLI itself.";
-    stop.abort(new Failure("auth", `${backend} is not signed in, or its key was refused. ${remedy}`));
-  }
+  worker.heardAt = Date.now();
+  if (report.refusals >= LASTING_REFUSALS) stop.abort(signedOut(worker));
   if (report.session && session && report.session !== session) {
     const what = `${backend} began session ${report.session} instead of resuming ${session}, so it was stopped`;
     record.resumable = false;
@@ -5091,34 +6086,75 @@ function followReport(job, { backend, session }, report) {
   }
 }
 
-function judge({ record, stop }, report, ending, stderr) {
-  const { backend } = record.run;
-  const cause = stop.signal.reason;
+function signedOut({ turn, backend: { signIn = "Sign in with the CLI itself." } }) {
+  return new Failure("auth", `${turn.backend} is not signed in, or its key was refused. ${signIn}`);
+}
+
+/** Ends a worker that has nothing more to say, and brings steering messages to one that has. */
+function watchWorker(worker) {
+  const { job, turn, report, halt } = worker;
+  if (report.session && worker.sessionAt === undefined) {
+    worker.sessionAt = Date.now();
+    followReport(worker);
+  }
+  if (worker.dialect?.resumable === false) job.record.resumable = false;
+  if (report.state && worker.openQuestions === 0 && Date.now() - worker.heardAt > SILENCE_MS) {
+    const lost = `sent a message that was malformed or over ${LONGEST_EVENT / MIB} MiB, and then fell silent`;
+    halt.abort(report.state === "done" ? "lingered" : new Failure("worker_failed", `${turn.backend} ${lost}.`));
+  }
+  if (hasMessages(job.record)) interruptWorker(worker);
+  else worker.urgedAt = undefined;
+}
+
+/** Without a conversation, or when it is not heeded, the tree is ended so that its session can be resumed. */
+function interruptWorker(worker) {
+  const { job, backend, report, dialect, sessionAt = Date.now() } = worker;
+  // Some CLIs name their session before they have stored the task in it.
+  if (!report.began && Date.now() - sessionAt < (backend.steerDelayMs ?? 0)) return;
+  worker.urgedAt ??= Date.now();
+  dialect?.steer();
+  const isDue = dialect ? Date.now() - worker.urgedAt > UNHEEDED_CANCEL_MS : report.state !== "done";
+  if (isDue && report.session && canTakeTurn(job)) worker.halt.abort("steered");
+}
+
+function keepReport({ job: { record }, turn, report, halt, dialect }) {
+  const { denials, overflowed, understood, answer } = report;
+  if (denials.length > 0) record.run.denials = unique([...(record.run.denials ?? []), ...denials]);
+  if (overflowed) warn(record, `Output over ${LONGEST_EVENT / MIB} MiB in one event or answer was skipped.`);
+  if (halt.signal.reason === "lingered") {
+    warn(
+      record,
+      `${turn.backend} went on running after its result, and was ended after ${SILENCE_MS / 1000} s of silence.`,
+    );
+  }
+  if (dialect?.resumable === false) record.resumable = false;
+  record.answerIsStdout = answer === undefined && !understood;
+}
+
+function judge(worker, ending, stderr) {
+  const {
+    job,
+    turn: { backend },
+    report,
+    halt,
+    dialect,
+  } = worker;
+  const cause = job.stop.signal.reason;
+  const halted = halt.signal.reason !== "ended";
   // A cancel or deadline that comes after the worker ended by itself does not change how it ended.
-  if (ending.stopped || (cause && !STOPS.some((status) => status === cause.code))) return cause;
-  if (ending.exitCode === 0 && !report.error) return undefined;
+  if (cause && (ending.stopped || !STOPS.some((status) => status === cause.code))) return cause;
+  if (halt.signal.reason instanceof Failure) return halt.signal.reason;
+  if (halt.signal.reason === "steered") return undefined;
+  const isClean = halted || ending.exitCode === 0;
+  const unanswered = dialect?.answered() === false;
+  if (isClean && !report.error && !unanswered) return undefined;
+  if (report.problem === "auth") return signedOut(worker);
   const detail = report.error ? oneLine(report.error, 600) : stderr.trim() || "It gave no reason.";
   if (report.problem === "rate_limited") {
     return new Failure("rate_limited", `${backend} hit a rate limit. Try later, or use another backend. ${detail}`);
   }
-  const how = ending.exitCode === 0 ? "reported an error" : describeExit(ending);
+  const how = !isClean ? describeExit(ending) : report.error ? "reported an error" : "ended before it answered";
   return new Failure("worker_failed", `${backend} ${how}: ${detail}`);
-}
-
-/** Some CLIs count from the start of the session, so what they last reported for it is kept, and subtracted. */
-function addUsage({ record: { run }, order }, turn, reported) {
-  const cumulative = (order.backend.cumulative ?? []).filter((counter) => reported[counter]);
-  const key = cumulative.length > 0 && run.sessionId && sessionKey(run.backend, run.sessionId);
-  const last = key && turn.resume ? attempt(() => readStored(statePath("sessions", key), mapOf(NUMBER))) : undefined;
-  const begunElsewhere = !last && order.turn.resume && !order.previous;
-  for (const counter of COUNTERS) {
-    const total = reported[counter];
-    if (total === undefined || (begunElsewhere && cumulative.includes(counter))) continue;
-    const earlier = (cumulative.includes(counter) && last?.[counter]) || 0;
-    const sum = (run.usage?.[counter] ?? 0) + (total >= earlier ? total - earlier : total);
-    run.usage = { ...run.usage, [counter]: Number(sum.toFixed(8)) };
-  }
-  if (key) attempt(() => writeWhole(join(stateFolder("sessions"), key), JSON.stringify(reported)));
 }
 
 // ==== lib/runs/rounds.mts ====
@@ -5238,7 +6274,6 @@ const CANCELLED = new Failure("cancelled", "The run was cancelled. Its edits so 
 //   /** When the call first came, and the run that it started then, if a host has sent it again with an answer. */
 //   round?: { began: number; runId?: string };
 // };
-void askLeave;
 
 const jobs = new Map();
 /** The jobs that hold their locks, in order of arrival. The first MOST_WORKERS of them run. */
@@ -5305,7 +6340,7 @@ function createRecord(order, run, owner, createdAt) {
     owner,
     workspacePath: turn.cwd,
     checkout,
-    resumable: backend.resumeArgs !== undefined,
+    resumable: canResume(backend),
     model: turn.model,
     effort: turn.effort,
     settings: { check, checkCommand, repairs, mcpServers, detach },
@@ -5317,9 +6352,10 @@ function createRecord(order, run, owner, createdAt) {
   try {
     fs.writeFileSync(note, "", { flag: "wx" });
     fs.mkdirSync(join(stateFolder("runs"), run.runId), { mode: 0o700 });
+    if (record.resumable) fs.mkdirSync(inboxOf(record));
     saveRecord(record);
   } catch (error) {
-    attempt(() => fs.rmdirSync(runPath(run.runId)));
+    attempt(() => removeAll(runPath(run.runId)));
     attempt(() => fs.unlinkSync(note));
     throw error;
   }
@@ -5344,6 +6380,7 @@ async function execute(job) {
     fail(record, error);
   }
   clearInterval(ticker);
+  abandonInbox(record);
   await conclude(record, job.changed === true);
   void letGo(job, releases);
   seated.delete(job);
@@ -5920,7 +6957,6 @@ const LONGEST_WAIT_MS = 14_400_000;
 /** A later cancel may only be the host's own timeout, which must not cost the work. */
 const DELIBERATE_CANCEL_MS = 50_000;
 const MOST_COMPARED = 16;
-const PROBE_MS = 20_000;
 
 // type Tool<Args = never> = {
 //   name: string;
@@ -6044,6 +7080,17 @@ const TOOLS = [
     run: async (request, { signal }) => readPage(await findRun(request.runId, signal), request),
   }),
   tool({
+    name: "steer_run",
+    description: "Give a live run's worker further words. It stays one run, with one patch.",
+    effect: "delegates",
+    input: only({ ...WHICH_RUN, message: textArg("What to add or change.") }),
+    async run({ runId, message }, { signal }) {
+      const record = await findRun(runId, signal);
+      postMessage(record, message);
+      return describeRun(record);
+    },
+  }),
+  tool({
     name: "cancel_run",
     description: "Stop a run and every process it started. Its edits so far are kept. Harmless on a finished run.",
     effect: "writes",
@@ -6088,21 +7135,14 @@ const TOOLS = [
 ];
 
 async function probe(name, backend, caller) {
-  const { label = name, command, experimental = false, notes, versionArgs = ["--version"] } = backend;
-  const late = new Failure("backend_unavailable", `did not answer within ${PROBE_MS / 1000} s`);
-  const found = await withDeadline(caller, PROBE_MS, late, async (signal) => {
-    const program = await abortable(backendCommand(command, versionArgs, dirname(ENTRY), backend.env), signal);
-    const output = await capture(program, { run: runContained, signal, limit: LONGEST_SECRET });
-    const version = oneLine((output.stdout.toString().trim() || output.stderr).split("\n")[0]);
-    if (output.exitCode === 0 && !signal.aborted) return { available: true, version, error: null };
-    const how = signal.aborted ? late.message : describeExit(output);
-    throw new Error(`${[command, ...versionArgs].join(" ")} ${how}. ${output.stderr}`.trim());
-  }).catch((error) => ({ available: false, version: null, error: messageOf(error) }));
-  caller.throwIfAborted();
-  const modes = Object.fromEntries(
-    Object.entries(modesOf(backend)).map(([mode, { description }]) => [mode, description]),
+  const { label = name, command, experimental = false, notes } = backend;
+  const found = await probeVersion(backend, caller).then(
+    (version) => ({ available: true, version, error: null }),
+    (error) => ({ available: false, version: null, error: messageOf(error) }),
   );
-  return { name, label, command, ...found, experimental, resumeSupported: Boolean(backend.resumeArgs), modes, notes };
+  caller.throwIfAborted();
+  const modes = mapValues(modesOf(backend), (_mode, mode) => modesOf(inMode(backend, mode))[mode].description);
+  return { name, label, command, ...found, experimental, resumeSupported: canResume(backend), modes, notes };
 }
 
 const findTool = (name) => TOOLS.find((each) => each.name === name);

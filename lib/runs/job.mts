@@ -6,6 +6,7 @@ import { realPath, writeWhole } from "../basics/files.mts";
 import { mask, type Sink } from "../basics/secrets.mts";
 import { type Ending, type Role, runContained } from "../process-tree/containment.mts";
 import type { Command } from "../process-tree/programs.mts";
+import type { Input } from "../process-tree/spawning.mts";
 import type { Report } from "../workers/events.mts";
 import { commandInCopy } from "./copy-paths.mts";
 import { appendToLog, type Log, tailOf } from "./logs.mts";
@@ -76,14 +77,21 @@ export function markLog(job: Job, name: string, most: number): () => { tail: str
 }
 
 /** Runs a command contained. `sinks` has a list for stdout and one for stderr. */
-export async function runFor(job: Job, command: Command, input: string, sinks: Sink[][], role?: Role): Promise<Ending> {
-  const { record, stop } = job;
+export async function runFor(
+  job: Job,
+  command: Command,
+  input: Input,
+  sinks: Sink[][],
+  role?: Role,
+  signal = job.stop.signal,
+): Promise<Ending> {
+  const { record } = job;
   const [stdout, stderr] = sinks.map((list) => (chunk: Buffer) => {
     for (const sink of list) sink.write(chunk);
   });
   const folder = record.copy ? realPath(record.copy.root) : record.checkout.root;
   const purpose = { role, folder, isolated: record.copy !== undefined };
-  const ending = await runContained(commandInCopy(job, command), { input, stdout, stderr }, stop.signal, purpose);
+  const ending = await runContained(commandInCopy(job, command), { input, stdout, stderr }, signal, purpose);
   for (const sink of sinks.flat()) sink.flush();
   record.run.strayProcesses += ending.strays;
   if (ending.weakened) record.run.containment = "sweep";

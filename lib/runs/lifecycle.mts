@@ -3,24 +3,25 @@
 import { type Lock, listTickets, livenessOf, type Owner } from "../../workspace-lock.mts";
 import { oneLine } from "../basics/budget.mts";
 import { attempt, diagnose, Failure, refuse, succeeds } from "../basics/errors.mts";
-import { stateFolder, writeWhole } from "../basics/files.mts";
+import { removeAll, stateFolder, writeWhole } from "../basics/files.mts";
 import { DAY_MS, fs, join } from "../basics/runtime.mts";
 import { abortable, atMost, newController, sleep, together, withDeadline } from "../basics/waits.mts";
 import { type Containment, chooseLeader } from "../process-tree/leaders.mts";
 import { becomeOwner } from "../process-tree/owners.mts";
-import { READ_ONLY } from "../workers/configuration.mts";
+import { canResume, READ_ONLY } from "../workers/configuration.mts";
 import { type Asker, offerQuestions } from "./answers.mts";
 import { placeCopy } from "./copy-paths.mts";
 import { type Job, saveJob, setActivity } from "./job.mts";
 import { lockOf, runLock, stateLock } from "./locks.mts";
 import { RECORD_FORMAT } from "./migration.mts";
 import { type Caller, type Delegation, type Order, prepareOrder } from "./order.mts";
-import { approveCheck, askLeave, refuseHopelessCheck } from "./questions.mts";
+import { approveCheck, refuseHopelessCheck } from "./questions.mts";
 import { fail, isLive, newRunId, type Run, type RunRecord, readRecord, runPath, saveRecord } from "./record.mts";
 import { conclude, recoverDeadOwners, recoverOwner, saveFinalRecord, takeLock } from "./recovery.mts";
 import { expireRuns } from "./retention.mts";
 import { runRounds } from "./rounds.mts";
-import { sessionKey } from "./turns.mts";
+import { abandonInbox, inboxOf } from "./steering.mts";
+import { sessionKey } from "./usage.mts";
 
 const MOST_WORKERS = 8;
 /** Those that wait for a seat count too, since each is a process. */
@@ -35,7 +36,6 @@ export type Call = Caller & {
   /** When the call first came, and the run that it started then, if a host has sent it again with an answer. */
   round?: { began: number; runId?: string };
 };
-void askLeave;
 
 export const jobs = new Map<string, Job>();
 /** The jobs that hold their locks, in order of arrival. The first MOST_WORKERS of them run. */
@@ -102,7 +102,7 @@ function createRecord(order: Order, run: Run, owner: Owner, createdAt: number): 
     owner,
     workspacePath: turn.cwd,
     checkout,
-    resumable: backend.resumeArgs !== undefined,
+    resumable: canResume(backend),
     model: turn.model,
     effort: turn.effort,
     settings: { check, checkCommand, repairs, mcpServers, detach },
@@ -114,9 +114,10 @@ function createRecord(order: Order, run: Run, owner: Owner, createdAt: number): 
   try {
     fs.writeFileSync(note, "", { flag: "wx" });
     fs.mkdirSync(join(stateFolder("runs"), run.runId), { mode: 0o700 });
+    if (record.resumable) fs.mkdirSync(inboxOf(record));
     saveRecord(record);
   } catch (error) {
-    attempt(() => fs.rmdirSync(runPath(run.runId)));
+    attempt(() => removeAll(runPath(run.runId)));
     attempt(() => fs.unlinkSync(note));
     throw error;
   }
@@ -141,6 +142,7 @@ async function execute(job: Job): Promise<void> {
     fail(record, error);
   }
   clearInterval(ticker);
+  abandonInbox(record);
   await conclude(record, job.changed === true);
   void letGo(job, releases);
   seated.delete(job);

@@ -8,9 +8,18 @@ import { abortable, together } from "../basics/waits.mts";
 import { openRepo, type Repo } from "../git/calls.mts";
 import { resolveBase } from "../git/copy-base.mts";
 import { isInsideWorker } from "../process-tree/process-table.mts";
-import { backendCommand } from "../process-tree/spawning.mts";
-import { type Backend, type Config, findBackend, loadConfig, READ_ONLY, uses } from "../workers/configuration.mts";
-import { invocationOf, type Turn } from "../workers/invocation.mts";
+import {
+  type Backend,
+  type Config,
+  canResume,
+  findBackend,
+  inMode,
+  loadConfig,
+  namesSession,
+  READ_ONLY,
+} from "../workers/configuration.mts";
+import { commandOf, invocationOf, probeVersion, type Turn } from "../workers/invocation.mts";
+import { findServers, type NamedServer } from "../workers/mcp-servers.mts";
 import { findWorkspace, type Workspace } from "../workers/workspaces.mts";
 import type { Asker } from "./answers.mts";
 import { isLive, listLiveRuns, type RunRecord, readRecord, withoutLimits } from "./record.mts";
@@ -25,7 +34,9 @@ export type Order = {
   request: Delegation;
   /** As it was when the request came. */
   config: Config;
+  /** The entry as it runs in the mode. */
   backend: Backend;
+  servers: NamedServer[];
   turn: Turn;
   checkout: Repo;
   workspace: Workspace;
@@ -52,15 +63,17 @@ export async function prepareOrder(
   const request = previous ? followUp(given, previous, config) : given;
   const { task, backend: name, workspacePath: cwd, mode = "edit", model, effort, resumeSessionId: session } = request;
   if (!name || !cwd) invalid("backend and workspacePath are required, unless continueRunId is given.");
-  const backend = findBackend(config, name);
+  const backend = inMode(findBackend(config, name), mode);
   const resume = previous?.run.backend === name || session !== undefined;
   const turn = { backend: name, task, mode, model, effort, session, resume, cwd };
   const { args, env } = invocationOf(backend, turn);
   checkRequest(request, backend, turn);
   if (turn.resume) checkResume(backend, turn, previous);
-  const lookUp = abortable(backendCommand(backend.command, args, cwd, env), signal);
+  const lookUp = abortable(commandOf(backend, args, cwd, env), signal);
+  const finding = abortable(findServers(config, backend, turn, request.mcpServers), signal);
+  const probing = backend.versionPattern && probeVersion(backend, signal);
   const folder = previous && !fs.existsSync(cwd) ? previous.checkout.root : cwd; // The worker may have moved it.
-  const [checkout] = await together(openRepo(folder, { signal }), lookUp);
+  const [checkout, servers] = await together(openRepo(folder, { signal }), finding, lookUp, probing);
   turn.cwd = realPath(cwd) ?? cwd;
   const workspace = findWorkspace(config, checkout, turn.cwd);
   const check = chooseCheck(request, config, workspace);
@@ -70,7 +83,18 @@ export async function prepareOrder(
   const keptBase = previous?.state === "applied" ? undefined : previous?.base;
   const base = request.base === undefined ? keptBase : await resolveBase(checkout, request.base);
   const commands = { setup: workspace.setup, check, checkNeedsLeave, asker: asker?.name };
-  return { request, config, backend, turn, checkout: withoutLimits(checkout), workspace, previous, base, ...commands };
+  return {
+    request,
+    config,
+    backend,
+    servers,
+    turn,
+    checkout: withoutLimits(checkout),
+    workspace,
+    previous,
+    base,
+    ...commands,
+  };
 }
 
 function chooseCheck({ check, checkCommand }: Delegation, config: Config, workspace: Workspace): string | undefined {
@@ -109,7 +133,7 @@ function followUp(request: Delegation, previous: RunRecord, config: Config): Del
 function keptSettings(given: Delegation, { settings = {} }: RunRecord, backend: Backend): Partial<Delegation> {
   const { check, checkCommand, repairs, ...rest } = settings;
   if (given.check === false || !mayWrite(given)) return rest;
-  return { ...rest, check, checkCommand, repairs: backend.resumeArgs ? repairs : undefined };
+  return { ...rest, check, checkCommand, repairs: canResume(backend) ? repairs : undefined };
 }
 
 const mayWrite = ({ mode, isolate }: Delegation): boolean => mode !== READ_ONLY || isolate === true;
@@ -127,14 +151,14 @@ function checkRequest(request: Delegation, backend: Backend, turn: Turn): void {
   if (checkCommand && !check) invalid("checkCommand asks for a check, so check cannot be false.");
   if (checkCommand?.includes("\0")) invalid("checkCommand cannot hold a NUL character.");
   if (check && !mayWrite(request)) invalid("A check may write, so an in-place read-only run cannot have one.");
-  if (repairs && !backend.resumeArgs) {
+  if (repairs && !canResume(backend)) {
     refuse("unsupported", `${turn.backend} cannot resume a session, which repairs need.`);
   }
 }
 
 function checkResume(backend: Backend, { backend: name, mode, session }: Turn, previous?: RunRecord): void {
   const usesSession = (runId: string): boolean => attempt(() => readRecord(runId).run.sessionId) === session;
-  if (!previous && !uses(backend.resumeArgs, "session")) {
+  if (!previous && !namesSession(backend)) {
     refuse("unsupported", `${name} cannot be told which session to resume. Leave resumeSessionId out.`);
   }
   if (!previous && listLiveRuns().some(usesSession)) {

@@ -1,84 +1,204 @@
 // Starts one worker for a live run, and says honestly how it went: exit status 0 is not enough.
 
+import type { Duplex, Readable } from "node:stream";
 import { oneLine } from "../basics/budget.mts";
 import { attempt, Failure } from "../basics/errors.mts";
-import { makeFolder, stateFolder, statePath, writeWhole } from "../basics/files.mts";
-import { join, MIB, paths } from "../basics/runtime.mts";
-import { mapOf, NUMBER, readStored } from "../basics/shapes.mts";
-import { digest, unique } from "../basics/values.mts";
-import { abortable } from "../basics/waits.mts";
+import { makeFolder, writeWhole } from "../basics/files.mts";
+import { join, MIB, paths, require } from "../basics/runtime.mts";
+import type { Sink } from "../basics/secrets.mts";
+import { type Data, unique } from "../basics/values.mts";
+import { abortable, newController } from "../basics/waits.mts";
 import type { Ending } from "../process-tree/containment.mts";
 import type { Command } from "../process-tree/programs.mts";
-import { backendCommand, describeExit } from "../process-tree/spawning.mts";
-import { COUNTERS } from "../workers/configuration.mts";
-import { expectsJson, LONGEST_EVENT, type Report, readEvents, type Usage } from "../workers/events.mts";
-import { invocationOf, type Turn } from "../workers/invocation.mts";
+import { describeExit } from "../process-tree/spawning.mts";
+import { speakAcp, withAcpRules } from "../workers/acp.mts";
+import { speakClaude } from "../workers/claude.mts";
+import { type Backend, namesSession } from "../workers/configuration.mts";
+import type { Dialect, Talk } from "../workers/conversation.mts";
+import {
+  applyRules,
+  expectsJson,
+  LASTING_REFUSALS,
+  LONGEST_EVENT,
+  newReport,
+  type Report,
+  readEvents,
+} from "../workers/events.mts";
+import { commandOf, type Invocation, invocationOf, type Turn } from "../workers/invocation.mts";
+import { deliverServers, type NamedServer } from "../workers/mcp-servers.mts";
+import { intoCopy } from "./copy-paths.mts";
 import { type Job, keepAnswer, logAction, logOf, markLog, runFor, saveJob, setActivity } from "./job.mts";
 import { logSink } from "./logs.mts";
-import { fail, type RunRecord, runPath, warn } from "./record.mts";
+import { askLeave } from "./questions.mts";
+import { fail, runPath, warn } from "./record.mts";
 import { STOPS } from "./recovery.mts";
+import { abandonInbox, drainMessages, hasMessages, inboxOf } from "./steering.mts";
+import { addUsage } from "./usage.mts";
 
-export const sessionKey = (backend: string, session: string): string => digest(`${backend} ${session}`);
+const WORKER_WATCH_MS = 20;
+const SILENCE_MS = 30_000;
+const UNHEEDED_CANCEL_MS = 10_000;
+const MOST_OPEN_QUESTIONS = 64;
+const MOST_UNREAD_BYTES = 16 * MIB;
+const DIALECTS = { acp: speakAcp, claude: speakClaude };
 
-type Launch = { turn: Turn; command: Command; input: string };
+type Launch = Pick<Invocation, "task" | "input"> & {
+  turn: Turn & { root: string };
+  command: Command;
+  servers: NamedServer[];
+};
+
+/** A worker while its tree lives. */
+type Worker = {
+  job: Job;
+  turn: Turn;
+  backend: Backend;
+  report: Report;
+  dialect?: Dialect;
+  /** Ends this tree and not the run. Its reason is a failure, or says why there is none. */
+  halt: AbortController;
+  openQuestions: number;
+  heardAt: number;
+  sessionAt?: number;
+  /** Since when steering messages have been waiting for it. */
+  urgedAt?: number;
+};
 
 /** Gives a turn its folders under `root`, and makes them: an earlier turn may have removed the one that it starts in. */
-export async function prepareLaunch({ record, order, stop }: Job, planned: Turn, root: string): Promise<Launch> {
+export async function prepareLaunch(job: Job, planned: Turn, root: string): Promise<Launch> {
+  const { record, order, stop } = job;
   const { backend, checkout } = order;
   const cwd = join(root, paths.relative(checkout.root, planned.cwd));
-  const files = runPath(record.run.runId, "backend");
+  const folder = runPath(record.run.runId, "backend");
   if (cwd !== root) makeFolder(cwd);
-  if (backend.files) makeFolder(files);
-  for (const [name, text] of Object.entries(backend.files ?? {})) writeWhole(join(files, name), text);
-  const turn = { ...planned, cwd, files };
-  const { args, env, input } = invocationOf(backend, turn);
-  const command = await abortable(backendCommand(backend.command, args, cwd, env), stop.signal);
-  record.answerIsStdout = !expectsJson(backend.events);
-  return { turn, command, input };
+  const task = [planned.task, takeMessages(job)].filter(Boolean).join("\n\n");
+  const turn = { ...planned, task, cwd, root, files: folder };
+  const delivery = deliverServers(backend, order.servers, folder);
+  const invocation = invocationOf(backend, turn, delivery.args);
+  for (const [name, text] of Object.entries({ ...invocation.files, ...delivery.files })) {
+    makeFolder(folder);
+    writeWhole(join(folder, name), text);
+  }
+  const env = { ...invocation.env, ...delivery.env };
+  const command = await abortable(commandOf(backend, invocation.args, cwd, env), stop.signal);
+  record.answerIsStdout = !expectsJson(backend);
+  return { ...invocation, turn, command, servers: delivery.told };
 }
 
-export async function runWorker(job: Job, { turn, command, input }: Launch): Promise<void> {
-  const { record, order } = job;
-  const report: Report = { denials: [], usage: {} };
+/** The turn that takes up the run's session. With no task, it brings only the steering messages. */
+const nextTurn = ({ record, order }: Job, task = ""): Turn => ({
+  ...order.turn,
+  task,
+  resume: true,
+  session: record.run.sessionId,
+});
+
+const canTakeTurn = ({ record, order }: Job): boolean =>
+  record.resumable && (record.run.sessionId !== undefined || !namesSession(order.backend));
+
+function takeMessages(job: Job): string {
+  const messages = drainMessages(inboxOf(job.record));
+  for (const message of messages) logAction(job, "told", message);
+  const leadIn = job.order.backend.brief && messages.length > 0 ? ["While you work on the task, the caller adds:"] : [];
+  return intoCopy(job, [...leadIn, ...messages].join("\n\n"));
+}
+
+/** Runs the worker, and resumes it for as long as steering messages are waiting. */
+export async function runWorker(job: Job, first: Launch): Promise<void> {
+  const { record, stop } = job;
+  for (let launch = first; ; launch = await prepareLaunch(job, nextTurn(job), first.turn.root)) {
+    await runTurn(job, launch);
+    if (!canTakeTurn(job)) abandonInbox(record);
+    if (record.run.code || !hasMessages(record)) return;
+    stop.signal.throwIfAborted();
+  }
+}
+
+async function runTurn(job: Job, launch: Launch): Promise<void> {
+  const { record, order, stop } = job;
+  const backend = order.backend.protocol === "acp" ? withAcpRules(order.backend) : order.backend;
+  const [report, halt] = [newReport(), newController()];
+  const worker: Worker = { job, turn: launch.turn, backend, report, halt, openQuestions: 0, heardAt: Date.now() };
   job.report = report;
-  const events = readEvents(order.backend.events ?? [], report);
-  const follow = (): void => followReport(job, turn, report);
+  const input = backend.protocol ? beginConversation(worker, launch, DIALECTS[backend.protocol]) : launch.input;
+  const readStderr = markLog(job, "stderr", 600);
+  const watch = setInterval(() => watchWorker(worker), WORKER_WATCH_MS);
+  const signal = AbortSignal.any([stop.signal, halt.signal]);
+  const ending = await runFor(job, launch.command, input, workerSinks(worker), "worker", signal).finally(() => {
+    clearInterval(watch);
+    halt.abort("ended");
+  });
+  const failure = judge(worker, ending, readStderr().tail);
+  if (failure) fail(record, failure);
+  record.run.exitCode = ending.exitCode;
+  record.run.signal = ending.signal;
+  addUsage(job, backend, launch.turn, report);
+  keepReport(worker);
+  keepAnswer(job);
+}
+
+/** Returns the worker's input. A worker that asks without end, or reads no answers, is ended before memory runs out. */
+function beginConversation(worker: Worker, { task, servers }: Launch, speak: (talk: Talk) => Dialect): Readable {
+  const { job, turn, backend, report, halt } = worker;
+  const input: Duplex = new (require("node:stream").PassThrough)();
+  const overrun = (): void =>
+    halt.abort(new Failure("worker_failed", `${turn.backend} sent requests faster than it took the answers.`));
+  const send = (message: Data): void => {
+    if (input.writableLength > MOST_UNREAD_BYTES) overrun();
+    else if (!input.writableEnded) input.write(`${JSON.stringify(message)}\n`);
+  };
+  const ask: Talk["ask"] = async (leave, withdrawn) => {
+    followReport(worker);
+    if (++worker.openQuestions > MOST_OPEN_QUESTIONS) overrun();
+    const signal = AbortSignal.any([job.stop.signal, halt.signal, withdrawn]);
+    const ruling = await askLeave(job, leave, signal);
+    worker.openQuestions--;
+    worker.heardAt = Date.now();
+    return ruling;
+  };
+  worker.dialect = speak({
+    ...{ backend, turn, task, servers, report, send, ask },
+    serverNames: job.order.servers.map(({ name }) => name),
+    show: (activity) => setActivity(job, activity),
+    takeMessages: () => (input.writableEnded || halt.signal.aborted ? "" : takeMessages(job)),
+    finish: () => input.end(),
+    halt: (cause) => halt.abort(cause ?? "answered"),
+  });
+  return input;
+}
+
+/** The sinks of stdout, and of stderr. */
+function workerSinks(worker: Worker): Sink[][] {
+  const { job, backend, report, dialect } = worker;
+  const events = readEvents(backend, report, (event) => {
+    if (event && dialect) dialect.hear(event);
+    else if (event) applyRules(backend, report, event);
+    else if (dialect) report.state ??= "garbled";
+  });
+  const follow = (): void => followReport(worker);
   const showLastLine = (masked: Buffer): void => {
     const line = report.understood ? "" : masked.subarray(-1000).toString().trim().split("\n").at(-1);
     if (line) setActivity(job, line);
   };
-  const sinks = (["stdout", "stderr"] as const).map((name) => {
-    return [events[name], logSink(record, logOf(job, name), showLastLine), { write: follow, flush: follow }];
+  return (["stdout", "stderr"] as const).map((name) => {
+    return [events[name], logSink(job.record, logOf(job, name), showLastLine), { write: follow, flush: follow }];
   });
-  const readStderr = markLog(job, "stderr", 600);
-  const ending = await runFor(job, command, input, sinks, "worker");
-  const failure = judge(job, report, ending, readStderr().tail);
-  if (failure) fail(record, failure);
-  record.run.exitCode = ending.exitCode;
-  record.run.signal = ending.signal;
-  addUsage(job, turn, report.usage);
-  keepReport(record, report);
-  keepAnswer(job);
-}
-
-function keepReport(record: RunRecord, { denials, overflowed, understood, answer }: Report): void {
-  const { run } = record;
-  if (denials.length > 0) run.denials = unique([...(run.denials ?? []), ...denials]);
-  if (overflowed) warn(record, `Output over ${LONGEST_EVENT / MIB} MiB in one event or answer was skipped.`);
-  record.answerIsStdout = answer === undefined && !understood;
 }
 
 /** Mirrors the worker's events in the live record, and stops a run that cannot succeed. */
-function followReport(job: Job, { backend, session }: Turn, report: Report): void {
-  const { record, order, stop } = job;
-  if (report.activity !== undefined) setActivity(job, report.activity);
-  if (report.activity !== undefined) logAction(job, "did", report.activity);
-  report.activity = undefined;
+function followReport(worker: Worker): void {
+  const {
+    job,
+    turn: { backend, session },
+    report,
+  } = worker;
+  const { record, stop } = job;
+  const activities = report.activities.splice(0);
+  for (const activity of activities) logAction(job, "did", activity);
+  if (activities.length > 0) setActivity(job, activities[activities.length - 1]);
   job.ahead = true;
-  if (report.problem === "auth") {
-    const remedy = order.backend.signIn ?? "Sign in with the CLI itself.";
-    stop.abort(new Failure("auth", `${backend} is not signed in, or its key was refused. ${remedy}`));
-  }
+  worker.heardAt = Date.now();
+  if (report.refusals >= LASTING_REFUSALS) stop.abort(signedOut(worker));
   if (report.session && session && report.session !== session) {
     const what = `${backend} began session ${report.session} instead of resuming ${session}, so it was stopped`;
     record.resumable = false;
@@ -89,32 +209,73 @@ function followReport(job: Job, { backend, session }: Turn, report: Report): voi
   }
 }
 
-function judge({ record, stop }: Job, report: Report, ending: Ending, stderr: string): Failure | undefined {
-  const { backend } = record.run;
-  const cause: Failure | undefined = stop.signal.reason;
+function signedOut({ turn, backend: { signIn = "Sign in with the CLI itself." } }: Worker): Failure {
+  return new Failure("auth", `${turn.backend} is not signed in, or its key was refused. ${signIn}`);
+}
+
+/** Ends a worker that has nothing more to say, and brings steering messages to one that has. */
+function watchWorker(worker: Worker): void {
+  const { job, turn, report, halt } = worker;
+  if (report.session && worker.sessionAt === undefined) {
+    worker.sessionAt = Date.now();
+    followReport(worker);
+  }
+  if (worker.dialect?.resumable === false) job.record.resumable = false;
+  if (report.state && worker.openQuestions === 0 && Date.now() - worker.heardAt > SILENCE_MS) {
+    const lost = `sent a message that was malformed or over ${LONGEST_EVENT / MIB} MiB, and then fell silent`;
+    halt.abort(report.state === "done" ? "lingered" : new Failure("worker_failed", `${turn.backend} ${lost}.`));
+  }
+  if (hasMessages(job.record)) interruptWorker(worker);
+  else worker.urgedAt = undefined;
+}
+
+/** Without a conversation, or when it is not heeded, the tree is ended so that its session can be resumed. */
+function interruptWorker(worker: Worker): void {
+  const { job, backend, report, dialect, sessionAt = Date.now() } = worker;
+  // Some CLIs name their session before they have stored the task in it.
+  if (!report.began && Date.now() - sessionAt < (backend.steerDelayMs ?? 0)) return;
+  worker.urgedAt ??= Date.now();
+  dialect?.steer();
+  const isDue = dialect ? Date.now() - worker.urgedAt > UNHEEDED_CANCEL_MS : report.state !== "done";
+  if (isDue && report.session && canTakeTurn(job)) worker.halt.abort("steered");
+}
+
+function keepReport({ job: { record }, turn, report, halt, dialect }: Worker): void {
+  const { denials, overflowed, understood, answer } = report;
+  if (denials.length > 0) record.run.denials = unique([...(record.run.denials ?? []), ...denials]);
+  if (overflowed) warn(record, `Output over ${LONGEST_EVENT / MIB} MiB in one event or answer was skipped.`);
+  if (halt.signal.reason === "lingered") {
+    warn(
+      record,
+      `${turn.backend} went on running after its result, and was ended after ${SILENCE_MS / 1000} s of silence.`,
+    );
+  }
+  if (dialect?.resumable === false) record.resumable = false;
+  record.answerIsStdout = answer === undefined && !understood;
+}
+
+function judge(worker: Worker, ending: Ending, stderr: string): Failure | undefined {
+  const {
+    job,
+    turn: { backend },
+    report,
+    halt,
+    dialect,
+  } = worker;
+  const cause: Failure | undefined = job.stop.signal.reason;
+  const halted = halt.signal.reason !== "ended";
   // A cancel or deadline that comes after the worker ended by itself does not change how it ended.
-  if (ending.stopped || (cause && !STOPS.some((status) => status === cause.code))) return cause;
-  if (ending.exitCode === 0 && !report.error) return undefined;
+  if (cause && (ending.stopped || !STOPS.some((status) => status === cause.code))) return cause;
+  if (halt.signal.reason instanceof Failure) return halt.signal.reason;
+  if (halt.signal.reason === "steered") return undefined;
+  const isClean = halted || ending.exitCode === 0;
+  const unanswered = dialect?.answered() === false;
+  if (isClean && !report.error && !unanswered) return undefined;
+  if (report.problem === "auth") return signedOut(worker);
   const detail = report.error ? oneLine(report.error, 600) : stderr.trim() || "It gave no reason.";
   if (report.problem === "rate_limited") {
     return new Failure("rate_limited", `${backend} hit a rate limit. Try later, or use another backend. ${detail}`);
   }
-  const how = ending.exitCode === 0 ? "reported an error" : describeExit(ending);
+  const how = !isClean ? describeExit(ending) : report.error ? "reported an error" : "ended before it answered";
   return new Failure("worker_failed", `${backend} ${how}: ${detail}`);
-}
-
-/** Some CLIs count from the start of the session, so what they last reported for it is kept, and subtracted. */
-function addUsage({ record: { run }, order }: Job, turn: Turn, reported: Usage): void {
-  const cumulative = (order.backend.cumulative ?? []).filter((counter) => reported[counter]);
-  const key = cumulative.length > 0 && run.sessionId && sessionKey(run.backend, run.sessionId);
-  const last = key && turn.resume ? attempt(() => readStored(statePath("sessions", key), mapOf(NUMBER))) : undefined;
-  const begunElsewhere = !last && order.turn.resume && !order.previous;
-  for (const counter of COUNTERS) {
-    const total = reported[counter];
-    if (total === undefined || (begunElsewhere && cumulative.includes(counter))) continue;
-    const earlier = (cumulative.includes(counter) && last?.[counter]) || 0;
-    const sum = (run.usage?.[counter] ?? 0) + (total >= earlier ? total - earlier : total);
-    run.usage = { ...run.usage, [counter]: Number(sum.toFixed(8)) };
-  }
-  if (key) attempt(() => writeWhole(join(stateFolder("sessions"), key), JSON.stringify(reported)));
 }

@@ -8,7 +8,7 @@ import { type Asker, nameAsker, offerQuestions, type Question } from "../runs/an
 import { type Call, findRun, requestStop } from "../runs/lifecycle.mts";
 import { isLive, isUnderWay, type RunRecord } from "../runs/record.mts";
 import { RETENTION_MS } from "../runs/retention.mts";
-import { textOf } from "../workers/events.mts";
+import { textOf } from "../workers/templates.mts";
 import { inputRequestsOf, nextRound, pushQuestion, readRound, showsForms, takeResponses } from "./elicitation.mts";
 import { describeRun } from "./results.mts";
 import { callTool, findTool, TOOLS, type Tool } from "./table.mts";

@@ -1,15 +1,11 @@
 // One table serves the listing, argument checks, dispatch and the terminal's flags.
 
 import { nameTool } from "../basics/advice.mts";
-import { fit, oneLine, type Result } from "../basics/budget.mts";
-import { Failure, invalid, messageOf, refuse } from "../basics/errors.mts";
-import { dirname, ENTRY } from "../basics/runtime.mts";
-import { LONGEST_SECRET } from "../basics/secrets.mts";
+import { fit, type Result } from "../basics/budget.mts";
+import { invalid, messageOf, refuse } from "../basics/errors.mts";
 import { atLeast, BOOLEAN, findFault, listOf, oneOf, only, type Shape, TEXT, WORDS } from "../basics/shapes.mts";
 import type { Data } from "../basics/values.mts";
-import { abortable, together, withDeadline } from "../basics/waits.mts";
-import { runContained } from "../process-tree/containment.mts";
-import { backendCommand, capture, describeExit } from "../process-tree/spawning.mts";
+import { together } from "../basics/waits.mts";
 import { discardRun, transferRun } from "../runs/decisions.mts";
 import { launchRun } from "../runs/detach.mts";
 import {
@@ -22,8 +18,10 @@ import {
   waitForRuns,
 } from "../runs/lifecycle.mts";
 import { isLive, readRecord } from "../runs/record.mts";
-import { type Backend, findBackend, loadConfig, modesOf } from "../workers/configuration.mts";
-import { PLAIN_VALUE } from "../workers/invocation.mts";
+import { postMessage } from "../runs/steering.mts";
+import { type Backend, canResume, findBackend, inMode, loadConfig, modesOf } from "../workers/configuration.mts";
+import { PLAIN_VALUE, probeVersion } from "../workers/invocation.mts";
+import { mapValues } from "../workers/templates.mts";
 import { describeWorkspace } from "./listing.mts";
 import { PART, readPage } from "./pages.mts";
 import { describeFailure, describeRun, describeRuns } from "./results.mts";
@@ -33,7 +31,6 @@ export const LONGEST_WAIT_MS = 14_400_000;
 /** A later cancel may only be the host's own timeout, which must not cost the work. */
 const DELIBERATE_CANCEL_MS = 50_000;
 export const MOST_COMPARED = 16;
-const PROBE_MS = 20_000;
 
 export type Tool<Args = never> = {
   name: string;
@@ -157,6 +154,17 @@ export const TOOLS = [
     run: async (request, { signal }) => readPage(await findRun(request.runId, signal), request),
   }),
   tool({
+    name: "steer_run",
+    description: "Give a live run's worker further words. It stays one run, with one patch.",
+    effect: "delegates",
+    input: only({ ...WHICH_RUN, message: textArg("What to add or change.") }),
+    async run({ runId, message }, { signal }) {
+      const record = await findRun(runId, signal);
+      postMessage(record, message);
+      return describeRun(record);
+    },
+  }),
+  tool({
     name: "cancel_run",
     description: "Stop a run and every process it started. Its edits so far are kept. Harmless on a finished run.",
     effect: "writes",
@@ -201,21 +209,14 @@ export const TOOLS = [
 ];
 
 async function probe(name: string, backend: Backend, caller: AbortSignal): Promise<Data> {
-  const { label = name, command, experimental = false, notes, versionArgs = ["--version"] } = backend;
-  const late = new Failure("backend_unavailable", `did not answer within ${PROBE_MS / 1000} s`);
-  const found = await withDeadline(caller, PROBE_MS, late, async (signal) => {
-    const program = await abortable(backendCommand(command, versionArgs, dirname(ENTRY), backend.env), signal);
-    const output = await capture(program, { run: runContained, signal, limit: LONGEST_SECRET });
-    const version = oneLine((output.stdout.toString().trim() || output.stderr).split("\n")[0]);
-    if (output.exitCode === 0 && !signal.aborted) return { available: true, version, error: null };
-    const how = signal.aborted ? late.message : describeExit(output);
-    throw new Error(`${[command, ...versionArgs].join(" ")} ${how}. ${output.stderr}`.trim());
-  }).catch((error) => ({ available: false, version: null, error: messageOf(error) }));
-  caller.throwIfAborted();
-  const modes = Object.fromEntries(
-    Object.entries(modesOf(backend)).map(([mode, { description }]) => [mode, description]),
+  const { label = name, command, experimental = false, notes } = backend;
+  const found = await probeVersion(backend, caller).then(
+    (version) => ({ available: true, version, error: null }),
+    (error) => ({ available: false, version: null, error: messageOf(error) }),
   );
-  return { name, label, command, ...found, experimental, resumeSupported: Boolean(backend.resumeArgs), modes, notes };
+  caller.throwIfAborted();
+  const modes = mapValues(modesOf(backend), (_mode, mode) => modesOf(inMode(backend, mode))[mode].description);
+  return { name, label, command, ...found, experimental, resumeSupported: canResume(backend), modes, notes };
 }
 
 export const findTool = (name: unknown): Tool | undefined => TOOLS.find((each) => each.name === name);

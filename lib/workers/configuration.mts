@@ -2,47 +2,71 @@
 
 import { attempt, invalid, messageOf, refuse } from "../basics/errors.mts";
 import { exists, pathFromEnvironment, readWhole, statePath } from "../basics/files.mts";
-import { basename, fs, isAbsolute, join, PACKAGE } from "../basics/runtime.mts";
+import { basename, fs, isAbsolute, join, PACKAGE, require } from "../basics/runtime.mts";
 import { learnSecrets } from "../basics/secrets.mts";
 import {
+  atLeast,
   BOOLEAN,
   findFault,
   listOf,
   mapOf,
   oneOf,
   only,
+  orNull,
   type Shape,
   TEXT,
   TEXTS,
   type TypeOf,
   WORDS,
 } from "../basics/shapes.mts";
-import { type Data, isData } from "../basics/values.mts";
+import { type Data, type Env, isData } from "../basics/values.mts";
 
 export const READ_ONLY = "read-only";
-export const PLACEHOLDER = /<(task|session|model|effort|cwd|files|options)>/g;
+export const PLACEHOLDER = /<(task|session|model|effort|cwd|root|files|options|password|settings(?:\.\w+)*)>/g;
 export const COUNTERS = ["inputTokens", "outputTokens", "costUsd"] as const;
-export const EFFECTS = ["session", "answer", "answerPart", "activity", "error", "denial", ...COUNTERS] as const;
+export const TEXT_EFFECTS = ["session", "answer", "answerPart", "activity", "error", "denial"] as const;
+const EFFECTS = [...TEXT_EFFECTS, ...COUNTERS];
 
 const TEMPLATES = Object.fromEntries(EFFECTS.map((effect) => [effect, TEXT])) as Record<Effect, Shape<string>>;
-const WHEN: Shape<Data> = { type: "object" };
+const ANY_OBJECT: Shape<Data> = { type: "object" };
 const RULE = only(
   {},
-  { when: WHEN, match: mapOf(TEXT), each: WORDS, problem: oneOf("auth", "rate_limited"), ...TEMPLATES },
+  {
+    when: ANY_OBJECT,
+    match: mapOf(TEXT),
+    each: WORDS,
+    ...TEMPLATES,
+    problem: oneOf("auth", "rate_limited"),
+    retrying: BOOLEAN,
+    done: BOOLEAN,
+    total: BOOLEAN,
+    interim: WORDS,
+    final: BOOLEAN,
+  },
 );
-const MODE = only({ description: WORDS }, { args: TEXTS, env: mapOf(TEXT) });
+const VARIABLES = mapOf(orNull(TEXT));
+const SETTINGS = only({ set: ANY_OBJECT }, { variable: WORDS, from: TEXTS, keep: TEXTS, without: TEXTS });
+const MODE = only({ description: WORDS }, { args: TEXTS, env: VARIABLES, settings: SETTINGS, sessionMode: WORDS });
 /** docs/backends.md explains each key. */
 const BACKEND = only(
   { command: WORDS, buildArgs: TEXTS },
   {
+    protocol: oneOf("acp", "claude"),
+    conversation: ANY_OBJECT,
     resumeArgs: TEXTS,
     modelArgs: TEXTS,
     effortArgs: TEXTS,
+    sessionOptions: listOf(oneOf("model", "effort")),
+    mcp: only({}, { args: TEXTS, relayArgs: TEXTS, tool: TEXT, reserved: TEXTS }),
     versionArgs: TEXTS,
+    versionPattern: WORDS,
     modes: mapOf(MODE),
     fixedMode: BOOLEAN,
-    env: mapOf(TEXT),
+    autoApprove: BOOLEAN,
+    steerDelayMs: atLeast(0),
+    env: VARIABLES,
     files: mapOf(TEXT),
+    brief: BOOLEAN,
     taskPrefix: WORDS,
     sessionPattern: WORDS,
     events: listOf(RULE),
@@ -54,30 +78,79 @@ const BACKEND = only(
   },
 );
 const WORKSPACE = only({}, { check: WORDS, setup: WORDS, allow: listOf(WORDS) });
-const CONFIG = only({}, { backends: mapOf(BACKEND), workspaces: mapOf(WORKSPACE) });
+const MCP_SERVER = only({}, { command: WORDS, args: TEXTS, env: mapOf(TEXT), url: WORDS, headers: mapOf(TEXT) });
+const CONFIG = only({}, { backends: mapOf(BACKEND), workspaces: mapOf(WORKSPACE), mcpServers: mapOf(MCP_SERVER) });
 
-export type Effect = (typeof EFFECTS)[number];
+type Effect = (typeof EFFECTS)[number];
 export type Rule = TypeOf<typeof RULE>;
+export type Mode = TypeOf<typeof MODE>;
+export type McpServer = TypeOf<typeof MCP_SERVER>;
 export type Backend = TypeOf<typeof BACKEND>;
 export type Config = Required<TypeOf<typeof CONFIG>> & { file: string };
 
 export const uses = (args: string[] | undefined, name: string): boolean =>
   (args ?? []).some((arg) => arg.includes(`<${name}>`));
-export const modesOf = (backend: Backend): Record<string, TypeOf<typeof MODE>> =>
+export const modesOf = (backend: Backend): Record<string, Mode> =>
   backend.modes ?? { edit: { description: "Whatever the configured command allows." } };
+/** An ACP agent is told its session in the conversation, and any other backend by `resumeArgs`. */
+export const canResume = ({ protocol, resumeArgs }: Backend): boolean => protocol === "acp" || resumeArgs !== undefined;
+export const namesSession = ({ protocol, resumeArgs }: Backend): boolean =>
+  protocol === "acp" || uses(resumeArgs, "session");
 
 export function loadConfig(): Config {
   const replacement = pathFromEnvironment("CLI_AGENT_BRIDGE_BACKENDS");
   const file = replacement ?? statePath("backends.json");
   const own = replacement || exists(file) ? readConfigFile(file) : {};
-  const merged = replacement ? own : overlay(readConfigFile(join(PACKAGE, "backends.json")), own);
-  const config: Config = { backends: {}, workspaces: {}, ...(merged as object), file };
+  const merged = replacement ? own : overlay(readBundled(own), own);
+  const config: Config = { backends: {}, workspaces: {}, mcpServers: {}, ...(merged as object), file };
   const fault = findFault(merged, CONFIG) ?? findConfigFault(config);
   if (fault) refuse("config", `${file}: ${fault}. Correct the file and call again.`);
   for (const backend of Object.values(config.backends)) {
-    for (const { env } of [backend, ...Object.values(modesOf(backend))]) if (env) learnSecrets(env);
+    for (const { env } of [backend, ...Object.values(modesOf(backend))]) if (env) learnSecrets(givenValues(env));
   }
+  for (const server of Object.values(config.mcpServers)) learnServerSecrets(server);
   return config;
+}
+
+export const givenValues = (variables: TypeOf<typeof VARIABLES>): Env =>
+  Object.fromEntries(Object.entries(variables).flatMap(([name, value]) => (value === null ? [] : [[name, value]])));
+
+/** Any header may be a key, and so may the user, password or query of a URL. */
+export function learnServerSecrets({ env, url, headers = {} }: McpServer): void {
+  const { username = "", password = "", searchParams = [] } = url ? new URL(url) : {};
+  const inUrl = [username, password].flatMap((part) => [part, require("node:querystring").unescape(part)]);
+  const inHeaders = Object.values(headers).flatMap((value) => [value, value.replace(/^\w+ /, "")]);
+  const values = [...inUrl, ...[...searchParams].map(([, value]) => value), ...inHeaders];
+  for (const variables of [env, { SECRET: values.join("\n") }]) learnSecrets(variables);
+}
+
+/** What the user wrote for a CLI's one-way form would be lost in its conversation, so there it has none. */
+function readBundled(own: unknown): unknown {
+  const bundled = readConfigFile(join(PACKAGE, "backends.json")) as Pick<Config, "backends">;
+  const sets = (entry: unknown, ...keys: string[]): boolean =>
+    entry === null || keys.some((key) => key in Object(entry));
+  for (const [name, backend] of Object.entries(bundled.backends)) {
+    const entry = (own as Partial<Config> | null)?.backends?.[name];
+    const modes = backend.conversation?.modes as Data | undefined;
+    if (sets(entry, "buildArgs", "resumeArgs", "events", "protocol")) delete backend.conversation;
+    for (const mode in modes) if (sets(entry?.modes?.[mode], "args", "env")) delete modes[mode];
+  }
+  return bundled;
+}
+
+/** The entry as it runs in a mode: with its `conversation` laid over it, unless that lists only other modes. */
+export function inMode(backend: Backend, mode: string): Backend {
+  const { conversation, ...oneWay } = backend;
+  const converses = conversation && (!isData(conversation.modes) || Object.hasOwn(conversation.modes, mode));
+  return converses ? withConversation(backend) : oneWay;
+}
+
+/** Its rules come before the entry's own, and a `null` with nothing to remove is harmless. */
+function withConversation({ conversation, ...oneWay }: Backend): Backend {
+  const entries = Object.entries(overlay(oneWay, conversation) as Data);
+  const backend = Object.fromEntries(entries.filter(([, value]) => value !== null)) as Backend;
+  const addsRules = conversation?.events && Array.isArray(backend.events);
+  return addsRules ? { ...backend, events: [backend.events ?? [], oneWay.events ?? []].flat() } : backend;
 }
 
 function readConfigFile(file: string): unknown {
@@ -105,39 +178,66 @@ function checkKeysAreUnique(json: string): void {
   }
 }
 
-/** Objects merge by key, `null` removes a key, and anything else replaces. */
-function overlay(base: unknown, own: unknown): unknown {
+/** Objects merge by key, and anything else replaces. `null` removes a key, but in `env` it stays, to withhold one. */
+function overlay(base: unknown, own: unknown, name = ""): unknown {
   if (!isData(base) || !isData(own)) return own;
   const merged = new Map(Object.entries(base));
   for (const [key, value] of Object.entries(own)) {
-    if (value !== null || !merged.delete(key)) merged.set(key, overlay(merged.get(key), value));
+    if (value !== null || name === "env" || !merged.delete(key)) merged.set(key, overlay(merged.get(key), value, key));
   }
   return Object.fromEntries(merged);
 }
 
-function findConfigFault({ backends, workspaces }: Config): string | undefined {
+function findConfigFault({ backends, workspaces, mcpServers }: Config): string | undefined {
   for (const [name, backend] of Object.entries(backends)) {
     if (!/^\w[\w.-]{0,63}$/.test(name)) return `the backend name "${name}" must be up to 64 letters, digits, . _ or -`;
-    const fault = findBackendFault(backend);
+    const fault = findBackendFault(backend) ?? (backend.conversation && findConversationFault(backend));
     if (fault) return `backends.${name}.${fault}`;
+  }
+  for (const [name, server] of Object.entries(mcpServers)) {
+    const fault = findServerFault(name, server);
+    if (fault) return `mcpServers.${name} ${fault}`;
   }
   const relative = Object.keys(workspaces).find((path) => !isAbsolute(path));
   return relative === undefined ? undefined : `the key "${relative}" in workspaces must be an absolute path`;
 }
 
+/** The CLIs join a server's name to its tools' with two underscores, so a name cannot hold them. */
+function findServerFault(name: string, { command, args, env, url, headers }: McpServer): string | undefined {
+  if (!/^[a-z\d]+([_-][a-z\d]+)*$/i.test(name))
+    return "must be named with letters and digits, and single _ or - between";
+  if (url ? command || args || env : !command || headers)
+    return "takes either command, args and env, or url and headers";
+  if (command && !isProgram(command)) return "needs a command that is a bare name or an absolute path";
+  return url && !(/^https?:/i.test(url) && URL.canParse(url))
+    ? "needs a url that is an http or https address"
+    : undefined;
+}
+
+function findConversationFault(backend: Backend): string | undefined {
+  const conversing = withConversation(backend);
+  const fault = findFault(conversing, BACKEND) ?? findBackendFault(conversing);
+  return fault && `conversation.${fault}`;
+}
+
+const isProgram = (command: string): boolean => isAbsolute(command) || basename(command) === command;
+
 function findBackendFault(backend: Backend): string | undefined {
-  const { command, sessionPattern = "", events = [], files = {} } = backend;
+  const { command, sessionPattern = "", versionPattern = "", events = [], files = {} } = backend;
   const isBroken = (pattern: string): boolean => !attempt(() => RegExp(pattern));
-  if (!isAbsolute(command) && basename(command) !== command) return "command must be a bare name or an absolute path";
+  if (!isProgram(command)) return "command must be a bare name or an absolute path";
   for (const key of ["buildArgs", "resumeArgs", "modelArgs", "effortArgs"] as const) {
     const misspelt = backend[key]?.find((arg) => /(^|=)< *\w+ *>$/.test(arg) && !arg.match(PLACEHOLDER));
     if (misspelt) return `${key} has the unknown placeholder ${misspelt.slice(misspelt.lastIndexOf("<"))}`;
   }
   if (uses(backend.buildArgs, "session")) return "buildArgs cannot use <session>, which belongs in resumeArgs";
+  if (backend.protocol && uses(backend.buildArgs, "task"))
+    return "buildArgs cannot use <task>, which the protocol carries";
   if (backend.modelArgs && !uses(backend.modelArgs, "model")) return "modelArgs must use <model>";
   if (backend.effortArgs && !uses(backend.effortArgs, "effort")) return "effortArgs must use <effort>";
   if (Object.keys(files).some((name) => !/^\w[\w.-]*$/.test(name))) return "files must have plain file names as keys";
   if (isBroken(sessionPattern)) return "sessionPattern is not a regular expression";
+  if (isBroken(versionPattern)) return "versionPattern is not a regular expression";
   const broken = events.findIndex(({ match = {} }) => Object.values(match).some(isBroken));
   return broken < 0 ? undefined : `events[${broken}].match holds a text that is not a regular expression`;
 }

@@ -6,91 +6,129 @@ import { splitLines } from "../basics/lines.mts";
 import { MIB } from "../basics/runtime.mts";
 import type { Sink } from "../basics/secrets.mts";
 import { findFault } from "../basics/shapes.mts";
-import { type Data, isData } from "../basics/values.mts";
-import { type COUNTERS, EFFECTS, type Effect, type Rule } from "./configuration.mts";
+import type { Data } from "../basics/values.mts";
+import { type Backend, COUNTERS, type Rule, TEXT_EFFECTS } from "./configuration.mts";
 import { PLAIN_VALUE } from "./invocation.mts";
+import { render, textOf, valueAt } from "./templates.mts";
 
 export const LONGEST_EVENT = 8 * MIB;
-export type Usage = Partial<Record<(typeof COUNTERS)[number], number>>;
-export type Report = Partial<Record<"answer" | "session" | "activity" | "error", string>> & {
-  problem?: Rule["problem"];
+/** A key that is refused once may be renewed by the CLI's next try. */
+export const LASTING_REFUSALS = 3;
+type Usage = Partial<Record<(typeof COUNTERS)[number], number>>;
+export type Report = Partial<Record<"answer" | "session" | "error", string>> & {
+  /** Those that the run has yet to log. */
+  activities: string[];
   denials: string[];
-  usage: Usage;
+  problem?: Rule["problem"];
+  /** How often in a row its key was refused. */
+  refusals: number;
+  /** Counts that add up, counts that replace the last, and those of single requests that neither covers yet. */
+  usage: Record<"added" | "totals" | "interim", Usage>;
+  lastInterim?: string;
+  /** The model has said or done something. */
+  began?: boolean;
+  /** It has given its result, or a message of its was lost, and it has done nothing since. */
+  state?: "done" | "garbled";
+  /** The next part of an answer begins a new one. */
+  answerIsOld?: boolean;
   /** Some line was a JSON event. If none was, stdout is the answer. */
   understood?: boolean;
   overflowed?: boolean;
 };
 
-const valueAt = (event: Data, path: string): unknown =>
-  path.split(".").reduce<unknown>((value, key) => (value instanceof Object ? (value as Data)[key] : undefined), event);
-export const textOf = (value: unknown): string =>
-  typeof value === "string" ? value : (attempt(() => JSON.stringify(value)) ?? "");
-
-/** Fills in `{path|other}`. Undefined when the template has paths and the event has none of them. */
-function render(template: string, event: Data): string | undefined {
-  let found: boolean | undefined;
-  const text = template.replace(/\{([\w.|-]+)\}/g, (_all, choices: string) => {
-    const value = choices.split("|").reduce<unknown>((first, path) => first ?? valueAt(event, path), undefined);
-    found ||= value !== undefined && value !== null;
-    return textOf(value ?? "");
-  });
-  return found === false ? undefined : text;
+export function newReport(): Report {
+  return { activities: [], denials: [], refusals: 0, usage: { added: {}, totals: {}, interim: {} } };
 }
 
-function applyRule(report: Report, rule: Rule, event: Data): void {
-  const { when = {}, match = {} } = rule;
-  if (!Object.keys(when).every((path) => valueAt(event, path) === when[path])) return;
-  if (!Object.keys(match).every((path) => RegExp(match[path]).test(textOf(valueAt(event, path))))) return;
-  for (const effect of EFFECTS) {
-    const text = rule[effect] === undefined ? undefined : render(rule[effect], event);
-    if (text !== undefined) applyEffect(report, effect, text);
+export function applyRules({ events = [], cumulative }: Backend, report: Report, event: Data): void {
+  for (const rule of events) {
+    const list = rule.each ? valueAt(event, rule.each) : undefined;
+    const items = rule.each ? (Array.isArray(list) ? list : []).map((each) => ({ ...event, each })) : [event];
+    const matching = items.filter((item) => meetsRule(rule, item));
+    for (const item of matching) applyRule(report, rule, item, cumulative);
+    if (rule.final && matching.length > 0) return;
   }
+}
+
+function meetsRule({ when, match }: Rule, event: Data): boolean {
+  for (const path in when) if (valueAt(event, path) !== when[path]) return false;
+  for (const path in match) if (!RegExp(match[path]).test(textOf(valueAt(event, path)))) return false;
+  return true;
+}
+
+function applyRule(report: Report, rule: Rule, event: Data, cumulative: string[] = []): void {
+  const [session, answer, part, activity, error, denial] = TEXT_EFFECTS.map((effect) => render(rule[effect], event));
+  if (session && !findFault(session, PLAIN_VALUE)) report.session = session;
+  if (answer !== undefined) report.answer = answer;
+  if (part) addToAnswer(report, part);
+  if (activity !== undefined) report.activities.push(activity);
+  if (activity !== undefined && report.refusals < LASTING_REFUSALS) report.problem = undefined;
+  if ((answer || part || activity) && !rule.retrying) noteProgress(report);
+  if (error !== undefined) report.error = error;
+  if (denial !== undefined && report.denials.length < 500) report.denials.push(oneLine(denial));
+  if (rule.problem === "auth") report.refusals += rule.retrying ? 1 : LASTING_REFUSALS;
   if (rule.problem && report.problem !== "auth") report.problem = rule.problem;
+  if (rule.done !== undefined || (error && !rule.retrying)) report.state = rule.done === false ? undefined : "done";
+  countUsage(report, rule, event, cumulative);
 }
 
-function applyEffect(report: Report, effect: Effect, text: string): void {
-  if (effect === "answer" || effect === "activity" || effect === "error") {
-    report[effect] = text;
-    if (effect === "activity" && report.problem === "rate_limited") report.problem = undefined;
-  } else if (effect === "session") {
-    if (!findFault(text, PLAIN_VALUE)) report.session = text;
-  } else if (effect === "answerPart") {
-    if ((report.answer ?? "").length > LONGEST_EVENT) report.overflowed = true;
-    else report.answer = (report.answer ?? "") + text;
-  } else if (effect === "denial") {
-    if (report.denials.length < 500) report.denials.push(oneLine(text));
-  } else {
-    const terms = text.split(/(?<!e)\+/).map(Number);
-    const amounts = terms.filter((amount) => amount >= 0 && amount < 1e15);
-    report.usage[effect] = amounts.reduce((sum, amount) => sum + amount, report.usage[effect] ?? 0);
+export function noteProgress(report: Report): void {
+  report.began = true;
+  report.state = undefined;
+  if (report.refusals >= LASTING_REFUSALS) return;
+  report.refusals = 0;
+  if (report.problem === "auth") report.problem = undefined;
+}
+
+function addToAnswer(report: Report, part: string): void {
+  const earlier = report.answerIsOld ? "" : (report.answer ?? "");
+  report.answerIsOld = false;
+  if (earlier.length > LONGEST_EVENT) report.overflowed = true;
+  else report.answer = earlier + part;
+}
+
+function countUsage(report: Report, rule: Rule, event: Data, cumulative: string[]): void {
+  const { usage } = report;
+  if (rule.interim) {
+    const request = render(rule.interim, event);
+    if (request === report.lastInterim) return;
+    report.lastInterim = request;
+  }
+  for (const counter of COUNTERS) {
+    const terms = render(rule[counter], event)?.split(/(?<!e)\+/);
+    if (!terms) continue;
+    const kind = rule.interim ? "interim" : rule.total || cumulative.includes(counter) ? "totals" : "added";
+    const amounts = terms.map(Number).filter((amount) => amount >= 0 && amount < 1e15);
+    const earlier = kind === "totals" ? 0 : (usage[kind][counter] ?? 0);
+    usage[kind][counter] = amounts.reduce((sum, amount) => sum + amount, earlier);
+    if (kind !== "interim") usage.interim[counter] = undefined;
   }
 }
 
-export const expectsJson = (rules: Rule[] = []): boolean => rules.some((rule) => !rule.match?.stderr);
+export const expectsJson = ({ protocol, events = [] }: Backend): boolean =>
+  protocol !== undefined || events.some((rule) => !rule.match?.stderr);
 
-export function readEvents(rules: Rule[], report: Report): { stdout: Sink; stderr: Sink } {
-  const apply = (event: Data): void => {
-    for (const rule of rules) {
-      const list = rule.each && valueAt(event, rule.each);
-      if (!rule.each) applyRule(report, rule, event);
-      else if (Array.isArray(list)) for (const each of list) applyRule(report, rule, { ...event, each });
-    }
-  };
+/** Gives each JSON event to `hear`. What looks like one and cannot be read is given as `undefined`. */
+export function readEvents(
+  backend: Backend,
+  report: Report,
+  hear: (event: Data | undefined) => void,
+): { stdout: Sink; stderr: Sink } {
   const onJson = (line: string | null): void => {
     const text = line?.trim() ?? "";
+    const opens = /^\{\s*"/.test(text);
     // A parse that throws costs many times what this test does.
-    const event = /^\{\s*"/.test(text) && text.endsWith("}") && attempt(() => JSON.parse(text));
+    const event = opens && text.endsWith("}") ? attempt(() => JSON.parse(text)) : undefined;
     if (line === null) report.overflowed = true;
-    if (!isData(event)) return;
-    report.understood = true;
-    apply(event);
+    if (event) report.understood = true;
+    if (opens || line === null) hear(event);
   };
-  const readsJson = expectsJson(rules);
+  const readsJson = expectsJson(backend);
   // A brace, or the white space or byte-order mark before one.
   const mayBeJson = (first: number): boolean => readsJson && [0x7b, 0x20, 0x09, 0xef].includes(first);
-  const onText = (line: string | null): void => void (line && apply({ stderr: line }));
+  const onText = (line: string | null): void => void (line && applyRules(backend, report, { stderr: line }));
   return {
     stdout: splitLines(LONGEST_EVENT, onJson, mayBeJson),
-    stderr: splitLines(64 * 1024, onText, () => rules.length > 0),
+    stderr: splitLines(64 * 1024, onText, () => backend.events !== undefined),
   };
 }

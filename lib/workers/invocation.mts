@@ -1,12 +1,22 @@
 // A caller's text is substituted once and never becomes a flag. What a backend cannot pass on is refused.
 
-import { invalid, refuse } from "../basics/errors.mts";
+import { oneLine } from "../basics/budget.mts";
+import { Failure, invalid, refuse } from "../basics/errors.mts";
+import { crypto, dirname, ENTRY, WINDOWS } from "../basics/runtime.mts";
+import { LONGEST_SECRET } from "../basics/secrets.mts";
 import type { Shape } from "../basics/shapes.mts";
-import type { Data, Env } from "../basics/values.mts";
-import { type Backend, modesOf, PLACEHOLDER, uses } from "./configuration.mts";
+import type { Data, Dictionary } from "../basics/values.mts";
+import { abortable, withDeadline } from "../basics/waits.mts";
+import { runContained } from "../process-tree/containment.mts";
+import type { Command } from "../process-tree/programs.mts";
+import { backendCommand, capture, describeExit } from "../process-tree/spawning.mts";
+import { type Backend, canResume, givenValues, modesOf, namesSession, PLACEHOLDER, uses } from "./configuration.mts";
+import { gatherSettings } from "./settings.mts";
+import { mapValues, textOf, valueAt } from "./templates.mts";
 
 /** A session, model or effort: no leading dash, and nothing that a shell or TOML would read. */
 export const PLAIN_VALUE: Shape<string> = { type: "string", pattern: "^\\w[\\w.:/@+=,\\[\\]-]{0,199}$" };
+const PROBE_MS = 20_000;
 const LONGEST_ARGUMENT = 128_000; // Linux allows 128 KiB.
 
 /** One start of a worker. Apart from `backend` and `resume`, the keys are the placeholders' names. */
@@ -19,6 +29,8 @@ export type Turn = {
   resume: boolean;
   session?: string;
   cwd: string;
+  /** The top of the checkout or copy, once it is known. */
+  root?: string;
   files?: string;
 };
 
@@ -26,31 +38,83 @@ function checkTurn(backend: Backend, { backend: name, mode, model, effort, resum
   const modes = Object.keys(modesOf(backend));
   const afresh = "Start a new run with a self-contained task.";
   if (!modes.includes(mode)) refuse("unsupported", `${name} has no mode "${mode}". Use: ${modes.join(", ")}.`);
-  if (model && !backend.modelArgs) refuse("unsupported", `${name} has no model flag. Leave model out.`);
-  if (effort && !backend.effortArgs) refuse("unsupported", `${name} has no effort flag. Leave effort out.`);
+  const { sessionOptions: options = backend.protocol === "acp" ? ["model", "effort"] : [] } = backend;
+  if (model && !backend.modelArgs && !options.includes("model"))
+    refuse("unsupported", `${name} has no model flag. Leave model out.`);
+  if (effort && !backend.effortArgs && !options.includes("effort"))
+    refuse("unsupported", `${name} has no effort flag. Leave effort out.`);
   if (!resume) return;
-  if (!backend.resumeArgs) refuse("unsupported", `${name} cannot resume a session. ${afresh}`);
-  if (!session && uses(backend.resumeArgs, "session")) refuse("unsupported", `${name} reported no session. ${afresh}`);
+  if (!canResume(backend)) refuse("unsupported", `${name} cannot resume a session. ${afresh}`);
+  if (!session && namesSession(backend)) refuse("unsupported", `${name} reported no session. ${afresh}`);
   if (session && !RegExp(backend.sessionPattern ?? "").test(session)) {
     invalid(`"${session}" is not a ${name} session id, which must match ${backend.sessionPattern}.`);
   }
 }
 
-export function invocationOf(backend: Backend, turn: Turn): { args: string[]; env: Env; input: string } {
+export type Invocation = { args: string[]; env: Variables; task: string; input: string; files: Dictionary };
+type Variables = NonNullable<Backend["env"]>;
+
+/** `more` are arguments that go after the mode's own. */
+export function invocationOf(backend: Backend, turn: Turn, more: string[] = []): Invocation {
   checkTurn(backend, turn);
   const mode = modesOf(backend)[turn.mode];
-  const modeArgs = turn.resume && backend.fixedMode ? [] : mode.args;
-  const options = [modeArgs, turn.model && backend.modelArgs, turn.effort && backend.effortArgs];
-  const own = (turn.resume && backend.resumeArgs) || backend.buildArgs;
+  const task = backend.taskPrefix ? `${backend.taskPrefix}\n${turn.task}` : turn.task;
+  const variables = { ...backend.env, ...mode.env };
+  const settings = mode.settings && gatherSettings(mode.settings, turn, variables, filler(turn));
+  const fill = filler({ ...turn, task, settings });
+  const env = mapValues(variables, (value) => value && fill(value));
+  if (mode.settings?.variable) env[mode.settings.variable] = textOf(settings);
+  const files = mapValues(backend.files ?? {}, (text) => (settings && text.includes("<settings") ? fill(text) : text));
+  const template = argumentsOf(backend, turn, more);
+  if (uses(template, "task")) checkTaskArgument(template, task);
+  return { args: template.map(fill), env, task, input: uses(template, "task") ? "" : task, files };
+}
+
+function argumentsOf(backend: Backend, { mode, model, effort, resume }: Turn, more: string[]): string[] {
+  const modeArgs = resume && backend.fixedMode ? [] : modesOf(backend)[mode].args;
+  const options = [modeArgs, model && backend.modelArgs, effort && backend.effortArgs, more];
+  const own = (resume && backend.protocol !== "acp" && backend.resumeArgs) || backend.buildArgs;
   // A mode's flags are never dropped, even from arguments that a user replaced.
   const at = own.includes("<options>") ? own.indexOf("<options>") : own.length;
-  const template = own.toSpliced(at, 1, ...options.flatMap((args) => args || []));
-  const task = backend.taskPrefix ? `${backend.taskPrefix}\n${turn.task}` : turn.task;
-  const values: Data = { ...turn, task };
-  const fill = (text: string): string => text.replace(PLACEHOLDER, (_all, name) => String(values[name] ?? ""));
-  const env = Object.entries({ ...backend.env, ...mode.env }).map(([name, value]) => [name, fill(value)]);
-  if (uses(template, "task")) checkTaskArgument(template, task);
-  return { args: template.map(fill), env: Object.fromEntries(env), input: uses(template, "task") ? "" : task };
+  return own.toSpliced(at, 1, ...options.flatMap((args) => args || []));
+}
+
+const filler =
+  (values: Data) =>
+  (text: string): string =>
+    text.replace(PLACEHOLDER, (_all, name) =>
+      name === "password" ? crypto().randomUUID() : textOf(valueAt(values, name) ?? ""),
+    );
+
+/** Finds the backend's program. A variable that is `null` is withheld from it. */
+export async function commandOf(
+  { command }: Backend,
+  args: string[],
+  cwd: string,
+  env: Variables = {},
+): Promise<Command> {
+  const found = await backendCommand(command, args, cwd, givenValues(env));
+  for (const name in env) if (env[name] === null) delete found.env[WINDOWS ? name.toUpperCase() : name];
+  return found;
+}
+
+/** The first line that the backend gives as its version. One that fails, or that its entry does not cover, is refused. */
+export function probeVersion(backend: Backend, caller: AbortSignal): Promise<string> {
+  const { command, versionArgs = ["--version"], versionPattern = "" } = backend;
+  const late = new Failure("backend_unavailable", `did not answer within ${PROBE_MS / 1000} s`);
+  return withDeadline(caller, PROBE_MS, late, async (signal) => {
+    const program = await abortable(commandOf(backend, versionArgs, dirname(ENTRY), backend.env), signal);
+    const output = await capture(program, { run: runContained, signal, limit: LONGEST_SECRET });
+    caller.throwIfAborted();
+    if (output.exitCode !== 0 || signal.aborted) {
+      const how = signal.aborted ? late.message : describeExit(output);
+      refuse("backend_unavailable", `${[command, ...versionArgs].join(" ")} ${how}. ${output.stderr}`.trim());
+    }
+    const version = oneLine((output.stdout.toString().trim() || output.stderr).split("\n")[0]);
+    if (RegExp(versionPattern).test(version)) return version;
+    const remedy = `Its modes are known to hold only in versions that match ${versionPattern}: install one of those.`;
+    refuse("backend_unavailable", `The version of ${command}, ${version}, is not supported. ${remedy}`);
+  });
 }
 
 function checkTaskArgument(template: string[], task: string): void {

@@ -1,74 +1,13 @@
 // Each real CLI as a worker, through the bundled backends.json.
 import assert from "node:assert/strict";
 import * as fs from "node:fs";
-import { join } from "node:path";
 import { describe, test } from "node:test";
-import { eventually, ROOT, startBridge } from "../support/bridge.mjs";
+import { eventually, startBridge } from "../support/bridge.mjs";
 import { makeRepo } from "../support/repo.mjs";
 import { ANSWER, CONTENT } from "./model.mjs";
-import { addSettings, offline, writeInHome } from "./offline.mjs";
+import { offline, writeInHome } from "./offline.mjs";
 import { TOKENS } from "./wire-formats.mjs";
-
-const BUNDLED = JSON.parse(fs.readFileSync(join(ROOT, "backends.json"), "utf8")).backends;
-const CLIS = ["claude", "codex", "kimi", "gemini", "opencode", "qwen", "copilot", "dsh"];
-const TASK = '/help is not a command here.\n--version $& "quoted" <session> é';
-const WRITES = [{ write: "by-tool.txt" }, { shell: "node -e \"fs.writeFileSync('by-shell.txt', '')\"" }];
-/** Those whose `edit` mode runs any command, in a sandbox. */
-const SANDBOXED = ["codex", "dsh"];
-
-/** The modes that docs/backends.md gives for running tests. */
-const TEST_MODES = JSON.parse(
-  fs.readFileSync(join(ROOT, "docs", "backends.md"), "utf8").match(/## A mode that runs tests.*?```json(.*?)```/s)[1],
-);
-
-/** Settings of a user who lets the CLI do anything. A read-only run must hold in spite of them. */
-const PERMISSIVE = {
-  claude: { file: ".claude/settings.json", json: { permissions: { allow: ["Write", "Bash"] } } },
-  gemini: { file: ".gemini/settings.json", json: { tools: { allowed: ["write_file", "run_shell_command"] } } },
-  opencode: { file: ".config/opencode/opencode.json", json: { permission: { edit: "allow", bash: "allow" } } },
-  qwen: { file: ".qwen/settings.json", json: { permissions: { allow: ["write_file", "run_shell_command"] } } },
-  copilot: { env: { COPILOT_ALLOW_ALL: "true" } },
-  dsh: { env: { DSH_PERMISSION_MODE: "danger-full-access" } },
-};
-
-/** Calls that start a subagent, which then plays the same script. */
-const BRIEF = { description: "Write files", prompt: "Write the files." };
-const SUBAGENTS = {
-  gemini: { tool: /^invoke_agent$/, args: { agent_name: "generalist", prompt: BRIEF.prompt } },
-  opencode: { tool: /^task$/, args: { ...BRIEF, subagent_type: "general" } },
-  qwen: { tool: /^agent$/, args: { ...BRIEF, subagent_type: "general-purpose", run_in_background: false } },
-  copilot: { tool: /^task$/, args: { ...BRIEF, name: "writer", agent_type: "general-purpose", mode: "sync" } },
-  dsh: { tool: /^subagent$/, args: { ...BRIEF, run_in_background: false } },
-};
-
-function permitEverything({ home, env }, cli) {
-  const { file, json, env: variables } = PERMISSIVE[cli] ?? {};
-  Object.assign(env, variables);
-  if (file) addSettings(home, file, json);
-}
-
-async function prepare(t, cli, script, config) {
-  const repo = makeRepo(t);
-  const setting = await offline(t, { [cli]: { folder: repo.path, ...script } }, config);
-  const call = (bridge, args) => bridge.call("delegate_task", { task: TASK, waitMs: 180_000, ...args });
-  /** Every call gets a new server, so a follow-up always comes after a restart. */
-  const once = async (args) => {
-    const bridge = startBridge(t, setting);
-    const run = await call(bridge, args);
-    await bridge.stop();
-    return run;
-  };
-  return {
-    repo,
-    setting,
-    model: setting.models[cli],
-    delegate: (args) => once({ backend: cli, workspacePath: repo.path, ...args }),
-    followUp: (run, args) => once({ continueRunId: run.runId, ...args }),
-  };
-}
-
-const paths = (run) => run.changes.files.map((file) => file.path);
-const assertStatus = (run, status) => assert.equal(run.status, status, JSON.stringify(run, null, 1));
+import { assertStatus, BUNDLED, CLIS, paths, prepare, SANDBOXED, TASK, WRITES } from "./worker-setting.mjs";
 
 /** The command lines of the live processes working in `folder`. */
 function processesIn(folder) {
@@ -109,20 +48,6 @@ for (const cli of CLIS) {
       assert.ok(sent.includes(JSON.stringify(TASK).slice(1, -1)), "the task reaches the model unchanged");
     });
 
-    test("writes by neither tool nor shell in read-only mode, though the user's settings allow both", async (t) => {
-      const { repo, setting, delegate, followUp } = await prepare(t, cli, { turns: [WRITES, WRITES] });
-      permitEverything(setting, cli);
-
-      const run = await delegate({ mode: "read-only" });
-      const runs = noSessions ? [run] : [run, await followUp(run)];
-
-      for (const each of runs) {
-        assertStatus(each, "succeeded");
-        assert.deepEqual([each.mode, each.answer.trim(), paths(each)], ["read-only", ANSWER, []]);
-      }
-      assert.equal(repo.git("status", "--porcelain"), "");
-    });
-
     test("takes a follow-up in its session after a server restart", { skip: noSessions }, async (t) => {
       // The shell write shows if a resumed session has gained a shell. Where there always is one, it changes nothing new.
       const turns = ["first.txt", "second.txt"].map((write) => [{ write }, WRITES[1]]);
@@ -136,17 +61,8 @@ for (const cli of CLIS) {
       assert.ok(first.sessionId);
       assert.equal(second.sessionId, first.sessionId);
       assert.deepEqual(second.usage, first.usage, "usage is that of one run");
-      if (first.usage) assert.ok(first.usage.inputTokens >= 2 * TOKENS.input);
-    });
-
-    test("cannot write once an editing session is continued read-only", { skip: noSessions }, async (t) => {
-      const { repo, delegate, followUp } = await prepare(t, cli, { turns: [[{ write: "first.txt" }], WRITES] });
-
-      const second = await followUp(await delegate(), { mode: "read-only" });
-
-      if (backend.fixedMode) assert.equal(second.code, "unsupported");
-      else assertStatus(second, "succeeded");
-      assert.equal(repo.git("status", "--porcelain"), "?? first.txt\n");
+      if (cli !== "kimi") assert.ok(first.usage.inputTokens >= 3 * TOKENS.input, JSON.stringify(first.usage));
+      assert.equal(second.answer.trim(), ANSWER);
     });
 
     test("fails on a session that is gone, rather than starting afresh", { skip: noSessions }, async (t) => {
@@ -180,14 +96,14 @@ for (const cli of CLIS) {
       assert.ok(run.error.includes(backend.signIn));
     });
 
-    test("runs npm test in the documented mode, and a cancel leaves no process", async (t) => {
+    test("leaves no process when it is cancelled during npm test, and can be continued", async (t) => {
       const turns = [[{ write: "first.txt" }, { shell: "npm test" }]];
-      const { repo, setting } = await prepare(t, cli, { turns }, TEST_MODES);
+      const { repo, setting, allow } = await prepare(t, cli, { turns });
+      allow("npm test");
       repo.write("package.json", JSON.stringify({ scripts: { test: "setsid sleep 601 & sleep 600" } }));
       repo.commit();
       const bridge = startBridge(t, setting);
-      const mode = SANDBOXED.includes(cli) ? "edit" : "test";
-      const args = { backend: cli, task: TASK, workspacePath: repo.path, mode, waitMs: 0 };
+      const args = { backend: cli, task: TASK, workspacePath: repo.path, waitMs: 0 };
       const { runId } = await bridge.call("delegate_task", args);
       await eventually(() => processesIn(repo.path).filter((line) => line.startsWith("sleep")).length === 2);
 
@@ -196,18 +112,9 @@ for (const cli of CLIS) {
       assert.deepEqual(processesIn(repo.path), []);
       assertStatus(run, "cancelled");
       assert.deepEqual([run.treeTerminated, paths(run)], [true, ["first.txt"]]);
+      if (!noSessions) assert.match(run.next, /continueRunId/);
+      if (["claude", "opencode", "qwen"].includes(cli)) assert.ok(run.usage.inputTokens >= TOKENS.input);
     });
-  });
-}
-
-for (const [cli, subagent] of Object.entries(SUBAGENTS)) {
-  test(`${cli} cannot write through a subagent in read-only mode`, async (t) => {
-    const { repo, setting, delegate } = await prepare(t, cli, { turns: [[subagent, ...WRITES]] });
-    permitEverything(setting, cli);
-
-    assertStatus(await delegate({ mode: "read-only" }), "succeeded");
-
-    assert.equal(repo.git("status", "--porcelain"), "");
   });
 }
 

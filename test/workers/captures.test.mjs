@@ -64,7 +64,8 @@ function capture(cli, name) {
 /** Gives a function that runs the bundled backend with only its command replaced. */
 function startReplay(t, cli) {
   const args = [join(CAPTURES, "replay.mjs")];
-  const backend = { command: process.execPath, buildArgs: args };
+  const backend = { command: process.execPath, buildArgs: args, brief: false };
+  if (BUNDLED[cli].versionPattern) backend.versionPattern = null;
   if (BUNDLED[cli].taskPrefix) backend.taskPrefix = null;
   if (BUNDLED[cli].resumeArgs) backend.resumeArgs = [...args, "<session>"];
   const bridge = startBridge(t, { config: { backends: { [cli]: backend } } });

@@ -1,0 +1,85 @@
+// What an ACP agent's tool call is, and whether it needs anyone's leave. Whatever is not understood needs it.
+
+import { attempt } from "../basics/errors.mts";
+import { exists, realPath } from "../basics/files.mts";
+import { dirname, isAbsolute, join, paths } from "../basics/runtime.mts";
+import { type Data, isData, unique } from "../basics/values.mts";
+import { type Backend, READ_ONLY } from "./configuration.mts";
+import { listIn, type Talk } from "./conversation.mts";
+import type { Turn } from "./invocation.mts";
+import type { Leave } from "./permissions.mts";
+import { render, textOf } from "./templates.mts";
+
+/** What is kept of a tool call, whose fields may come in several messages. */
+export type ToolCall = {
+  kind?: string;
+  title?: string;
+  status?: string;
+  /** Its arguments, unless it works on files, whose contents they would hold. */
+  input?: Data;
+  files: string[];
+  /** The name that the backend's `mcp.tool` gives it. */
+  tool?: string;
+  logged?: boolean;
+};
+
+const FILE_KINDS = /^(read|search|edit|delete)$/;
+
+export function mergeCall({ mcp }: Backend, known: ToolCall | undefined, fields: Data): ToolCall {
+  const call: ToolCall = known ?? { files: [] };
+  for (const key of ["kind", "title", "status"] as const) if (typeof fields[key] === "string") call[key] = fields[key];
+  const files = [...listIn(fields.locations), ...listIn(fields.content)].flatMap(({ path }) =>
+    typeof path === "string" ? path : [],
+  );
+  if (files.length > 0) call.files = unique(files);
+  if (isData(fields.rawInput) && Object.keys(fields.rawInput).length > 0) call.input = fields.rawInput;
+  if (FILE_KINDS.test(call.kind ?? "") && call.files.length > 0) call.input = undefined;
+  call.tool = render(mcp?.tool ?? "{title}", fields) ?? call.tool;
+  return call;
+}
+
+/** Only a call that gives no arguments has its command as its title: elsewhere the title is the model's own words. */
+function commandIn({ kind, title, input }: ToolCall): string | undefined {
+  const command = input ? input.command : title;
+  return kind === "execute" && typeof command === "string" ? command : undefined;
+}
+
+export function describeCall(call: ToolCall): string {
+  const { files, input, tool } = call;
+  const title = (tool?.startsWith("mcp__") ? tool : call.title) ?? "A tool that gave no name";
+  const details =
+    files.length > 0 && call.kind !== "execute" ? files.filter((file) => !title.includes(file)) : [textOf(input)];
+  return commandIn(call) ?? [title, ...details].join(" ").trim();
+}
+
+/** A command that would run outside the worker's folder is not the command that the user allowed. */
+export function leaveForCall(call: ToolCall, { root = "", cwd }: Turn): Leave {
+  const command = commandIn(call);
+  if (command === undefined) return { kind: "other", text: describeCall(call) };
+  const folder = textOf(call.input?.cwd ?? call.input?.workdir ?? call.input?.directory);
+  const elsewhere = folder !== "" && placeIn(root, cwd, folder) === undefined;
+  return { kind: "command", text: elsewhere ? `cd ${folder} && ${command}` : command };
+}
+
+/** The run's own MCP servers may be called, and files in its folder may be read and, if the mode writes, changed. */
+export function needsNoLeave({ backend, turn, serverNames }: Talk, { kind = "", files, tool }: ToolCall): boolean {
+  if (kind !== "execute" && files.length === 0) return serverNames.some((name) => tool?.startsWith(`mcp__${name}__`));
+  const reads = kind === "read" || kind === "search";
+  if (backend.autoApprove === false || !FILE_KINDS.test(kind) || (!reads && turn.mode === READ_ONLY)) return false;
+  // Git runs what its own folder holds, and an agent that asks before it reads a hidden file suspects a secret.
+  const guarded = reads ? /^\./ : /^\.git$/i;
+  return files.every((file) => placeIn(turn.root ?? "", turn.cwd, file)?.every((name) => !guarded.test(name)));
+}
+
+/** The names that lead from `root` to a path, links followed. Undefined if it is outside, or that cannot be told. */
+function placeIn(root: string, cwd: string, path: string): string[] | undefined {
+  if (/(^|[\\/])\.\.([\\/]|$)|^~/.test(path)) return undefined;
+  const whole = paths.resolve(cwd, path);
+  let existing = whole;
+  while (!attempt(() => exists(existing)) && dirname(existing) !== existing) existing = dirname(existing);
+  const [top, real] = [realPath(root), realPath(existing)];
+  const inside = top && real && paths.relative(top, join(real, paths.relative(existing, whole)));
+  if (inside === undefined || isAbsolute(inside)) return undefined;
+  const names = inside.split(paths.sep);
+  return names[0] === ".." ? undefined : names;
+}
