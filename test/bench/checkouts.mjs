@@ -3,6 +3,8 @@ import { execFileSync } from "node:child_process";
 import { setTimeout as sleep } from "node:timers/promises";
 import { makeRepo } from "../support/repo.mjs";
 
+export const EDIT = "echo more >> a.txt; echo more >> b.txt";
+
 const nameOf = (number) => `src/${number % 50}/${Math.floor(number / 50) % 40}/file-${number}.txt`;
 const contentOf = (number) => `file ${number}\n${"some line of ordinary source text\n".repeat(30)}`;
 

@@ -1,16 +1,18 @@
 // Memory under a flood of output, the time to cancel, and the cost of stored runs. Reads /proc, so Linux only.
-import * as fs from "node:fs";
-import { isAlive, pidIn, startBridge } from "../support/bridge.mjs";
+import { AGENT, isAlive, pidIn, startBridge } from "../support/bridge.mjs";
 import { makeRepo } from "../support/repo.mjs";
-import { expect, heading, interleave, report, time } from "./timing.mjs";
+import { expect, heading, interleave, peakOf, report, time } from "./timing.mjs";
 
 const LINE = "a line of ordinary output, as a build or a test run prints it, with no secret in it";
+const UPDATE = { sessionUpdate: "agent_message_chunk", content: { type: "text", text: LINE } };
+const CHUNK = { jsonrpc: "2.0", method: "session/update", params: { update: UPDATE } };
 const FLOODS = {
   "plain lines": ["sh", `yes '${LINE}'`],
   "one line": ["events", "(printf '{'; tr '\\0' x < /dev/zero)"],
   "long events": ["events", `yes '{"type":"activity","text":"${LINE.repeat(10)}"}'`],
   "short events": ["events", `yes '{"type":"activity","text":"Read src/index.ts"}'`],
   "a stack trace": ["events", "yes '    at main (file:///src/index.js:1:2)'"],
+  "ACP messages": ["agent", `yes '${JSON.stringify(CHUNK)}'`],
 };
 const EVENTS = {
   command: "sh",
@@ -19,12 +21,13 @@ const EVENTS = {
 };
 
 async function flood(scope, repo, [backend, source], bytes) {
-  const bridge = startBridge(scope, { config: { backends: { events: EVENTS } } });
-  const task = `${source} | head -c ${bytes}`;
+  const bridge = startBridge(scope, { config: { backends: { events: EVENTS, agent: AGENT } } });
+  const command = `${source} | head -c ${bytes}`;
+  const task = backend === "agent" ? [{ sh: `${command} | sed '$d'` }] : command;
   const ms = await time(async () =>
     expect(await bridge.delegate(repo, task, { backend, waitMs: 600_000 }), "no_changes"),
   );
-  const peak = /VmHWM:\s+(\d+)/.exec(fs.readFileSync(`/proc/${bridge.child.pid}/status`, "utf8"))[1] / 1024;
+  const peak = peakOf(bridge);
   await bridge.stop();
   return { ms, peak };
 }

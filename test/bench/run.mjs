@@ -1,14 +1,21 @@
 // npm run bench -- [SUITE...] [--tree FOLDER] [--peer] [--against SERVER.MJS] [--only in-place|terminal|isolated]
-// Suites: start-up, tiny, 5k, 50k, dirty, load, and tree, which copies FOLDER. The default is all that can run.
+// Suites: start-up, tiny, 5k, 50k, dirty, load, evidence, conversations, and tree, which copies FOLDER. The default is all that can run.
 import { cpus } from "node:os";
 import { parseArgs } from "node:util";
 import { makeCheckout } from "./checkouts.mjs";
+import { conversations } from "./conversations.mjs";
+import { evidence } from "./evidence.mjs";
 import { load } from "./load.mjs";
 import { startUp } from "./start-up.mjs";
 import { heading, report } from "./timing.mjs";
 import { tools } from "./tools.mjs";
 
-const options = { tree: { type: "string" }, peer: { type: "boolean" }, against: { type: "string" }, only: { type: "string" } };
+const options = {
+  tree: { type: "string" },
+  peer: { type: "boolean" },
+  against: { type: "string" },
+  only: { type: "string" },
+};
 const { values, positionals } = parseArgs({ options, allowPositionals: true });
 const LARGE = { edit: 1.5, transfer: 2, isolate: 1.3 };
 const CHECKOUTS = {
@@ -31,8 +38,11 @@ const SUITES = {
   "start-up": (scope) => startUp(scope, values),
   ...Object.fromEntries(Object.keys(CHECKOUTS).map((name) => [name, (scope) => onCheckout(scope, name)])),
   load,
+  evidence,
+  conversations,
 };
-const runnable = (name) => (name !== "tree" || values.tree) && (name !== "load" || process.platform === "linux");
+const runnable = (name) =>
+  (name !== "tree" || values.tree) && (!["load", "evidence"].includes(name) || process.platform === "linux");
 const chosen = positionals.length > 0 ? positionals : Object.keys(SUITES).filter(runnable);
 const unknown = chosen.find((name) => !SUITES[name] || !runnable(name));
 if (unknown)

@@ -1,6 +1,7 @@
 // Interleaved timing, and the table that reports it.
 import { spawn } from "node:child_process";
 import { once } from "node:events";
+import { readFileSync } from "node:fs";
 
 export async function time(action) {
   const began = performance.now();
@@ -55,3 +56,6 @@ export function expect(result, status) {
   if (!result.ok || (status && result.status !== status)) throw new Error(JSON.stringify(result).slice(0, 600));
   return result;
 }
+
+/** A server's peak resident size in MiB. Linux only. */
+export const peakOf = ({ child }) => /VmHWM:\s+(\d+)/.exec(readFileSync(`/proc/${child.pid}/status`, "utf8"))[1] / 1024;

@@ -2,10 +2,12 @@
 import * as fs from "node:fs";
 import { eventually, makeHome, startBridge, terminal } from "../support/bridge.mjs";
 import { cleanEnvironment } from "../support/repo.mjs";
+import { EDIT } from "./checkouts.mjs";
 import { expect, heading, interleave, report, run } from "./timing.mjs";
 
-const EDIT = "echo more >> a.txt; echo more >> b.txt";
-const CONFIG = { backends: { true: { command: "true", buildArgs: [] } } };
+const IDLE = { command: "true", buildArgs: [] };
+const REVIEWER = { ...IDLE, brief: true, modes: { "read-only": { description: "Does nothing." } } };
+const CONFIG = { backends: { true: IDLE, reviewer: REVIEWER } };
 
 function floorsOf(repo, home) {
   const options = { cwd: repo.path, env: cleanEnvironment(home.path) };
@@ -33,6 +35,14 @@ async function inPlace(bridge, repo, floors, rounds, goals) {
     await call("wait_runs", { runIds: [runId] });
     await call("read_run", { runId, part: "patch" });
     for (const tool of ["cancel_run", "undo_run", "apply_run", "undo_run"]) await call(tool, { runId });
+    await lap("paths", () => bridge.call("apply_run", { runId, paths: ["a.txt"] }).then(expect));
+    repo.write("b.txt", `${repo.read("b.txt")}a clash\n`);
+    await lap("markers", () => bridge.call("apply_run", { runId, markers: true }).then(expect));
+    await lap("branch", () => bridge.call("apply_run", { runId, branch: runId }).then(expect));
+    repo.git("branch", "-qD", runId);
+    repo.git("checkout", "-q", "a.txt", "b.txt");
+    const review = { backend: "reviewer", mode: "read-only" };
+    expect(await lap("review", () => bridge.delegate(repo, "x", review)));
     await lap("true", () => run("true", ["--version"]));
     await call("list_backends", { backend: "true" });
   });
@@ -40,6 +50,9 @@ async function inPlace(bridge, repo, floors, rounds, goals) {
   report("delegate_task, no-op", ms["no-op"], ms["floor of no-op"], "status; worker; status", 4);
   report("delegate_task, two-file edit", ms.edit, ms["floor of edit"], "status; worker; status", goals.edit);
   for (const tool of ["undo_run", "apply_run"]) report(tool, ms[tool], ms.status, "git status", goals.transfer);
+  for (const option of ["paths", "markers", "branch"])
+    report(`apply_run, ${option}`, ms[option], ms.status, "git status");
+  report("delegate_task, review with its diff", ms.review, ms["floor of no-op"], "status; worker; status");
   for (const tool of ["wait_runs", "read_run", "cancel_run"]) report(tool, ms[tool], ms.ping, "ping");
   report("list_backends, one probe", ms.list_backends, ms.true, "the probe alone");
   return ms;
@@ -89,12 +102,15 @@ async function commands(scope, home, repo, floors, rounds) {
     repo.git("checkout", "-q", "a.txt", "b.txt");
     const runId = await command("run", "sh", "--allow-dirty", EDIT);
     for (const name of ["watch", "diff", "cancel", "undo", "apply", "undo"]) await command(name, runId);
+    await lap("branch", () => terminal(scope, ["apply", runId, "--branch", runId], { home }));
+    repo.git("branch", "-qD", runId);
     for (const name of ["runs", "unlock"]) await command(name);
     await command("backends", "true");
   });
   report("terminal run, two-file edit", ms.run, ms.node + ms.around, "node; status; worker; status");
   for (const name of ["runs", "undo", "apply"])
     report(`terminal ${name}`, ms[name], ms.node + ms.status, "node; git status");
+  report("terminal apply --branch", ms.branch, ms.node + ms.status, "node; git status");
   for (const name of ["watch", "diff", "cancel", "unlock", "backends"])
     report(`terminal ${name}`, ms[name], ms.node, "node");
 }

@@ -19,7 +19,7 @@ import { makeRepo } from "../support/repo.mjs";
 const CHECKOUTS = 4;
 /** The first servers are never killed: their memory is measured, and they answer for the dead. */
 const SPARED = 2;
-const STUCK_MS = 180_000;
+export const STUCK_MS = 180_000;
 /** Resident memory drifts with the collector's habits. What is left after a collection shows a leak. */
 const HEAP_PROBE = `process.on("SIGUSR2", () => {
   gc();
@@ -30,7 +30,7 @@ const HEAP_PROBE = `process.on("SIGUSR2", () => {
 const FLOCK = findProgram("flock");
 
 export const isLive = (run) => run.status === "queued" || run.status === "running";
-const readIfThere = (path) => (fs.existsSync(path) ? fs.readFileSync(path, "utf8") : "");
+export const readIfThere = (path) => (fs.existsSync(path) ? fs.readFileSync(path, "utf8") : "");
 
 /** Gives `work` a stand-in for a test context, and cleans up after it. */
 export async function withScope(work) {
@@ -217,7 +217,7 @@ const slackFor = (servers) => ({
   "owner files": 3 * servers,
 });
 
-function tally(names) {
+export function tally(names) {
   const distinct = [...new Set(names)].sort();
   return distinct.map((name) => `${names.filter((other) => other === name).length} ${name}`).join(", ");
 }
