@@ -7,13 +7,14 @@
  *   lib/basics          runtime, advice, values, secrets, budget, errors, files, lines, shapes, waits
  *   workspace-lock.mts
  *   lib/process-tree    programs, windows-scripts, spawning, process-table, teardown, leaders, owners, containment
- *   lib/git             checkout-files, calls, status, baseline, changes, commits, relocation, copy-files, position,
- *                       copy-repository, copy-base, copy, patch, restore-files, restore-git
+ *   lib/git             checkout-files, calls, folders, ignored, status, repositories, store, baseline, candidates,
+ *                       changes, commits, compare, relocation, copy-files, position, copy-repository, copy-base,
+ *                       copy, patch, restore-files, restore-git
  *   lib/workers         configuration, templates, settings, invocation, events, mcp-servers, workspaces, permissions,
  *                       conversation, acp-calls, acp, claude
- *   lib/runs            migration, record, answers, order, copy-paths, logs, evidence, trash, copies, locks,
- *                       side-effects, recovery, job, checks, copy-making, questions, retention, steering, usage,
- *                       turns, rounds, lifecycle, transfer, decisions, detach
+ *   lib/runs            migration, record, answers, order, copy-paths, logs, moves, evidence, trash, copies, locks,
+ *                       recovery, job, checks, copy-making, questions, retention, steering, usage, turns, rounds,
+ *                       lifecycle, transfer, decisions, detach, preview
  *   lib/tools           elicitation, results, listing, pages, table, mcp
  *   lib/terminal        output, commands, prompt, command-line
  *   server.mts
@@ -111,6 +112,10 @@ const nameSwitch = (name) => (readerIsPerson ? nameArgument(name) : `${name}: tr
 
 const isData = (value) => typeof value === "object" && value !== null && !Array.isArray(value);
 const unique = (items) => [...new Set(items)];
+function isNotIn(items) {
+  const set = new Set(items);
+  return (item) => !set.has(item);
+}
 const digest = (text) => crypto().createHash("sha256").update(text).digest("hex").slice(0, 32);
 const plural = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 const aFew = (names) => names.slice(0, 5).join(", ") + (names.length > 5 ? ` and ${names.length - 5} more` : "");
@@ -119,7 +124,8 @@ const describeLists = (lists) =>
   Object.entries(lists).flatMap(([text, names]) => (names.length > 0 ? `${text}: ${aFew(names)}.` : []));
 
 // ==== lib/basics/secrets.mts ====
-// Values of secret-looking variables, and credentials in URLs, are masked however a stream is split into chunks.
+// Values of secret-looking variables and settings, and credentials in URLs, are masked however a stream is split into
+// chunks.
 
 const MASK = "[masked]";
 const SECRET_WORDS = /(KEY|TOKEN|SECRET|PASSW(OR)?D|PASSPHRASE|CREDENTIAL|AUTHORIZATION|SSHPASS|_PWD)S?(_|\d|$)/i;
@@ -130,12 +136,18 @@ const URL_TOKEN = /[^\0- /@:"?#,|[\]'`<>(){}]{1,2048}/.source;
 /** Neither a port nor a `${placeholder}` is a password. */
 const URL_PASSWORD = /(?!\d{1,5}[?#'`\]]|\$\{[^}@]{1,256}\}@)[^\0- /"]{1,2048}/.source;
 const URL_CREDENTIALS = RegExp(`://(?:${URL_USER}:${URL_PASSWORD}|(?<=https?://)${URL_TOKEN})@`, "g");
+/** A name and its value as .env, JSON, YAML, TOML, INI and most source code have them: quoted, or bare up to a comment. */
+const ASSIGNMENT =
+  /(?<![\w-])([\w-]+)["']?[ \t]*(?:=>|[=:])[ \t]*(?:"((?:[^"\\]|\\.)*)"|'([^']*)'|([^\s"'{[(/$][^\r\n]*?|[/$][^\s]*)(?=[ \t]+#|[ \t]*$))/gm;
+const PRIVATE_KEY = /-----BEGIN [A-Z ]*PRIVATE KEY-----([^-]+)/g;
 const LONGEST_SECRET = 8192;
 let knownSecrets;
 
+// type Setting = [name: string, value: string | undefined];
+
 /** Each line of 8 characters or more (shorter ones are words like "true"): as text, as JSON, and as bytes. */
-function secretsIn(env) {
-  return Object.entries(env)
+function secretsIn(settings) {
+  return settings
     .filter(([name]) => SECRET_WORDS.test(name) || SHORT_SECRET_WORDS.test(name))
     .flatMap(([, value = ""]) => (isAbsolute(value) && fs.existsSync(value) ? [] : value.split("\n")))
     .map((line) => line.trim())
@@ -144,10 +156,22 @@ function secretsIn(env) {
 }
 
 /** Longest first, so that a secret that contains another is masked whole. */
-function learnSecrets(env = {}) {
-  const all = [...(knownSecrets ?? secretsIn(process.env)), ...secretsIn(env)];
+function learnSettings(settings) {
+  const all = [...(knownSecrets ?? secretsIn(Object.entries(process.env))), ...secretsIn(settings)];
   knownSecrets = unique(all).sort((a, b) => b.length - a.length);
   return knownSecrets;
+}
+
+const learnSecrets = (env = {}) => learnSettings(Object.entries(env));
+
+/** What a settings file assigns. A file of one word, such as master.key, assigns that to its own name. */
+function settingsIn(fileName, text) {
+  const assigned = Array.from(text.matchAll(ASSIGNMENT), ([, name, ...values]) => [name, values.find(Boolean)]);
+  const keys = Array.from(text.matchAll(PRIVATE_KEY), ([, body]) => ["KEY", body]);
+  const whole = /^\s*\S+\s*$/.test(text) ? [[fileName, text]] : [];
+  // In data, a plain "key" is a label.
+  const named = [...assigned, ...keys, ...whole].filter(([name]) => name !== "key");
+  return named.map(([name, value]) => [name.replace(/\W/g, "_"), value?.replaceAll("\\n", "\n")]);
 }
 
 const secrets = () => knownSecrets ?? learnSecrets();
@@ -164,20 +188,20 @@ function maskBytes(bytes) {
 // type Sink = { write(chunk: Buffer): void; flush(): void };
 
 /** Passes on whole lines. Of an endless one it holds back enough for the start of any secret. */
-function maskStream(pass) {
+function maskStream(pass, hide = maskBytes) {
   let held = Buffer.alloc(0);
   const write = (chunk) => {
     const bytes = held.length > 0 ? Buffer.concat([held, chunk]) : chunk;
     const whole = bytes.lastIndexOf("\n") + 1;
-    if (whole > 0) pass(maskBytes(bytes.subarray(0, whole)));
+    if (whole > 0) pass(hide(bytes.subarray(0, whole)));
     held = bytes.subarray(whole);
     if (held.length <= 4 * LONGEST_SECRET) return;
-    const masked = maskBytes(held);
+    const masked = hide(held);
     pass(masked.subarray(0, -LONGEST_SECRET));
     held = masked.subarray(-LONGEST_SECRET);
   };
   const flush = () => {
-    if (held.length > 0) pass(maskBytes(held));
+    if (held.length > 0) pass(hide(held));
     held = Buffer.alloc(0);
   };
   return { write, flush };
@@ -195,6 +219,9 @@ const LINE_BYTES = 210;
 const WEIGHTS = { answer: 8, patch: 8, conflicts: 8, error: 4, files: 3, outputTail: 3, warnings: 3 };
 /** What a caller passes back or acts on: cut last, and never masked, should a secret be an ordinary word. */
 const HANDLES = /^(runId|sessionId|status|state|code|backends?|name|mode|runs|next|truncated|\w+Path|worktreeRoot)$/;
+/** Paths are never masked, nor the bridge's own sentences that name them. A patch was masked around its paths. */
+const WITH_PATHS = /^(path|from|repository|files|ignored|conflicts|changedFiles|statusShort|diffStat|patch|warnings)$/;
+const CODES_WITH_PATHS = ["conflict", "dirty_workspace"];
 /** Beyond what JSON escapes: the other characters that drive a terminal, or break or reorder a line. */
 const UNSAFE = /[\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]/g;
 
@@ -245,11 +272,20 @@ function takeWithin(list, bytes, shrink) {
   return kept;
 }
 
+function maskFields(value, key = "", code) {
+  if (Array.isArray(value)) return value.map((item) => maskFields(item, key));
+  if (isData(value)) {
+    const given = Object.entries(value).filter(([, item]) => item !== undefined);
+    return Object.fromEntries(given.map(([name, item]) => [name, maskFields(item, name, value.code)]));
+  }
+  const isKept = HANDLES.test(key) || WITH_PATHS.test(key) || (key === "error" && CODES_WITH_PATHS.includes(`${code}`));
+  return typeof value === "string" && !isKept ? mask(value) : value;
+}
+
 /** Masks a result, then finds the largest share at which it fits. The fields named in `tails` keep their ends. */
 function fit(value, bytes = RESULT_BYTES, tails = []) {
-  const maskText = (key, item) => (typeof item === "string" && !HANDLES.test(key) ? mask(item) : item);
   // Cut generously first, so that megabytes need not be masked, and so that no secret is cut in two and missed.
-  const whole = JSON.parse(JSON.stringify(cutTo(value, bytes + LONGEST_SECRET, tails), maskText));
+  const whole = maskFields(cutTo(value, bytes + LONGEST_SECRET, tails));
   if (sizeOf(whole) <= bytes) return whole;
   let [low, high] = [0, bytes];
   while (high - low > 4) {
@@ -1619,6 +1655,8 @@ async function forgetTree(tree, survivors, note) {
 // Paths are looked up as Git does: byte for byte, and never through a symbolic link.
 
 const LARGEST_FILE = 100 * MIB;
+/** A larger file is never held in memory whole, and is not given to Git, which would hold it several times. */
+const LARGE_FILE = 16 * MIB;
 /** For stored files that have an entry for each path. V8 allows no longer text. */
 const LONGEST_LISTING = 500 * MIB;
 // /** A path in a checkout, one character a byte, so that every name survives. `showPath` makes it readable. */
@@ -1626,7 +1664,9 @@ const LONGEST_LISTING = 500 * MIB;
 // /** A file that is too large, unreadable or unsafely named is "unsaved". `signature` changes whenever the file does. */
 // type FileInfo = { kind: "file" | "link" | "unsaved"; permissions: number; signature: string };
 // type FileMode = { kind: string; permissions: number };
-// type FileContent = FileInfo & { bytes: Buffer };
+// /** A chunk is valid only until the next one is read. */
+// type Content = { size: number; chunks(): Iterable<Buffer> };
+// type FileContent = FileInfo & Content;
 // type View = (path: Path) => Stats | undefined;
 
 const isAscii = (text) => !/[\x80-\xff]/.test(text);
@@ -1645,8 +1685,12 @@ const onDisk = (root, path) =>
   isAscii(path) ? `${root}/${path}` : Buffer.concat([Buffer.from(`${root}/`), toBytes(path)]);
 const parentOf = (path) => path.slice(0, Math.max(0, path.lastIndexOf("/")));
 const ancestorsOf = (path) => (parentOf(path) ? [...ancestorsOf(parentOf(path)), parentOf(path)] : []);
+const nameOf = (path) => path.slice(path.lastIndexOf("/") + 1);
+/** The top of the checkout is the folder "". */
+const under = (folder, path) => (folder ? `${folder}/${path}` : path);
 const foldCase = (path) => fromBytes(path).toLowerCase();
 const namesIn = (root, path) => fs.readdirSync(onDisk(root, path), "latin1");
+const withExecutable = (bits, on) => (bits & 0o666) | (on ? (bits & 0o444) >> 2 : 0);
 const signatureOf = (stats) => (stats ? [stats.ino, stats.mode, stats.size, stats.mtimeMs, stats.ctimeMs].join() : "");
 /** A path in a damaged record could point anywhere, and on another disk a worker's `.GIT` may be `.git`. */
 const isSafePath = (path) =>
@@ -1676,7 +1720,7 @@ function viewOf(root, among = []) {
     if (!folders.has(path)) folders.set(path, isFolder(parentOf(path)) && lstat(root, path)?.isDirectory() === true);
     return folders.get(path) === true;
   };
-  const isSpelt = (path) => namesIn(root, parentOf(path)).includes(path.slice(path.lastIndexOf("/") + 1));
+  const isSpelt = (path) => namesIn(root, parentOf(path)).includes(nameOf(path));
   return (path) => {
     const stats = isFolder(parentOf(path)) ? lstat(root, path) : undefined;
     const hasTwin = stats && spellings.size < among.length && spellings.get(foldCase(path)) !== 1;
@@ -1684,26 +1728,71 @@ function viewOf(root, among = []) {
   };
 }
 
-/** Folders and devices count as nothing. */
-function readPath(root, path, stats) {
+const contentOf = (bytes) => ({ size: bytes.length, chunks: () => [bytes] });
+
+/** Part of a file, read only when it is wanted. One buffer serves every chunk, so a large file leaves no garbage. */
+function contentAt(place, at, size) {
+  function* chunks() {
+    const [descriptor, buffer] = [fs.openSync(place, "r"), Buffer.allocUnsafe(Math.min(size, MIB))];
+    try {
+      for (let done = 0, length = 1; done < size && length > 0; done += length) {
+        length = fs.readSync(descriptor, buffer, 0, Math.min(buffer.length, size - done), at + done);
+        yield buffer.subarray(0, length);
+      }
+    } finally {
+      fs.closeSync(descriptor);
+    }
+  }
+  return { size, chunks };
+}
+
+const bytesOf = (content) => Buffer.concat(Array.from(content.chunks(), (chunk) => Buffer.from(chunk)));
+
+/** Returns how many bytes that was. */
+function writeContent(descriptor, content) {
+  let size = 0;
+  for (const chunk of content.chunks()) {
+    fs.writeFileSync(descriptor, chunk);
+    size += chunk.length;
+  }
+  return size;
+}
+
+/** Folders and devices count as nothing. A file over `limit` is unsaved. */
+function readPath(root, path, stats, limit = LARGEST_FILE) {
   if (!stats?.isFile() && !stats?.isSymbolicLink()) return null;
   const place = onDisk(root, path);
   const [kind, permissions] = stats.isFile() ? ["file", stats.mode & 0o777] : ["link", 0];
-  const read = () => (kind === "file" ? readWhole(place, LARGEST_FILE) : fs.readlinkSync(place, "buffer"));
-  const bytes = stats.size <= LARGEST_FILE && isSafePath(path) ? attempt(read) : undefined;
-  return {
-    kind: bytes ? kind : "unsaved",
-    permissions,
-    signature: signatureOf(stats),
-    bytes: bytes ?? Buffer.alloc(0),
+  const read = () => {
+    if (kind === "link") return contentOf(fs.readlinkSync(place, "buffer"));
+    if (stats.size <= LARGE_FILE) return contentOf(readWhole(place, LARGE_FILE));
+    return contentAt(place, 0, readRange(place, 0, 0).size); // Opening it shows that it can be read.
   };
+  const content = stats.size <= limit && isSafePath(path) ? attempt(read) : undefined;
+  const { size, chunks } = content ?? contentOf(Buffer.alloc(0));
+  return { kind: content ? kind : "unsaved", permissions, signature: signatureOf(stats), size, chunks };
 }
 
 /** Fails if anything is already there. */
-function createFile(place, about, bytes) {
-  if (about.kind === "link") fs.symlinkSync(bytes, place);
-  else fs.writeFileSync(place, bytes, { flag: "wx", mode: 0o600 });
+function createFile(place, about, content) {
+  if (about.kind === "link") fs.symlinkSync(bytesOf(content), place);
+  else withFile(place, "wx", (descriptor) => writeContent(descriptor, content));
   if (about.kind !== "link") fs.chmodSync(place, about.permissions & 0o777);
+}
+
+/** The files and folders under a folder, read only as far as they are wanted. It leaves out Git's own, and `skip`. */
+function* walkFolder(root, folder, skip = (_entry, _path) => false) {
+  const listing = attempt(() => fs.opendirSync(onDisk(root, folder), { encoding: "latin1", bufferSize: 256 }));
+  try {
+    for (let entry = listing?.readSync(); entry; entry = listing?.readSync()) {
+      const path = under(folder, entry.name);
+      if (entry.name === ".git" || skip(entry, path)) continue;
+      yield path;
+      if (entry.isDirectory()) yield* walkFolder(root, path, skip);
+    }
+  } finally {
+    listing?.closeSync();
+  }
 }
 
 // ==== lib/git/calls.mts ====
@@ -1781,6 +1870,7 @@ function stdoutOf(command, output, highest = 0) {
 }
 
 const git = async (repo, args, options) => stdoutOf(args[0], await tryGit(repo, args, options));
+const withoutLimits = ({ signal: _signal, stop: _stop, ...repo }) => repo;
 /** Evidence is taken even after a run was stopped. */
 const patient = (repo, stop) => ({ ...repo, signal: NEVER, stop });
 
@@ -1856,6 +1946,146 @@ async function readIndex(repo, options) {
   return new Map(rows.map((row) => [row.slice(row.indexOf("\t") + 1), row.slice(0, row.indexOf("\t"))]));
 }
 
+// ==== lib/git/folders.mts ====
+// Git knows nothing of folders. These are their permissions, and the empty ones, at the two ends of a run.
+
+/** Permissions, or null where there was no such folder. */
+const FOLDER_CHANGE = having({ path: TEXT, before: orNull(NUMBER), after: orNull(NUMBER) });
+// type FolderChange = TypeOf<typeof FOLDER_CHANGE>;
+// type Folders = Map<Path, number>;
+
+/** Every folder of a checkout, apart from those in `skipped`. */
+async function listFolders(root, skipped) {
+  const [skip, queue, folders] = [new Set(skipped), [""], new Map()];
+  await forEachGently(queue, (folder) => {
+    const stats = attempt(() => lstat(root, folder));
+    if (folder && stats) folders.set(folder, stats.mode & 0o777);
+    if (stats?.nlink === 2) return; // With two links it holds no folder, so its files need not be listed.
+    const entries = attempt(() => fs.readdirSync(onDisk(root, folder), { encoding: "latin1", withFileTypes: true }));
+    for (const entry of entries ?? []) {
+      const path = entry.isDirectory() && under(folder, entry.name);
+      if (path && isSafePath(entry.name) && !skip.has(path)) queue.push(path);
+    }
+  });
+  return folders;
+}
+
+/** The folders that came, went or changed their permissions, and those that lead to the `changed` files. */
+function compareFolders(root, then, now, changed) {
+  if (!then) return [];
+  const look = viewOf(root);
+  const leading = new Set(unique(changed.map(parentOf)).flatMap((folder) => ancestorsOf(`${folder}/`)));
+  const permissionsOf = (stats) => (stats?.isDirectory() ? stats.mode & 0o777 : null);
+  return unique([...then.keys(), ...now.keys(), ...leading]).flatMap((path) => {
+    const [before, after] = [then.get(path) ?? null, now.get(path) ?? permissionsOf(attempt(() => look(path)))];
+    return before !== after || leading.has(path) ? { path, before, after } : [];
+  });
+}
+
+/** One list for two stretches of work, outer folders first. */
+function composeFolders(earlier, later) {
+  const byPath = new Map(earlier.map((folder) => [folder.path, folder]));
+  for (const last of later) byPath.set(last.path, { ...last, before: (byPath.get(last.path) ?? last).before });
+  return [...byPath.values()].sort((a, b) => (a.path < b.path ? -1 : 1));
+}
+
+// ==== lib/git/ignored.mts ====
+// Chooses the ignored files to save: whatever fits the budget, settings first and then the smallest. A cache, or a
+// folder that is too large, costs next to nothing to pass over.
+
+const IGNORED_BUDGET = { files: 2000, bytes: 64 * MIB };
+const CACHES = String.raw`
+  node_modules bower_components jspm_packages \.pnpm-store \.next \.nuxt \.svelte-kit \.turbo \.angular \.vite
+  __pycache__ site-packages \.venv \.tox \.nox \.eggs \.hypothesis [^/]+\.egg-info \.gradle \.terraform \.dart_tool Pods
+  \.[\w-]*cache \.DS_Store Thumbs\.db [^/]+\.(py[co]|o|class|tsbuildinfo|swp)`;
+/** Only where the folder itself is ignored: a project may keep its own code under these names. */
+const IGNORED_CACHES = /(^|\/)(vendor|cache)$/;
+/** Files by which a folder of any name says that it is a cache or an environment. */
+const CACHE_MARKS = ["CACHEDIR.TAG", "pyvenv.cfg", "conda-meta"];
+const SETTINGS_WORDS =
+  /(?<![a-z])(env|envrc|secret|credential|token|password|key|pem|local|setting|config|id_[a-z\d]+)s?(?![a-z])[^/]*$|\.\w+rc$/i;
+let cacheNames;
+
+const isSettingsFile = (path) => SETTINGS_WORDS.test(path);
+
+function hasCacheName(path) {
+  cacheNames ??= RegExp(`(^|/)(${CACHES.trim().split(/\s+/).join("|")})(/|$)`);
+  return cacheNames.test(path) || IGNORED_CACHES.test(path);
+}
+
+const isMarkedCache = (root, folder) => CACHE_MARKS.some((mark) => attempt(() => lstat(root, under(folder, mark))));
+
+/** Other people and runs work in a linked worktree, and in the state folder, at the same time. */
+const isElsewhere = (root, folder) =>
+  attempt(() => lstat(root, `${folder}/.git`))?.isFile() === true || join(root, fromBytes(folder)) === statePath();
+
+// /** Paths that are saved together or not at all: an ignored folder, or the loose files of one kind in one folder. */
+// type Group = { name: Path; members: Iterable<Path>; loose: boolean };
+// type Weighed = Group & { members: Path[]; oversized: Path[]; bytes: number };
+// /** `chosen` has files and folders. `passedOver` has what was too much, a folder standing for all that is in it. */
+// type Choice = { chosen: Path[]; passedOver: Path[] };
+
+/** Of the paths that Git lists as ignored, and what is in them, it considers only the `wanted`. */
+async function chooseIgnored(root, ignored, wanted = (_path) => true) {
+  const weighed = [];
+  await forEachGently(await groupIgnored(root, ignored), (group) => weighed.push(weigh(root, group, wanted)));
+  const shareOf = ({ members, bytes }) => Math.max(members.length / IGNORED_BUDGET.files, bytes / IGNORED_BUDGET.bytes);
+  const rankOf = (group) => shareOf(group) - Number(group.loose && isSettingsFile(group.name));
+  const left = { ...IGNORED_BUDGET };
+  const [chosen, passedOver] = [[], []];
+  for (const { name, members, loose, oversized, bytes } of weighed.sort((a, b) => rankOf(a) - rankOf(b))) {
+    const fits = members.length <= left.files && bytes <= left.bytes;
+    if (fits) Object.assign(left, { files: left.files - members.length, bytes: left.bytes - bytes });
+    if (fits) chosen.push(members);
+    passedOver.push(fits ? oversized : loose ? [...members, ...oversized] : [name]);
+  }
+  return { chosen: chosen.flat(), passedOver: passedOver.flat() };
+}
+
+async function groupIgnored(root, ignored) {
+  const isSkipped = (folder) => isMarkedCache(root, folder) || isElsewhere(root, folder);
+  const inSkipped = within(
+    unique(unique(ignored.map(parentOf)).flatMap((path) => ancestorsOf(`${path}/`))).filter(
+      (folder) => isMarkedCache(root, folder) || join(root, folder) === statePath(),
+    ),
+  );
+  const skip = (entry, path) => hasCacheName(path) || (entry.isDirectory() && isSkipped(path));
+  function* whole(folder) {
+    yield folder;
+    yield* walkFolder(root, folder, skip);
+  }
+  const folders = [];
+  const kinds = new Map();
+  await forEachGently(ignored, (name) => {
+    if (hasCacheName(name) || inSkipped(name)) return;
+    if (attempt(() => lstat(root, name))?.isDirectory()) {
+      if (!isSkipped(name)) folders.push({ name, members: whole(name), loose: false });
+      return;
+    }
+    const kind = isSettingsFile(name) ? name : `${parentOf(name)}/*${paths.extname(name)}`;
+    if (!kinds.has(kind)) kinds.set(kind, { name, members: [], loose: true });
+    kinds.get(kind)?.members.push(name);
+  });
+  return [...kinds.values(), ...folders];
+}
+
+/** Stops as soon as the group is past the budget. A file that is past it all alone does not count against the rest. */
+function weigh(root, group, wanted) {
+  const all = [];
+  for (const path of group.members) {
+    if (wanted(path) && all.push(path) > IGNORED_BUDGET.files && !group.loose) break;
+  }
+  const oversized = new Set();
+  let bytes = all.length > IGNORED_BUDGET.files ? Infinity : 0;
+  for (const path of all) {
+    if (bytes > IGNORED_BUDGET.bytes) break;
+    const size = attempt(() => lstat(root, path))?.size ?? 0;
+    if (size > IGNORED_BUDGET.bytes) oversized.add(path);
+    else bytes += size;
+  }
+  return { ...group, members: all.filter((path) => !oversized.has(path)), oversized: [...oversized], bytes };
+}
+
 // ==== lib/git/status.mts ====
 // A survey is Git's view of a checkout, from one `git status`. Taking it writes nothing to the user's files.
 
@@ -1866,13 +2096,11 @@ async function readIndex(repo, options) {
 //   headRef: string;
 //   listed: Map<Path, Listed>;
 //   ignored: Path[];
-//   /** A fingerprint of each submodule and nested repository. */
-//   nested: Map<Path, string>;
-//   /** Files that may differ from Git's copy though they are not listed, such as those under a muted filter. */
-//   special: Path[];
-//   /** The permissions of tracked files that fewer users may read than a new one, if they were looked for. */
-//   closed?: [Path, number][];
+//   /** The folders that are, or should be, repositories of their own. */
+//   nested: Set<Path>;
 // };
+const UNTRACKED = { code: "??", head: [], index: [], untracked: true };
+/** A survey as a result shows it. */
 const SNAPSHOT = having({
   head: TEXT,
   headRef: TEXT,
@@ -1886,22 +2114,10 @@ const SNAPSHOT = having({
 async function survey(repo, { refresh = false, ignored = "matching" } = {}) {
   const flags = `--porcelain=v2 -z --branch --no-ahead-behind --no-renames -uall --ignored=${ignored}`.split(" ");
   // Left to itself, Git would look inside each submodule under that submodule's own configuration.
-  const status = git(repo, ["status", ...flags, "--ignore-submodules=dirty"], {
-    env: { GIT_OPTIONAL_LOCKS: refresh ? "1" : "0" },
-  });
-  const index = lstat(repo.root, ".gitmodules") ? readIndex(repo) : new Map();
-  const [output, tracked, special] = await together(status, index, listUnfiltered(repo));
-  const found = { head: "", headRef: "", listed: new Map(), ignored: [], nested: new Map(), special };
+  const env = { GIT_OPTIONAL_LOCKS: refresh ? "1" : "0" };
+  const output = await git(repo, ["status", ...flags, "--ignore-submodules=dirty"], { env });
+  const found = { head: "", headRef: "", listed: new Map(), ignored: [], nested: new Set() };
   for (const row of records(output)) readStatusRow(found, row);
-  await dropFalseAlarms(repo, found);
-  const submodules = [...tracked].flatMap(([path, entry]) => (entry.startsWith(GITLINK) ? path : []));
-  for (const path of unique([...found.nested.keys(), ...submodules])) {
-    if (!lstat(repo.root, path)?.isDirectory() || namesIn(repo.root, path).length === 0) continue;
-    const { fingerprint, dirty } = await surveyNested(repo, path);
-    const entry = [tracked.get(path) ?? ""];
-    found.nested.set(path, fingerprint);
-    if (dirty && !found.listed.has(path)) found.listed.set(path, { code: " m", head: entry, index: entry });
-  }
   return found;
 }
 
@@ -1921,75 +2137,17 @@ function readStatusRow(found, row) {
     const index = [1, 2, 3].flatMap((stage) => stagesOf(fields[1 + stage], fields[5 + stage], stage));
     found.listed.set(path, { code, head: [], index });
   } else if (kind === "?") {
-    found.listed.set(path, { code: "??", head: [], index: [], ...found.listed.get(path), untracked: true });
+    const removed = found.listed.get(path);
+    found.listed.set(path, removed ? { ...removed, untracked: true } : UNTRACKED);
+    if (name !== path) found.nested.add(path);
   } else if (kind === "!") {
     found.ignored.push(path);
-  }
-  if (/^[1u] .. S/.test(row) || (kind === "?" && name !== path)) found.nested.set(path, "");
-}
-
-async function listUnfiltered(repo) {
-  if (repo.muted.length === 0) return [];
-  const input = toBytes(await git(repo, ["ls-files", "-z"]));
-  const listing = await git(repo, ["check-attr", "-z", "--stdin", "filter"], { input });
-  const rows = [...listing.matchAll(/([^\0]+)\0filter\0([^\0]*)\0/g)];
-  return rows.flatMap(([, path, filter]) => (repo.muted.includes(fromBytes(filter)) ? path : []));
-}
-
-/** Without its filter, a file looks modified whenever Git rereads it. One whose size and time still match is not. */
-async function dropFalseAlarms(repo, { listed, special }) {
-  const suspects = new Set(special.filter((path) => listed.get(path)?.code === " M"));
-  const listing = suspects.size > 0 ? await git(repo, ["ls-files", "-z", "--debug"]) : "";
-  const rows = listing.matchAll(/([^\0]*)\0.*\n +mtime: (\d+):(\d+)\n.*\n.*\n +size: (\d+).*\n/gy);
-  for (const [, path, seconds, nanoseconds, size] of rows) {
-    const stats = suspects.has(path) ? lstat(repo.root, path) : undefined;
-    const modified = Number(seconds) * 1000 + Number(nanoseconds) / 1e6;
-    if (stats?.size === Number(size) && Math.abs(modified - stats.mtimeMs) < 0.01) listed.delete(path);
-  }
-}
-
-/** What `git status` does not tell, and undo or a copy needs. In a large checkout it would cost more than the run. */
-async function inspectTracked(repo) {
-  const index = lstat(repo.gitDir, "index");
-  const readers = (index?.mode ?? 0) & 0o044;
-  const [flagged, closed] = [[], []];
-  const rows = index && index.size <= MIB ? records(await git(repo, ["ls-files", "-z", "-v"])) : [];
-  await forEachGently(rows, (row) => {
-    const path = row.slice(2);
-    const stats = attempt(() => lstat(repo.root, path));
-    if (stats && /^[Sa-z]/.test(row)) flagged.push(path); // skip-worktree or assume-unchanged
-    if (stats && readers & ~stats.mode) closed.push([path, stats.mode & 0o777]);
-  });
-  return { flagged, closed };
-}
-
-async function surveyClosely(repo, ignored) {
-  const [found, { flagged, closed }] = await together(survey(repo, { ignored }), inspectTracked(repo));
-  return { ...found, special: [...found.special, ...flagged], closed };
-}
-
-async function surveyNested(outer, path) {
-  const root = join(outer.root, fromBytes(path));
-  try {
-    const repo = await openRepo(root, outer);
-    if (repo.root !== root) throw new Error("not a repository of its own");
-    const { head, listed, nested } = await survey(repo);
-    const stateOf = (name) => nested.has(name) || signatureOf(lstat(root, name));
-    const files = [...listed].map(([name, { code }]) => [name, code, stateOf(name)]);
-    return { fingerprint: digest(JSON.stringify([head, files, [...nested]])), dirty: listed.size > 0 };
-  } catch {
-    outer.signal.throwIfAborted();
-    // Such as a submodule's folder that has files but no repository, which Git does not look into.
-    const files = namesIn(outer.root, path).map((name) => [name, signatureOf(lstat(outer.root, `${path}/${name}`))]);
-    return { fingerprint: digest(JSON.stringify(files)), dirty: false };
   }
 }
 
 /** Where the index differs from HEAD. */
 const stagedIn = ({ listed }) =>
   [...listed].flatMap(([path, { code, index }]) => (/^[^ ?]| A/.test(code) ? [[path, index]] : []));
-/** The files whose bytes Git could not give back. */
-const irreplaceableIn = ({ listed, special }) => unique([...listed.keys(), ...special]);
 
 async function describeSurvey(repo, { head, headRef, listed, nested }) {
   const rows = [...listed];
@@ -2018,96 +2176,159 @@ async function diffStat(repo, command, all) {
   return lines;
 }
 
-// ==== lib/git/baseline.mts ====
-// A baseline is a survey plus the exact bytes of every file that Git could not give back, stored outside the checkout.
+// ==== lib/git/repositories.mts ====
+// Finds what `git status` leaves out, at any size of checkout: the repositories inside it, the files that a filter or an
+// index flag hides, and permissions.
 
-// /** `at` and `size` place the bytes in the baseline's data file. A `settled` file cannot change unnoticed by `lstat`. */
-// type Saved = FileInfo & { at: number; size: number; settled: boolean };
-// type Baseline = Omit<Survey, "ignored"> & {
-//   saved: Map<Path, Saved | null>;
-//   data: string;
-//   /** Each ignored file or folder, with an identity by which to know it if it is moved. */
-//   ignored: Map<Path, string>;
+/** Past this many tracked files, looking at each would cost more than the run. Only settings and keys are looked at. */
+const MOST_INSPECTED = 25_000;
+
+// /** What the index adds to a survey. It holds for as long as the index keeps its `signature`. */
+// type Tracked = {
+//   signature: string;
+//   gitlinks: [Path, string][];
+//   /** The entries of files that may differ from Git's copy though `git status` is silent. */
+//   unseen: [Path, string][];
+//   /** Those of them that are under a filter which is switched off. */
+//   muted: Path[];
+//   /** The files whose permissions are not the usual ones. `usual` is given if every file was looked at. */
+//   unusual: [Path, number][];
+//   usual?: number;
+// };
+// /** One repository of a checkout. Its paths count from its own root, and `path` leads there from the top. */
+// type Surveyed = {
+//   path: Path;
+//   repo: Git;
+//   found: Survey;
+//   tracked: Tracked;
+//   /** Files in a submodule's folder that has no usable repository, which Git does not look into. */
+//   strays: Path[];
+// };
+// type Surveying = {
+//   refresh?: boolean;
+//   ignored?: string;
+//   permissions?: boolean;
+//   known?: Map<Path, { tracked: Tracked }>;
 // };
 
-const identityOf = (stats) => (stats?.birthtimeMs ? `${stats.ino} ${stats.birthtimeMs}` : "");
-const savedBytes = ({ data }, { at, size }) => readRange(data, at, size).bytes;
-
-/** The bytes go into one file, with no hashing or compression, because most are never needed. */
-async function saveBaseline(repo, found, folder) {
-  const home = join(folder, "baseline");
-  const baseline = { ...found, saved: new Map(), ignored: new Map(), data: join(home, `${Math.random()}`) };
-  makeFolder(home);
-  const outdated = listFolder(home).filter((name) => name !== "index.json");
-  await forEachGently(found.ignored, (path) => baseline.ignored.set(path, identityOf(lstat(repo.root, path))));
-  if (irreplaceableIn(found).length > 0) await saveFiles(repo, irreplaceableIn(found), baseline);
-  const asList = (_key, value) => (value instanceof Map ? [...value] : value);
-  writeWhole(join(home, "index.json"), JSON.stringify(baseline, asList));
-  for (const name of outdated) removeAll(join(home, name));
-  return baseline;
+/** The top repository, and then each one inside it, outer before inner. */
+async function surveyAll(repo, options = {}, path = "") {
+  const [known, signature] = [options.known?.get(path)?.tracked, signatureOf(lstat(repo.gitDir, "index"))];
+  const reading = known?.signature === signature ? known : readTracked(repo, signature, options.permissions);
+  const [found, tracked] = await together(survey(repo, options), reading);
+  await dropFalseAlarms(repo, found, tracked.muted);
+  const [gitlinks, look] = [new Map(tracked.gitlinks), viewOf(repo.root)];
+  const all = [{ path, repo, found, tracked, strays: [] }];
+  for (const name of gitlinks.keys()) found.nested.add(name);
+  for (const name of [...found.nested].filter((each) => look(each)?.isDirectory())) {
+    const inner = await openNested(repo, name)
+      .then((nested) => nested && surveyAll(nested, options, under(path, name)))
+      .catch(() => repo.signal.throwIfAborted());
+    const entry = [gitlinks.get(name) ?? ""];
+    if (inner?.[0].found.listed.size && !found.listed.has(name)) {
+      found.listed.set(name, { code: " m", head: entry, index: entry });
+    }
+    if (inner) all.push(...inner);
+    else all[0].strays = [...all[0].strays, ...walkFolder(repo.root, name)];
+  }
+  return all;
 }
 
-async function saveFiles(repo, wanted, { saved, data }) {
-  const look = viewOf(repo.root, wanted);
-  const descriptor = fs.openSync(data, "wx", 0o600);
-  let at = 0;
-  await forEachGently(wanted, (path) => {
-    repo.signal.throwIfAborted();
-    const stats = look(path);
-    const file = readPath(repo.root, path, stats);
-    if (!stats || !file) return void saved.set(path, null);
-    const { bytes, ...about } = file;
-    fs.writeFileSync(descriptor, bytes);
-    // A file that changed just now could change again within the same tick of the file system's clock.
-    saved.set(path, { ...about, at, size: bytes.length, settled: stats.ctimeMs < Date.now() - 2500 });
-    at += bytes.length;
-  }).finally(() => fs.closeSync(descriptor));
+/** The repository whose root is this folder, if there is one. It trusts no command that the outer one does not. */
+async function openNested(outer, path) {
+  if (!viewOf(outer.root)(`${path}/.git`)) return undefined;
+  const root = join(outer.root, fromBytes(path));
+  const repo = await openRepo(root, outer).catch(() => outer.signal.throwIfAborted());
+  return repo?.root === root ? repo : undefined;
 }
 
-function loadBaseline(folder) {
-  const shape = having({ head: TEXT, data: TEXT });
-  const stored = readStored(join(folder, "baseline", "index.json"), shape, LONGEST_LISTING);
-  const { listed, nested, saved, ignored, data, ...rest } = stored;
-  const maps = { listed: new Map(listed), nested: new Map(nested), saved: new Map(saved), ignored: new Map(ignored) };
-  return { ...rest, ...maps, data: join(folder, "baseline", basename(data)) };
+async function readTracked(repo, signature, permissions) {
+  const rows = signature ? records(await git(repo, ["ls-files", "-z", "-v", "--stage"])) : [];
+  const isGitlink = (row) => row.startsWith(GITLINK, 2);
+  const [look, sparse] = [viewOf(repo.root), exists(join(repo.gitDir, "info", "sparse-checkout"))];
+  // S is skip-worktree, and a small letter assume-unchanged. What lies outside a sparse checkout is simply not there.
+  const isFlagged = (row) => row[0] === "S" || row[0] >= "a";
+  const filters = await readFilters(repo, rows);
+  const hides = (row) => isFlagged(row) || (filters.size > 0 && filters.has(pathInRow(row)));
+  const unseen = rows.filter((row) => hides(row) && !isGitlink(row) && (!sparse || look(pathInRow(row))));
+  const asEntry = (row) => [pathInRow(row), row.slice(2, row.indexOf("\t"))];
+  return {
+    signature,
+    gitlinks: rows.filter(isGitlink).map(asEntry),
+    unseen: unseen.map(asEntry),
+    muted: [...filters].flatMap(([path, filter]) => (repo.muted.includes(filter) ? path : [])),
+    ...(permissions ? await readPermissions(repo, rows) : { unusual: [] }),
+  };
 }
 
-// ==== lib/git/changes.mts ====
-// A change holds the exact bytes and permissions on both sides, in the run's own store, so it outlives `git gc`.
-// What was ignored at the baseline is never a change, even if it has been un-ignored or moved.
+const pathInRow = (row) => row.slice(row.indexOf("\t") + 1);
+
+/** The filter of each file that Git may not give back as it was. Only Git LFS is known to lose nothing. */
+async function readFilters(repo, rows) {
+  const trusted = Object.keys(repo.trusted).flatMap(
+    (setting) => /^filter\.(?!lfs\.)(.*)\.\w+$/.exec(setting)?.[1] ?? [],
+  );
+  const lossy = new Set([...trusted, ...repo.muted]);
+  if (lossy.size === 0) return new Map();
+  const listing = await git(repo, ["check-attr", "-z", "--stdin", "filter"], {
+    input: terminated(rows.map(pathInRow)),
+  });
+  const filters = Array.from(listing.matchAll(/([^\0]+)\0filter\0([^\0]*)\0/g), (row) => [row[1], fromBytes(row[2])]);
+  return new Map(filters.filter(([, filter]) => lossy.has(filter)));
+}
+
+/** Git makes its index as it makes any file, so that shows which permissions are usual here. */
+async function readPermissions(repo, rows) {
+  const usual = (lstat(repo.gitDir, "index")?.mode ?? 0) & 0o666;
+  const inspected = rows.length <= MOST_INSPECTED ? rows : rows.filter(isSettingsFile);
+  const unusual = [];
+  await forEachGently(inspected, (row) => {
+    const stats = attempt(() => lstat(repo.root, pathInRow(row)));
+    const expected = withExecutable(usual, row.startsWith("100755", 2));
+    if (stats?.isFile() && (stats.mode & 0o777) !== expected) unusual.push([pathInRow(row), stats.mode & 0o777]);
+  });
+  return { unusual, usual: inspected === rows ? usual : undefined };
+}
+
+/** Without its filter, a file looks modified whenever Git rereads it. One whose size and time still match is not. */
+async function dropFalseAlarms(repo, { listed }, muted) {
+  const suspects = new Set(muted.filter((path) => listed.get(path)?.code === " M"));
+  const listing = suspects.size > 0 ? await git(repo, ["ls-files", "-z", "--debug"]) : "";
+  const rows = listing.matchAll(/([^\0]*)\0.*\n +mtime: (\d+):(\d+)\n.*\n.*\n +size: (\d+).*\n/gy);
+  for (const [, path, seconds, nanoseconds, size] of rows) {
+    const stats = suspects.has(path) ? lstat(repo.root, path) : undefined;
+    const modified = Number(seconds) * 1000 + Number(nanoseconds) / 1e6;
+    if (stats?.size === Number(size) && Math.abs(modified - stats.mtimeMs) < 0.01) listed.delete(path);
+  }
+}
+
+/** What each repository gives, by paths from the top. */
+const fromTop = (all, pathsIn) => all.flatMap((each) => Array.from(pathsIn(each), (path) => under(each.path, path)));
+
+// ==== lib/git/store.mts ====
+// A run's store holds the exact bytes on both sides of each change, so they outlive `git gc`. They are in `objects` under
+// its folder, in Git's loose format; but a large file is there as it is, and is only ever read a chunk at a time.
 
 /** `id` names the bytes in the store; for the kinds that are not saved it is only a fingerprint. */
 const SIDE = having(
   { kind: oneOf("file", "link", "unsaved", "repository"), permissions: NUMBER, id: TEXT },
   /** As Git would commit it, line endings and filters applied. A before side has it only if the file was clean. */
-  { entry: TEXT },
-);
-/** `index` is there if the path's stages differ too. */
-const CHANGE = having(
-  { path: TEXT, before: orNull(SIDE), after: orNull(SIDE) },
-  /** `replaceable` is the id of a version that differs from one side only by what a setup or check wrote. */
-  { index: having({ before: TEXTS, after: TEXTS }), replaceable: TEXT },
+  { entry: TEXT, large: BOOLEAN },
 );
 // type Side = TypeOf<typeof SIDE> | null;
-// type Change = TypeOf<typeof CHANGE>;
-// /** A run keeps its objects in Git's loose format, in `objects` under its own folder. */
 // type Store = { repo: Git; folder: string };
-// /** A path that may have changed: its entry in the baseline's HEAD, and its stages then and now. */
-// type Candidate = { path: Path; base: Stages; index: { before: Stages; after: Stages } };
-// type Comparison = { store: Store; baseline: Baseline; now: Survey; look: View };
 
-const isSaved = (side) => side === null || side.kind === "file" || side.kind === "link";
-/** A patch shows, and apply and undo handle, only these. */
-const isRestorable = ({ before, after }) => isSaved(before) && isSaved(after);
-const sameContent = (a, b) => a?.kind === b?.kind && a?.id === b?.id;
-const changesFile = ({ before, after }) => !sameContent(before, after) || before?.permissions !== after?.permissions;
-const pathsOf = (items) => items.map(({ path }) => path);
-const leftOut = (changes) => changes.filter((each) => changesFile(each) && !isRestorable(each));
-const isExecutable = (side) => ((side?.permissions ?? 0) & 0o100) !== 0;
-const withExecutable = (bits, on) => (bits & 0o666) | (on ? (bits & 0o444) >> 2 : 0);
 const objectPath = ({ folder }, id) => join(folder, "objects", id.slice(0, 2), id.slice(2));
+const largePath = (store, id) => `${objectPath(store, id)}.large`;
 const scratchIndex = (store, path) => privately(store.repo, join(store.folder, "objects"), path);
 
+function idOfContent({ repo }, content) {
+  const hash = crypto().createHash(repo.hash).update(`blob ${content.size}\0`);
+  for (const chunk of content.chunks()) hash.update(chunk);
+  return hash.digest("hex");
+}
+
+/** Stores bytes of any size where Git can read them. */
 function putBytes(store, bytes) {
   const id = objectId(store.repo, "blob", bytes);
   const path = objectPath(store, id);
@@ -2118,18 +2339,48 @@ function putBytes(store, bytes) {
   return id;
 }
 
-function getBytes(store, id) {
-  const read = () => zlib().inflateSync(readWhole(objectPath(store, id), 2 * LARGEST_FILE));
-  const object = /^[0-9a-f]+$/.test(id) && attempt(read);
-  if (!object) refuse("unreadable_run", `A saved file is missing or damaged in ${store.folder}.`);
-  return object.subarray(object.indexOf(0) + 1);
+function putLarge(store, content) {
+  const expected = idOfContent(store, content);
+  if (exists(largePath(store, expected))) return expected;
+  const draft = `${largePath(store, expected)}.${Math.random()}`;
+  try {
+    makeFolder(dirname(draft));
+    const size = withFile(draft, "wx", (descriptor) => writeContent(descriptor, content));
+    const id = idOfContent(store, contentAt(draft, 0, size)); // The file may have changed meanwhile.
+    makeFolder(dirname(largePath(store, id)));
+    rename(draft, largePath(store, id));
+    return id;
+  } finally {
+    removeAll(draft);
+  }
 }
+
+function storedContent(store, id) {
+  const read = () => {
+    const large = fs.lstatSync(largePath(store, id), { throwIfNoEntry: false });
+    if (large) return contentAt(largePath(store, id), 0, large.size);
+    const packed = readWhole(objectPath(store, id), 2 * LARGEST_FILE);
+    const object = zlib().inflateSync(packed, { chunkSize: packed.length + 1024 });
+    return contentOf(object.subarray(object.indexOf(0) + 1));
+  };
+  const content = /^[0-9a-f]+$/.test(id) && attempt(read);
+  return content || refuse("unreadable_run", `A saved file is missing or damaged in ${store.folder}.`);
+}
+
+const getBytes = (store, id) => bytesOf(storedContent(store, id));
 
 function keep(store, file) {
   if (!file) return null;
-  const { kind, permissions, signature, bytes } = file;
-  return { kind, permissions, id: kind === "unsaved" ? signature : putBytes(store, bytes) };
+  const { kind, permissions, signature } = file;
+  if (kind === "unsaved") return { kind, permissions, id: signature };
+  if (file.size > LARGE_FILE) return { kind, permissions, id: putLarge(store, file), large: true };
+  return { kind, permissions, id: putBytes(store, bytesOf(file)) };
 }
+
+const keepFile = (store, root, path, stats) => keep(store, readPath(root, path, stats));
+
+/** Fails if anything is already there. */
+const writeSide = (store, side, place) => createFile(place, side, storedContent(store, side.id));
 
 async function withScratch({ folder }, work) {
   makeFolder(join(folder, "objects"));
@@ -2137,144 +2388,264 @@ async function withScratch({ folder }, work) {
   return work(scratch).finally(() => attempt(() => removeAll(scratch)));
 }
 
-/** What differs between a baseline and the checkout now. `hidden` lists the paths left out for having been ignored. */
-async function compare(store, baseline, now) {
-  const candidates = await listCandidates(store.repo, baseline, now);
-  const comparison = { store, baseline, now, look: viewOf(store.repo.root, pathsOf(candidates)) };
-  const wasHidden = hiddenAt(comparison);
-  const changes = [];
-  const hidden = [];
-  await forEachGently(candidates, (candidate) => {
-    const { path, index } = candidate;
-    const skip = wasHidden(candidate);
-    if (skip && !baseline.saved.has(path)) hidden.push(path);
-    const [before, after] = (!skip && readSides(comparison, candidate)) || [null, null];
-    changes.push({ path, before, after, index: index.before.join() === index.after.join() ? undefined : index });
-  });
-  const touched = changes.filter(changesFile);
-  const bases = new Map(candidates.map(({ path, base }) => [path, base]));
-  if (touched.length > 0) await withScratch(store, (scratch) => consultGit(comparison, touched, bases, scratch));
-  return { changes: changes.filter((change) => change.index || changesFile(change)), hidden };
+/** Keeps a folder of Git's for almost nothing: Git replaces its files whole, so a hard link stays as it was. */
+function linkFolder(from, to, skip = "") {
+  makeFolder(to);
+  for (const path of walkFolder(from, "", (_entry, each) => each === skip)) {
+    const [source, target, stats] = [onDisk(from, path), onDisk(to, path), lstat(from, path)];
+    if (stats?.isDirectory()) makeFolder(target);
+    if (!stats?.isFile() || succeeds(() => fs.linkSync(source, target))) continue;
+    if (stats.size > LARGE_FILE) throw new Error(`${from} is on another disk, and too large to copy for each run`);
+    fs.copyFileSync(source, target);
+  }
 }
 
-/** Dirty then, dirty now, or different between the two HEADs. No other path can have changed. */
-async function listCandidates(repo, baseline, now) {
+// ==== lib/git/baseline.mts ====
+// A baseline is a survey of each repository, plus the exact bytes of every file that Git could not give back, stored
+// outside the checkout. A run has one, from just before its first worker.
+
+// /** `at` and `size` place the bytes in the baseline's data file. A `settled` file cannot change unnoticed by `lstat`. */
+// type Saved = FileInfo & { at: number; size: number; settled: boolean; ignored?: boolean };
+// /** A repository as it was. One inside the checkout may be removed, so `spare` names a copy of its Git directory. */
+// type Earlier = Pick<Survey, "head" | "listed"> & {
+//   tracked: Tracked;
+//   nested?: { repo: Repo; identity: string; spare: string };
+// };
+// type Baseline = {
+//   /** By their paths from the top, which is "". */
+//   repositories: Map<Path, Earlier>;
+//   saved: Map<Path, Saved | null>;
+//   data: string;
+//   /** Each ignored file or folder, with an identity by which to know it if it is moved. */
+//   ignored: Map<Path, string>;
+//   /** The ignored folders that were too large to save. */
+//   unsaved: Path[];
+//   /** Not every baseline knows them. */
+//   folders?: Folders;
+//   /** When it was taken, by the disk's own clock. */
+//   takenAt: number;
+// };
+
+const identityOf = (stats) => (stats?.birthtimeMs ? `${stats.ino} ${stats.birthtimeMs}` : "");
+const savedFile = ({ data }, saved) => ({
+  ...saved,
+  ...contentAt(data, saved.at, saved.size),
+});
+
+/** A checkout with nothing in it but a commit's files. */
+function baselineAt(head) {
+  const tracked = { signature: "none", gitlinks: [], unseen: [], muted: [], unusual: [] };
+  const repositories = new Map([["", { head, listed: new Map(), tracked }]]);
+  return { repositories, saved: new Map(), data: "", ignored: new Map(), unsaved: [], takenAt: 0 };
+}
+
+/** `watched` files are saved whatever Git says of them. */
+async function saveBaseline(all, folder, watched) {
+  const [{ repo }] = all;
+  const home = join(folder, "baseline");
+  makeFolder(home);
+  const baseline = { ...baselineAt(""), data: join(home, "data"), takenAt: fs.statSync(home).mtimeMs };
+  const ignored = fromTop(all, ({ found }) => found.ignored);
+  const irreplaceable = fromTop(all, ({ found, tracked, strays }) => [
+    ...found.listed.keys(),
+    ...new Map(tracked.unseen).keys(),
+    ...strays,
+  ]);
+  await forEachGently(all.entries(), ([at, each]) =>
+    baseline.repositories.set(each.path, keepRepository(each, join(home, `${at}`))),
+  );
+  await forEachGently(ignored, (path) => baseline.ignored.set(path, identityOf(attempt(() => lstat(repo.root, path)))));
+  baseline.folders = await listFolders(repo.root, ignored);
+  await saveFiles(repo, baseline, unique([...irreplaceable, ...watched]), await chooseIgnored(repo.root, ignored));
+  const asList = (_key, value) => (value instanceof Map ? [...value] : value);
+  writeWhole(join(home, "index.json"), JSON.stringify(baseline, asList));
+  return learnSavedSecrets(baseline);
+}
+
+function keepRepository({ path, repo, found: { head, listed }, tracked }, spare) {
+  if (!path) return { head, listed, tracked };
+  if (!succeeds(() => linkFolder(repo.gitDir, spare, "modules"))) removeAll(spare);
+  const nested = { repo: withoutLimits(repo), identity: identityOf(lstat(repo.gitDir, "")), spare };
+  return { head, listed, tracked, nested };
+}
+
+/** The bytes go into one file, with no hashing or compression, because most are never needed. */
+async function saveFiles(repo, baseline, wanted, { chosen, passedOver }) {
+  const look = viewOf(repo.root, wanted);
+  const descriptor = fs.openSync(baseline.data, "w", 0o600);
+  let at = 0;
+  const save = (path, stats, ignored, limit) => {
+    repo.signal.throwIfAborted();
+    const file = readPath(repo.root, path, stats, limit);
+    if (!stats || !file) return void (ignored || baseline.saved.set(path, null));
+    const [{ kind, permissions, signature }, size] = [file, writeContent(descriptor, file)];
+    // A file that changed just now could change again within the same tick of the file system's clock.
+    const settled = stats.ctimeMs < Date.now() - 2500;
+    baseline.saved.set(path, { kind, permissions, signature, at, size, settled, ignored });
+    at += size;
+  };
+  const saveIgnored = (path, fits) => {
+    const stats = attempt(() => look(path));
+    if (stats?.isDirectory()) baseline.folders?.set(path, stats.mode & 0o777);
+    if (stats?.isDirectory() && !fits) baseline.unsaved.push(path);
+    if (!baseline.saved.has(path)) save(path, stats, true, fits ? undefined : -1);
+  };
+  try {
+    await forEachGently(wanted, (path) => save(path, look(path)));
+    await forEachGently(chosen, (path) => saveIgnored(path, true));
+    await forEachGently(passedOver, (path) => saveIgnored(path, false));
+  } finally {
+    fs.closeSync(descriptor);
+  }
+}
+
+/** Source code is passed over: its `key` and `token` are ordinary words. */
+function learnSavedSecrets(baseline) {
+  const holdsSettings = (path) =>
+    isSettingsFile(path) || /\.(json|ya?ml|toml|ini|cfg|conf|properties|tfvars|vars)$/.test(path);
+  const settings = [...baseline.saved].flatMap(([path, saved]) =>
+    saved?.ignored && saved.kind === "file" && saved.size <= MIB / 4 && holdsSettings(path)
+      ? settingsIn(nameOf(path), bytesOf(savedFile(baseline, saved)).toString())
+      : [],
+  );
+  learnSettings(settings);
+  return baseline;
+}
+
+function loadBaseline(folder, migrate) {
+  const shape = having({ data: TEXT, takenAt: NUMBER });
+  const stored = readStored(join(folder, "baseline", "index.json"), shape, LONGEST_LISTING, migrate);
+  const repositories = new Map(stored.repositories);
+  for (const earlier of repositories.values()) earlier.listed = new Map(earlier.listed);
+  const maps = {
+    saved: new Map(stored.saved),
+    ignored: new Map(stored.ignored),
+    folders: stored.folders && new Map(stored.folders),
+  };
+  return learnSavedSecrets({ ...stored, ...maps, repositories, data: join(folder, "baseline", basename(stored.data)) });
+}
+
+// ==== lib/git/candidates.mts ====
+// Asks each repository which of its paths may have changed: dirty then, dirty now, hidden from `git status`, or different
+// between the two HEADs. No other path can have.
+
+// /** A path's entry in the baseline's HEAD, and its stages then and now. An `unlisted` one is tracked and not dirty. */
+// type Candidate = { base: Stages; index: { before: Stages; after: Stages }; unlisted?: boolean };
+// /** A repository at `path`, with its candidates by its own paths. `repo` can give the files that were clean in it. */
+// type Source = { path: Path; repo: Git; candidates: Map<Path, Candidate>; usual?: number; lost?: boolean };
+
+const NEW_FILE = { base: [], index: { before: [], after: [] } };
+
+/** Whether a repository is the one that the baseline had in its place. */
+const isSameRepository = (earlier, { repo }) =>
+  earlier !== undefined && (!earlier.nested || earlier.nested.identity === identityOf(lstat(repo.gitDir, "")));
+
+/** The repositories of the baseline come first, so that theirs is the word on what a file was. */
+async function listSources(baseline, now) {
+  const sources = [];
+  for (const [path, earlier] of baseline.repositories) {
+    const same = now.find((each) => each.path === path && isSameRepository(earlier, each));
+    const source = same
+      ? { repo: same.repo, candidates: await listCandidates(earlier, same) }
+      : await recall(earlier, now[0].repo);
+    sources.push({ path, usual: earlier.tracked.usual, ...source });
+  }
+  const wasIgnored = within(baseline.ignored.keys());
+  for (const added of now.filter((each) => !isSameRepository(baseline.repositories.get(each.path), each))) {
+    const { path, repo } = added;
+    const head =
+      baseline.repositories.has(path) || wasIgnored(path) ? "" : await findRecordedCommit(added, sources, now);
+    sources.push({ path, repo, candidates: await listCandidates({ head, listed: new Map() }, added) });
+  }
+  return sources;
+}
+
+async function listCandidates(then, now) {
+  const { repo, found, tracked } = now;
   // `git status` gives each path's entry in HEAD, which serves unless HEAD moved or the path is unmerged.
-  const sameHead = baseline.head === now.head && !stagedIn(now).some(([, stages]) => /[123]$/.test(stages[0]));
+  const sameHead = then.head === found.head && !stagedIn(found).some(([, stages]) => /[123]$/.test(stages[0]));
   const flags = ["--cached", "-z", "--no-renames", "--ignore-submodules=dirty"];
-  const diff = sameHead ? "" : await git(repo, ["diff-index", ...flags, baseline.head || objectId(repo, "tree"), "--"]);
+  const diff = sameHead ? "" : await git(repo, ["diff-index", ...flags, then.head || objectId(repo, "tree"), "--"]);
   const moved = new Map();
   for (const [, oldMode, newMode, oldId, newId, path] of diff.matchAll(/:(\d+) (\d+) (\w+) (\w+) \w+\0([^\0]+)\0/g)) {
     moved.set(path, { base: stagesOf(oldMode, oldId), index: stagesOf(newMode, newId) });
   }
-  const sources = [baseline.saved, baseline.nested, now.listed, now.nested, moved];
-  return unique(sources.flatMap((map) => [...map.keys()])).map((path) => {
-    const [was, is] = [baseline.listed.get(path), now.listed.get(path)];
+  const unseen = new Map(tracked.unseen.map(([path, entry]) => [path, [entry]]));
+  const describe = (path) => {
+    const [was, is] = [then.listed.get(path), found.listed.get(path)];
+    if (is?.code === "??" && !was && !moved.has(path)) return NEW_FILE;
     // A path that the diff does not list is in the index as it was in the baseline's HEAD.
     const unmoved = sameHead ? is?.head : is?.index.filter((entry) => entry !== INTENT_TO_ADD);
-    const base = moved.get(path)?.base ?? unmoved ?? was?.head ?? [];
-    return { path, base, index: { before: was?.index ?? base, after: is?.index ?? moved.get(path)?.index ?? base } };
-  });
-}
-
-/** Tests whether a path that Git sees now is something of the user's that Git did not see at the baseline. */
-function hiddenAt({ baseline, now, look }) {
-  const [wasIgnored, wasNested] = [within(baseline.ignored.keys()), within(baseline.nested.keys())];
-  const stillThere = new Set(now.ignored);
-  const moved = new Set(
-    [...baseline.ignored].flatMap(([path, identity]) => (stillThere.has(path) ? [] : identity || [])),
-  );
-  const wasMoved = (path) =>
-    moved.size > 0 && [...ancestorsOf(path), path].some((each) => moved.has(identityOf(look(each))));
-  return ({ path, base, index }) => {
-    const wasKnown = base.length + index.before.length > 0 || baseline.nested.has(path);
-    if (baseline.saved.has(path)) return !wasKnown && wasIgnored(path);
-    return wasMoved(path) || (!wasKnown && (wasIgnored(path) || wasNested(path)));
+    const base = moved.get(path)?.base ?? unmoved ?? was?.head ?? unseen.get(path) ?? [];
+    const after = is?.index ?? moved.get(path)?.index ?? base;
+    return { base, index: { before: was?.index ?? base, after }, unlisted: !is && after.length > 0 };
   };
-}
-
-function repositorySide({ nested }, path, [entry = ""]) {
-  const id = nested.get(path) || (entry.startsWith(GITLINK) ? entry : "");
-  return id ? { kind: "repository", permissions: 0, id } : null;
-}
-
-/** Undefined if the file is as it was. The before side of a clean file has only its entry until `consultGit`. */
-function readSides({ store, baseline, now, look }, { path, base, index }) {
-  const [saved, stats] = [baseline.saved.get(path), look(path)];
-  if (saved?.signature === signatureOf(stats) && (saved.settled || saved.kind === "unsaved")) return undefined;
-  // Tracked, absent and yet not listed: it lies outside a sparse checkout.
-  if (!saved && !stats && index.after.length > 0 && !now.listed.has(path)) return undefined;
-  const old = saved ? { ...saved, bytes: savedBytes(baseline, saved) } : null;
-  const file = readPath(store.repo.root, path, stats);
-  const sameBytes = old && file?.kind === old.kind && old.kind !== "unsaved" && file.bytes.equals(old.bytes);
-  if (sameBytes && file.permissions === old.permissions) return undefined;
-  const clean = saved === undefined && base[0] ? { kind: "file", permissions: 0, id: "", entry: base[0] } : null;
-  const before = repositorySide(baseline, path, index.before) ?? keep(store, old) ?? clean;
-  return [before, keep(store, file) ?? (stats ? repositorySide(now, path, index.after) : null)];
-}
-
-/** Fills in what only Git knows: the bytes of files that were clean, and what it would commit for each file now. */
-async function consultGit(comparison, touched, bases, scratch) {
-  const [{ store }, closed] = [comparison, new Map(comparison.baseline.closed)];
-  const present = pathsOf(touched.filter(({ after }) => after && isSaved(after)));
-  const withBase = present.map((path) => [path, bases.get(path) ?? []]);
-  const [entries] = await together(normalize(store, withBase, scratch), checkOutClean(store, touched, scratch));
-  for (const change of touched) {
-    const { before, after } = change;
-    if (after) after.entry = entries.get(change.path);
-    if (!before?.entry) continue;
-    if (before.kind === "file") before.permissions = closed.get(change.path) ?? likelyPermissions(before, after);
-    if (before.entry === after?.entry) change.before = after; // Only its index entry, say, changed.
+  const candidates = new Map();
+  for (const map of [then.listed, found.listed, moved, unseen]) {
+    for (const path of map.keys()) if (!candidates.has(path)) candidates.set(path, describe(path));
   }
+  return candidates;
 }
 
-/** Git does not record who may read a file, so a clean one is taken to have been no more open than it is now. */
-function likelyPermissions(before, after) {
-  if (after?.kind !== "file") return before.permissions;
-  const narrowed = before.permissions & after.permissions & 0o666;
-  const sameMode = before.entry?.slice(0, 6) === after.entry?.slice(0, 6);
-  return sameMode ? narrowed | (after.permissions & 0o111) : withExecutable(narrowed, isExecutable(before));
+/** Every file of a repository that is gone, from the baseline's spare copy of its Git directory. */
+async function recall({ head, nested }, top) {
+  const { repo: was, spare } = nested;
+  const gitDir = exists(spare) ? spare : was.gitDir;
+  const repo = {
+    ...top,
+    ...was,
+    root: gitDir,
+    gitDir,
+    commonDir: was.commonDir === was.gitDir ? gitDir : was.commonDir,
+  };
+  const pinned = await repin(repo).catch(() => repo);
+  const listing = await tryGit(pinned, ["ls-tree", "-r", "-z", head || objectId(repo, "tree"), "--"]);
+  const candidates = new Map();
+  for (const [, mode, id, path] of listing.stdout.toString("latin1").matchAll(/(\d+) \w+ (\w+)\t([^\0]+)\0/g)) {
+    candidates.set(path, { ...NEW_FILE, base: stagesOf(mode, id) });
+  }
+  return { repo: pinned, candidates, lost: listing.exitCode !== 0 };
 }
 
-/** The entries that Git would make for these files. Line endings and modes depend on the entries replaced. */
-async function normalize(store, files, scratch) {
-  if (files.length === 0) return new Map();
-  const options = scratchIndex(store, join(scratch, "now"));
-  const replaced = files.filter(([, base]) => base.length > 0);
-  await setIndex(store.repo, replaced, options);
-  const input = terminated(files.map(([path]) => path));
-  await git(store.repo, ["update-index", "--add", "--replace", "-z", "--stdin"], { ...options, input });
-  return readIndex(store.repo, options);
+/** Initialising a submodule changes no file: its files count from the commit that the outer repository recorded. */
+async function findRecordedCommit({ path, repo, found }, sources, now) {
+  const outer = now.findLast((each) => each.path === "" || path.startsWith(`${each.path}/`));
+  const name = path.slice((outer.path && outer.path.length + 1) || 0);
+  const candidate = sources.findLast((each) => each.path === outer.path)?.candidates.get(name);
+  const [entry = ""] = candidate?.index.before ?? [new Map(outer.tracked.gitlinks).get(name)];
+  const [mode, id] = entry.split(" ");
+  if (mode !== GITLINK) return "";
+  return (await tryGit(repo, ["cat-file", "-e", id])).exitCode === 0 ? id : found.head;
 }
 
-async function checkOutClean(store, touched, scratch) {
-  const clean = touched.filter(({ before }) => before?.entry);
-  if (clean.length === 0) return;
-  const options = scratchIndex(store, join(scratch, "then"));
-  // Git reads attributes from the index first, which hides any that the worker changed.
-  const attributes = touched.filter(({ path, before }) => /(^|\/)\.gitattributes$/.test(path) && isSaved(before));
-  const entryOf = (side) => side?.entry ?? `100644 ${side?.id ?? putBytes(store, Buffer.alloc(0))} 0`;
-  const entries = [...attributes, ...clean].map(({ path, before }) => [path, [entryOf(before)]]);
-  await setIndex(store.repo, entries, options);
-  const files = join(scratch, "files");
-  const args = ["checkout-index", `--prefix=${files.replaceAll(paths.sep, "/")}/`, "-f", "-z", "--stdin"];
-  await git(store.repo, args, { ...options, input: terminated(pathsOf(clean)) });
-  await forEachGently(clean, (change) => {
-    const side = keep(store, readPath(files, change.path, lstat(files, change.path)));
-    change.before = side && { ...side, entry: change.before?.entry };
-  });
-}
+// ==== lib/git/changes.mts ====
+// A change is one path's exact bytes and permissions on both sides.
+
+const CHANGE = having(
+  { path: TEXT, before: orNull(SIDE), after: orNull(SIDE) },
+  /** `index` is there if the path's stages differ too, and `by` if no worker wrote the file. */
+  { index: having({ before: TEXTS, after: TEXTS }), by: oneOf("check") },
+);
+// type Change = TypeOf<typeof CHANGE>;
+
+const isSaved = (side) => side === null || side.kind === "file" || side.kind === "link";
+/** A patch shows, and apply and undo handle, only these. */
+const isRestorable = ({ before, after }) => isSaved(before) && isSaved(after);
+const sameContent = (a, b) => a?.kind === b?.kind && a?.id === b?.id;
+const changesFile = ({ before, after }) => !sameContent(before, after) || before?.permissions !== after?.permissions;
+const pathsOf = (items) => items.map(({ path }) => path);
+const leftOut = (changes) => changes.filter((each) => changesFile(each) && !isRestorable(each));
+const isExecutable = (side) => ((side?.permissions ?? 0) & 0o100) !== 0;
 
 /** One list for two stretches of work. What happened between them is left out, except in a file that both changed. */
 function compose(earlier, later) {
-  const byPath = new Map(earlier.map((change) => [change.path, change]));
+  const byPath = new Map(earlier.map((change) => [change.path, { ...change }]));
   for (const last of later) {
     const first = byPath.get(last.path) ?? last;
     const index = last.index ? { ...last.index, before: (first.index ?? last.index).before } : first.index;
     const { before } = changesFile(first) ? first : last;
     const { after } = changesFile(first) && !changesFile(last) ? first : last;
-    const replaceable = first.replaceable ?? last.replaceable;
-    byPath.set(last.path, { path: last.path, before, after, index, replaceable });
+    byPath.set(last.path, { path: last.path, before, after, index, by: first.by && last.by });
   }
   return [...byPath.values()].sort((a, b) => (a.path < b.path ? -1 : 1));
 }
@@ -2282,9 +2653,11 @@ function compose(earlier, later) {
 // ==== lib/git/commits.mts ====
 // A commit counts as created only if this worktree's reflog shows it being made. Nothing is claimed about the rest.
 
-const COMMIT = having({ id: TEXT, subject: TEXT });
+/** The path of a submodule or nested repository, for what is not the top one's. */
+const INSIDE = { repository: TEXT };
+const COMMIT = having({ id: TEXT, subject: TEXT }, INSIDE);
 const COMMITS = having({
-  refsChanged: listOf(having({ ref: TEXT, before: TEXT, after: TEXT })),
+  refsChanged: listOf(having({ ref: TEXT, before: TEXT, after: TEXT }, INSIDE)),
   created: listOf(COMMIT),
   createdCount: NUMBER,
   otherCount: NUMBER,
@@ -2292,7 +2665,7 @@ const COMMITS = having({
 // type Commit = TypeOf<typeof COMMIT>;
 // type Commits = TypeOf<typeof COMMITS>;
 // /** `refs` has a line for each ref. */
-// type History = { head: string; headRef: string; refs: string };
+// type Heads = { head: string; headRef: string; refs: string };
 
 const MAKES_A_COMMIT = [
   /^(commit( \([\w-]+\))?|cherry-pick|revert|am):(?! fast-forward$)/,
@@ -2361,6 +2734,211 @@ async function listStash(repo, refs) {
 async function missingFromStash(repo, entries, refs) {
   const present = new Set(entries.length > 0 ? (await listStash(repo, refs)).map(({ id }) => id) : []);
   return entries.filter(({ id }) => !present.has(id));
+}
+
+// ==== lib/git/compare.mts ====
+// Finds what differs between a baseline and the checkout now, and stores both sides. What was ignored at the baseline is
+// never among the changes that a patch shows, even if it has been un-ignored or moved.
+
+// type Differences = {
+//   changes: Change[];
+//   /** The changes to ignored files. */
+//   ignored: Change[];
+//   /** Paths that Git sees now, and that the changes leave out for having been ignored. */
+//   hidden: Path[];
+//   /** How the index of each repository inside the checkout changed, by its own paths. */
+//   staged: Map<Path, Change[]>;
+// };
+// type Comparison = { store: Store; baseline: Baseline; look: View; unusual: Map<Path, number> };
+// /** A path from the top, as the repository that had it at the baseline knows it, or else the one that has it now. */
+// type Suspect = Candidate & { source: Source };
+
+async function compare(store, baseline, now) {
+  const sources = await listSources(baseline, now);
+  const suspects = listSuspects(sources);
+  const unusual = new Map(
+    [...baseline.repositories].flatMap(([top, { tracked }]) =>
+      tracked.unusual.map(([path, bits]) => [under(top, path), bits]),
+    ),
+  );
+  const all = unique([
+    ...suspects.keys(),
+    ...baseline.saved.keys(),
+    ...unusual.keys(),
+    ...fromTop(now, ({ strays }) => strays),
+  ]);
+  const comparison = { store, baseline, unusual, look: viewOf(store.repo.root, all) };
+  const wasHidden = hiddenAt(comparison, now);
+  const [files, ignored, hidden] = [[], [], []];
+  await forEachGently(all, (path) => {
+    const [suspect, isIgnored] = [suspects.get(path), baseline.saved.get(path)?.ignored];
+    const hide = suspect && wasHidden(path, suspect);
+    const change = (isIgnored || !hide) && readSides(comparison, path, suspect);
+    if (hide) hidden.push(path);
+    if (change) (isIgnored ? ignored : files).push(change);
+  });
+  if (files.length > 0) await withScratch(store, (scratch) => consultGit(comparison, files, suspects, scratch));
+  const lost = sources.filter((source) => source.lost).map(({ path }) => wentUnsaved(path, "repository"));
+  const gone = baseline.unsaved.filter((path) => !comparison.look(path)).map((path) => wentUnsaved(path, "unsaved"));
+  const [top, ...inner] = sources.map(({ path, candidates }) => [path, listStaged(candidates)]);
+  const changes = compose([...top[1], ...lost], files.filter(changesFile));
+  return { changes, ignored: [...ignored, ...gone], hidden, staged: new Map(inner) };
+}
+
+const wentUnsaved = (path, kind) => ({
+  path,
+  before: { kind, permissions: 0, id: "" },
+  after: null,
+});
+
+const listStaged = (candidates) =>
+  [...candidates].flatMap(([path, { index }]) =>
+    index.before.join() === index.after.join() ? [] : { path, before: null, after: null, index },
+  );
+
+function listSuspects(sources) {
+  const suspects = new Map();
+  for (const source of sources) {
+    for (const [name, { base, index, unlisted }] of source.candidates) {
+      const path = under(source.path, name);
+      if (!suspects.get(path)?.base.length) suspects.set(path, { base, index, unlisted, source });
+    }
+  }
+  return suspects;
+}
+
+/** Tests whether a path that Git sees now is something of the user's that was ignored at the baseline. */
+function hiddenAt({ baseline, look }, now) {
+  const [wasIgnored, stillThere] = [
+    within(baseline.ignored.keys()),
+    new Set(fromTop(now, ({ found }) => found.ignored)),
+  ];
+  const moved = new Set(
+    [...baseline.ignored].flatMap(([path, identity]) => (stillThere.has(path) ? [] : identity || [])),
+  );
+  const wasMoved = (path) =>
+    moved.size > 0 && [...ancestorsOf(path), path].some((each) => moved.has(identityOf(look(each))));
+  return (path, { base, index }) => {
+    if (baseline.saved.has(path)) return baseline.saved.get(path)?.ignored === true;
+    return wasMoved(path) || (base.length + index.before.length === 0 && wasIgnored(path));
+  };
+}
+
+/** Undefined if the file is as it was. The before side of a clean file has only its entry until `consultGit`. */
+function readSides({ store, baseline, look, unusual }, path, suspect) {
+  const [saved, stats] = [baseline.saved.get(path), look(path)];
+  if (saved?.signature === signatureOf(stats) && (saved.settled || saved.kind === "unsaved")) return undefined;
+  if (!saved && !stats && suspect?.unlisted) return undefined; // It lies outside a sparse checkout.
+  // Git vouches for the content of a file that it does not list, but not for its permissions.
+  const permissions = saved === undefined && !suspect ? unusual.get(path) : undefined;
+  if (permissions !== undefined && (!stats || permissions === (stats.mode & 0o777))) return undefined;
+  const old = saved ? savedFile(baseline, saved) : null;
+  const file = readPath(store.repo.root, path, stats, saved?.ignored && saved.kind === "unsaved" ? -1 : undefined);
+  if (old && file && isSameFile(store, old, file)) return undefined;
+  const [entry = GITLINK] = (saved === undefined && suspect?.base) || [];
+  const clean = entry.startsWith(GITLINK) ? null : { kind: "file", permissions: 0, id: "", entry };
+  const after = keep(store, file);
+  const before = after && permissions !== undefined ? { ...after, permissions } : (keep(store, old) ?? clean);
+  return before || after ? { path, before, after } : undefined;
+}
+
+const isSameFile = (store, a, b) =>
+  a.kind !== "unsaved" &&
+  ["kind", "permissions", "size"].every((key) => a[key] === b[key]) &&
+  idOfContent(store, a) === idOfContent(store, b);
+
+/** Fills in what only Git knows: the bytes of files that were clean, and what it would commit for each file now. */
+async function consultGit(comparison, files, suspects, scratch) {
+  const { store, unusual } = comparison;
+  const sourceOf = ({ path }) => suspects.get(path)?.source;
+  const checkOutAll = async () => {
+    for (const [at, source] of unique(files.map(sourceOf)).entries()) {
+      const own = files.filter((change) => sourceOf(change) === source);
+      if (source) await checkOutClean(store, source, own, join(scratch, `${at}`));
+    }
+  };
+  // A patch is the top repository's, so it has the files of the others byte for byte.
+  const present = files.filter(
+    (change) => sourceOf(change)?.path === "" && change.after?.id && isSaved(change.after) && !change.after.large,
+  );
+  const withBase = present.map(({ path }) => [path, suspects.get(path)?.base ?? []]);
+  const [entries] = await together(normalize(store, withBase, scratch), checkOutAll());
+  for (const change of files) {
+    const [{ path, before, after }, { usual, path: inner } = {}] = [change, sourceOf(change)];
+    if (after) after.entry = entries.get(path);
+    if (!before?.entry) continue;
+    const known = unusual.get(path) ?? (usual && withExecutable(usual, before.entry.startsWith("100755")));
+    if (before.kind === "file") before.permissions = known ?? likelyPermissions(before, after);
+    // Only its index entry, say, changed.
+    if (after && before.entry === after.entry)
+      change.before = known ? { ...after, permissions: before.permissions } : after;
+    if (inner) before.entry = undefined;
+  }
+}
+
+/** Where a clean file's permissions were not looked at, it is taken to have been no more open than it is now. */
+function likelyPermissions(before, after) {
+  if (after?.kind !== "file") return before.permissions;
+  const narrowed = before.permissions & after.permissions & 0o666;
+  const sameMode = before.entry?.slice(0, 6) === after.entry?.slice(0, 6);
+  return sameMode ? narrowed | (after.permissions & 0o111) : withExecutable(narrowed, isExecutable(before));
+}
+
+/** The entries that Git would make for these files. Line endings and modes depend on the entries replaced. */
+async function normalize(store, files, scratch) {
+  if (files.length === 0) return new Map();
+  const options = scratchIndex(store, join(scratch, "now"));
+  const replaced = files.filter(([, base]) => base.length > 0);
+  await setIndex(store.repo, replaced, options);
+  const input = terminated(files.map(([path]) => path));
+  await git(store.repo, ["update-index", "--add", "--remove", "--replace", "-z", "--stdin"], { ...options, input });
+  return readIndex(store.repo, options);
+}
+
+async function checkOutClean(store, { path: top, repo }, touched, files) {
+  const clean = touched.filter(({ before }) => before?.entry);
+  if (clean.length === 0) return;
+  const nameInRepo = ({ path }) => (top ? path.slice(top.length + 1) : path);
+  const options = scratchIndex({ ...store, repo }, `${files}.index`);
+  // Git reads attributes from the index first, which hides any that the worker changed.
+  const attributes = touched.filter(({ path, before }) => nameOf(path) === ".gitattributes" && isSaved(before));
+  const entryOf = (side) =>
+    side?.entry ?? `100644 ${putBytes({ ...store, repo }, side ? getBytes(store, side.id) : Buffer.alloc(0))} 0`;
+  const entries = [...attributes, ...clean].map((change) => [nameInRepo(change), [entryOf(change.before)]]);
+  await setIndex(repo, entries, options);
+  const args = ["checkout-index", `--prefix=${files.replaceAll(paths.sep, "/")}/`, "-f", "-z", "--stdin"];
+  await git(repo, args, { ...options, input: terminated(clean.map(nameInRepo)) });
+  await forEachGently(clean, (change) => {
+    const side = keepFile(store, files, nameInRepo(change), lstat(files, nameInRepo(change)));
+    change.before = side && { ...side, entry: change.before?.entry };
+  });
+}
+
+/** In a copy, new ignored files are work too. `unkept` are those past the budget. */
+async function findOutput(store, baseline, now) {
+  const { root } = store.repo;
+  const [look, wasUnsaved] = [viewOf(root), within(baseline.unsaved)];
+  const isOutput = (path) => {
+    const stats = baseline.saved.get(path) ? undefined : attempt(() => look(path));
+    return stats !== undefined && !stats.isDirectory() && (!wasUnsaved(path) || stats.ctimeMs > baseline.takenAt);
+  };
+  // Git does not list an ignored folder that has taken a tracked file's place.
+  const deleted = fromTop(now, ({ found }) =>
+    [...found.listed].flatMap(([path, { code }]) => (code === " D" ? path : [])),
+  );
+  const listed = new Set(fromTop(now, ({ found }) => found.listed.keys()));
+  const ignored = [...fromTop(now, ({ found }) => found.ignored), ...deleted];
+  const { chosen, passedOver } = await chooseIgnored(root, ignored, (path) => !listed.has(path) && isOutput(path));
+  const made = [];
+  await forEachGently(chosen, (path) => {
+    const existed = wasUnsaved(path) && (look(path)?.birthtimeMs ?? 0) <= baseline.takenAt;
+    made.push({
+      path,
+      before: existed ? wentUnsaved(path, "unsaved").before : null,
+      after: keepFile(store, root, path, look(path)),
+    });
+  });
+  return { made, unkept: passedOver };
 }
 
 // ==== lib/git/relocation.mts ====
@@ -2599,7 +3177,7 @@ function relocatePointers(entries, root, { relocate, signal }) {
     const text = kind === "file" && isPointer(path) && relocatePointer(onDisk(root, path), relocate);
     if (!text) return;
     fs.unlinkSync(onDisk(root, path));
-    createFile(onDisk(root, path), { kind, permissions }, Buffer.from(text));
+    createFile(onDisk(root, path), { kind, permissions }, contentOf(Buffer.from(text)));
   });
 }
 
@@ -2634,7 +3212,7 @@ async function readPending(repo) {
   const readAll = (path) => {
     const stats = lstat(gitDir, path);
     if (stats?.isDirectory()) return namesIn(gitDir, path).flatMap((name) => readAll(`${path}/${name}`));
-    return [[path, readPath(gitDir, path, stats)?.bytes.toString("latin1") ?? ""]];
+    return [[path, attempt(() => readWhole(onDisk(gitDir, path), LARGE_FILE).toString("latin1")) ?? ""]];
   };
   const all = listFolder(gitDir).flatMap((name) => (PENDING.test(name) ? readAll(name) : []));
   // Unless a merge is under way, MERGE_RR is empty, and comes and goes.
@@ -2793,19 +3371,19 @@ async function moveToBase(pair, commit, nested, copying) {
 
 /** Returns the files that were written without their filter. What it made of the others is kept from the checkout. */
 async function resetTo(copy, commit) {
-  const [{ special, listed }, moved] = await together(
-    survey(copy),
+  const [[{ tracked, found }], moved] = await together(
+    surveyAll(copy),
     git(copy, ["diff-index", "--cached", "--name-only", "-z", commit, "--"]),
   );
-  const differs = within([...listed.keys(), ...records(moved)]);
-  const input = terminated(special.filter((path) => !differs(path)));
+  const differs = within([...found.listed.keys(), ...records(moved)]);
+  const input = terminated(tracked.muted.filter((path) => !differs(path)));
   await git(copy, ["clean", "-ffdq"]);
   for (const name of listFolder(copy.gitDir)) if (PENDING.test(name)) removeAll(join(copy.gitDir, name));
   await git(copy, ["update-ref", "--no-deref", "HEAD", commit]);
   if (input.length > 0) await git(copy, ["update-index", "--skip-worktree", "-z", "--stdin"], { input });
   await git(copy, ["reset", "-q", "--hard"]);
   if (input.length > 0) await git(copy, ["update-index", "--no-skip-worktree", "-z", "--stdin"], { input });
-  return special.filter((path) => differs(path) && lstat(copy.root, path));
+  return tracked.muted.filter((path) => differs(path) && lstat(copy.root, path));
 }
 
 // ==== lib/git/copy.mts ====
@@ -2952,43 +3530,57 @@ async function copyNested(checkout, top, folders, copying) {
 }
 
 // ==== lib/git/patch.mts ====
-// A run's folder gets the exact `patch`, which applies, `patch.masked` for results, and two listings of its files.
+// A run's folder gets the exact `patch`, two listings of its files, and `patch.masked` if results must show something
+// else. Paths are never masked. A large file is only named there: its part is made when the exact patch is asked for.
 
 const FILE_CHANGE = having(
   { path: TEXT, status: TEXT, added: orNull(NUMBER), deleted: orNull(NUMBER) },
-  { from: TEXT },
+  { from: TEXT, by: TEXT },
 );
-const SUMMARY = having({
-  fileCount: NUMBER,
-  added: NUMBER,
-  deleted: NUMBER,
-  files: listOf(FILE_CHANGE),
-  patch: TEXT,
-});
-/** Where each file's part lies in the masked patch. */
-const PATCH_INDEX = listOf(having({ path: TEXT, start: NUMBER, end: NUMBER }, { from: TEXT }));
+const SUMMARY = having(
+  { fileCount: NUMBER, added: NUMBER, deleted: NUMBER, files: listOf(FILE_CHANGE), patch: TEXT },
+  { ignored: TEXTS, ignoredCount: NUMBER },
+);
+/** Where each file's part lies in the patch that results show. */
+const PATCH_INDEX = listOf(having({ path: TEXT, start: NUMBER, end: NUMBER }, { from: TEXT, large: CHANGE }));
+/** The lines that hold nothing but paths. */
+const PATH_LINES = /(?<=^|\n)((?:diff --git |rename (?:from|to) |--- "?a\/|\+\+\+ "?b\/)[^\n]*)/;
 // type FileChange = TypeOf<typeof FILE_CHANGE>;
 // type Summary = TypeOf<typeof SUMMARY>;
+const NO_CHANGES = { fileCount: 0, added: 0, deleted: 0, files: [], patch: "" };
 
 const loadPatchIndex = (folder) => readStored(join(folder, "patch.json"), PATCH_INDEX, LONGEST_LISTING);
+
+const isLarge = ({ before, after }) => Boolean(before?.large || after?.large);
+const shownPatch = (folder) => join(folder, exists(join(folder, "patch.masked")) ? "patch.masked" : "patch");
 
 async function writePatch(store, all) {
   const changes = all.filter(changesFile);
   const file = (name) => join(store.folder, name);
-  if (changes.length === 0 && !exists(file("patch"))) return summarize([], "");
-  const counts = await withScratch(store, (scratch) => diffChanges(store, changes.filter(isRestorable), scratch));
-  const raw = listFileChanges(changes, counts);
-  const files = raw.map((each) => ({ ...each, path: showPath(each.path), from: each.from && showPath(each.from) }));
-  const offsets = await maskPatch(file("patch"), file("patch.masked"));
-  const placeOf = (at) => ({ start: offsets[at] ?? 0, end: offsets[at + 1] ?? offsets[at] ?? 0 });
-  writeWhole(file("patch.json"), JSON.stringify(files.map(({ path, from }, at) => ({ path, from, ...placeOf(at) }))));
-  writeWhole(file("files"), mask(raw.map(showFileChange).join("")));
-  return summarize(files, readRange(file("patch.masked"), 0, 2 * RESULT_BYTES).bytes.toString());
+  if (changes.length === 0 && !exists(file("patch"))) return NO_CHANGES;
+  const [small, large] = [false, true].map((kind) =>
+    changes.filter((each) => isRestorable(each) && isLarge(each) === kind),
+  );
+  const counts = await diffChanges(store, small, file("patch"));
+  const files = listFileChanges(unique([...large, ...changes]), counts);
+  const offsets = await maskPatch(store.folder, large);
+  const byPath = new Map(large.map((change) => [change.path, change]));
+  const index = files.map(({ path, from }, at) => {
+    const [start = 0, end = start] = offsets.slice(at, at + 2);
+    return { path: showPath(path), from: from && showPath(from), start, end, large: byPath.get(path) };
+  });
+  writeWhole(file("patch.json"), JSON.stringify(index));
+  writeWhole(file("files"), files.map(showFileChange).join(""));
+  return summarize(files, readRange(shownPatch(store.folder), 0, 2 * RESULT_BYTES).bytes.toString());
 }
 
-function summarize(files, patch) {
-  const total = (key) => files.reduce((sum, each) => sum + (each[key] ?? 0), 0);
-  return { fileCount: files.length, added: total("added"), deleted: total("deleted"), files, patch };
+/** It lists more files than a result has room for, so that the result says that they were cut. */
+function summarize(all, patch) {
+  const total = (key) => all.reduce((sum, each) => sum + (each[key] ?? 0), 0);
+  const files = all
+    .slice(0, 1000)
+    .map((each) => ({ ...each, path: showPath(each.path), from: each.from && showPath(each.from) }));
+  return { fileCount: all.length, added: total("added"), deleted: total("deleted"), files, patch };
 }
 
 function showFileChange({ status, added, deleted, path, from }) {
@@ -2997,8 +3589,11 @@ function showFileChange({ status, added, deleted, path, from }) {
 }
 
 /** Writes the exact patch, and returns Git's count of its lines. */
-async function diffChanges(store, changes, scratch) {
-  const { repo, folder } = store;
+const diffChanges = (store, changes, target) =>
+  withScratch(store, (scratch) => diffIn(scratch, store, changes, target));
+
+async function diffIn(scratch, store, changes, target) {
+  const { repo } = store;
   const [then, now] = ["then", "now"].map((name) => scratchIndex(store, join(scratch, name)));
   // A file that was clean is compared as Git would commit it. One that was dirty is compared byte for byte.
   const entries = (end) =>
@@ -3017,33 +3612,39 @@ async function diffChanges(store, changes, scratch) {
   const command = ["diff-index", "--cached", renames, "--no-ext-diff", "--no-textconv"];
   const diff = (...flags) => git(repo, [...command, ...flags, treeId.trim(), "--"], options);
   const [counts] = await together(diff("--numstat", "-z"), diff("--binary", `--output=${join(scratch, "patch")}`));
-  rename(join(scratch, "patch"), join(folder, "patch"));
+  rename(join(scratch, "patch"), target);
   return counts;
 }
 
-/** In the patch's order, then what a patch cannot show: unsaved files, repositories, permissions that Git ignores. */
+/** In the patch's order, then what Git did not show: large and unsaved files, and permissions that it ignores. */
 function listFileChanges(changes, counts) {
   const left = new Map(changes.map((change) => [change.path, change]));
   const describe = (path, from, added, deleted) => {
-    const { before, after } = left.get(path);
+    const { before, after, by } = left.get(path);
+    const onlyBy = left.get(from ?? path)?.by && by;
     const [was, is] = [before, after].map((side) => side?.kind.replace("unsaved", "file"));
     const status = from ? "renamed" : !was ? "added" : !is ? "deleted" : was === is ? "modified" : "typechange";
     for (const done of [path, from ?? path]) left.delete(done);
-    return { path, status, from, added, deleted };
+    return { path, status, from, added, deleted, by: onlyBy };
   };
   const count = (text) => (text === "-" ? null : Number(text));
   const rows = [...counts.matchAll(/([\d-]+)\t([\d-]+)\t(?:\0([^\0]+)\0)?([^\0]+)\0/g)];
   const shown = rows.map(([, added, deleted, from, path]) => describe(path, from, count(added), count(deleted)));
-  const lines = (change) => (isRestorable(change) ? 0 : null);
+  const lines = (change) => (isRestorable(change) && !isLarge(change) ? 0 : null);
   return [...shown, ...[...left.values()].map((each) => describe(each.path, undefined, lines(each), lines(each)))];
 }
 
-/** Returns where each file's part starts in the masked copy, and where the last one ends. */
-async function maskPatch(exact, masked) {
+function maskPatchLines(bytes) {
+  if (maskBytes(bytes).equals(bytes)) return bytes;
+  const pieces = bytes.toString("latin1").split(PATH_LINES);
+  return toBytes(pieces.map((piece, at) => (at % 2 === 0 ? mask(piece) : piece)).join(""));
+}
+
+/** Reads a patch in whole lines. Returns where each file's part starts, and where the last one ends. */
+async function scanPatch(path, hide = (bytes) => bytes, pass = (_bytes) => {}) {
   const offsets = [];
   let size = 0;
   let header = "";
-  writeWhole(masked, "");
   const sink = maskStream((bytes) => {
     for (let at = bytes.indexOf("diff --git "); at >= 0; at = bytes.indexOf("diff --git ", at + 1)) {
       if (at > 0 && bytes[at - 1] !== 10) continue;
@@ -3051,13 +3652,57 @@ async function maskPatch(exact, masked) {
       if (line !== header) offsets.push(size + at); // A change of type has two parts under one header.
       header = line;
     }
-    fs.appendFileSync(masked, bytes);
+    pass(bytes);
     size += bytes.length;
-  });
-  const starts = Array.from({ length: Math.ceil(fs.statSync(exact).size / MIB) }, (_, index) => index * MIB);
-  await forEachGently(starts, (start) => sink.write(readRange(exact, start, MIB).bytes));
+  }, hide);
+  await forEachGently(contentAt(path, 0, fs.statSync(path).size).chunks(), (chunk) => sink.write(Buffer.from(chunk)));
   sink.flush();
   return [...offsets, size];
+}
+
+/** Returns the offsets of the parts in the patch that results show. */
+async function maskPatch(folder, large) {
+  const [exact, masked] = [join(folder, "patch"), join(folder, "patch.masked")];
+  let differs = large.length > 0;
+  const look = (bytes) => {
+    differs ||= maskPatchLines(bytes) !== bytes;
+    return bytes;
+  };
+  removeAll(masked);
+  const unmasked = await scanPatch(exact, look);
+  if (!differs) return unmasked;
+  writeWhole(masked, "");
+  const offsets = await scanPatch(exact, maskPatchLines, (bytes) => fs.appendFileSync(masked, bytes));
+  for (const { path } of large) {
+    const [a, b] = ["a", "b"].map((side) => showInLine(`${side}/${path}`));
+    fs.appendFileSync(masked, `diff --git ${a} ${b}\nBinary files ${a} and ${b} differ\n`);
+    offsets.push(fs.statSync(masked).size);
+  }
+  return offsets;
+}
+
+/** The patch with nothing masked or left out, or only the part of the file at `position` in the index. */
+async function readExactPatch(store, position) {
+  const [index, file] = [loadPatchIndex(store.folder), join(store.folder, "patch")];
+  const large = index.flatMap((entry, at) => (entry.large && at === (position ?? at) ? entry.large : []));
+  const [start = 0, end = start] = position === undefined ? [0, Infinity] : (await scanPatch(file)).slice(position);
+  const { bytes } = readRange(file, start, end - start);
+  return large.length > 0
+    ? Buffer.concat([bytes, await withScratch(store, (scratch) => diffLarge(store, large, scratch))])
+    : bytes;
+}
+
+/** It uses a repository of its own, because the checkout may be gone by now. */
+async function diffLarge(store, changes, scratch) {
+  const own = {
+    repo: { ...store.repo, root: scratch, gitDir: join(scratch, ".git"), commonDir: join(scratch, ".git") },
+    folder: scratch,
+  };
+  await git(own.repo, ["init", "-q", "--template=", `--object-format=${own.repo.hash}`]);
+  const forGit = (side) => side && { ...side, id: putBytes(own, getBytes(store, side.id)), entry: undefined };
+  const raw = changes.map(({ path, before, after }) => ({ path, before: forGit(before), after: forGit(after) }));
+  await diffChanges(own, raw, join(scratch, "patch"));
+  return readRange(join(scratch, "patch"), 0).bytes;
 }
 
 // ==== lib/git/restore-files.mts ====
@@ -3077,15 +3722,13 @@ async function planRestore(store, changes) {
   await forEachGently(wanted, (change) => {
     const { path } = change;
     if (!isSafePath(path)) refuse("unreadable_run", `The run's record names the unsafe path ${quotePath(path)}.`);
-    found.push([change, keep(store, readPath(root, path, look(path)))]);
+    found.push([change, keepFile(store, root, path, look(path))]);
   });
   const steps = [];
   const clashes = [];
   for (const [change, now] of found) {
     const untouched = sameContent(now, change.before) || sameContent(now, change.after);
-    const merged = untouched ? change.after : await merge(store, change, now);
-    // What a setup or check wrote, by formatting a file say, is nobody's later edit.
-    const content = merged === undefined && now && now.id === change.replaceable ? change.after : merged;
+    const content = untouched ? change.after : await merge(store, change, now);
     const step = { path: change.path, before: now, after: withPermissions(content ?? null, change, now) };
     if (content === undefined) clashes.push(change.path);
     else if (changesFile(step)) steps.push(step);
@@ -3163,11 +3806,11 @@ async function writeSteps(store, steps, done = []) {
   try {
     if (writes.length > 0) fs.mkdirSync(staging);
     if (writes.length > 0) fs.writeFileSync(join(staging, ".gitignore"), "*\n");
-    await forEachGently(staged, ([{ after }, file]) => after && createFile(file, after, getBytes(store, after.id)));
+    await forEachGently(staged, ([{ after }, file]) => after && writeSide(store, after, file));
     await forEachGently([...steps.filter(({ after }) => !after), ...writes], (step) => {
       const [{ path, before }, file] = [step, staged.get(step)];
       // Someone may have saved the file since it was planned for.
-      if (!sameContent(keep(store, readPath(root, path, lstat(root, path))), before)) refuseConflicts([path]);
+      if (!sameContent(keepFile(store, root, path, lstat(root, path)), before)) refuseConflicts([path]);
       if (file) placeFile(root, path, file);
       else removeFile(root, path);
       done.push(step);
@@ -4498,6 +5141,23 @@ function migrateRecord(stored) {
   return { ...stored, format: RECORD_FORMAT, ...isolated, phase, settings: { check: stored.run.check !== undefined } };
 }
 
+/** Format 1 renewed its baseline after each worker, so what it had measured by then counts as carried over. */
+function migrateEvidence(stored) {
+  if (!isData(stored) || stored.folders) return stored;
+  const work = { changes: stored.changes, ignored: [], folders: [], uncommitted: { before: [], after: [] } };
+  return { ...stored, ...work, carried: work, nested: [], unkept: [] };
+}
+
+/** Format 1 knew one repository. Those inside it stay out of the changes, as what was ignored does. */
+function migrateBaseline(stored) {
+  if (!isData(stored) || stored.repositories) return stored;
+  const { head, listed, closed = [], ignored, nested } = stored;
+  const tracked = { signature: "none", gitlinks: [], unseen: [], muted: [], unusual: closed };
+  const unknown = [...ignored, ...nested.map(([path]) => [path, ""])];
+  const unsaved = { unsaved: ignored.map(([path]) => path), takenAt: Number.MAX_VALUE }; // Nothing in them counts as new.
+  return { ...stored, repositories: [["", { head, listed, tracked }]], ignored: unknown, ...unsaved };
+}
+
 // ==== lib/runs/record.mts ====
 // A run is a private folder, found only by its whole id. Its record is versioned, replaced whole and checked when
 // it is read, so a damaged one harms no other run.
@@ -4573,9 +5233,9 @@ const RECORD = having(
     repo: REPO,
     appliedTo: WORDS,
     answerIsStdout: BOOLEAN,
-    /** A worker was let loose on the baseline, and its changes have yet to be measured. */
-    unmeasured: BOOLEAN,
-    /** The same for a check. */
+    /** The evidence was taken long after the server died, so it may hold other people's work. */
+    late: BOOLEAN,
+    /** Whatever has changed since the last measuring is a check's. */
     checking: BOOLEAN,
   },
 );
@@ -4589,7 +5249,6 @@ const isOk = (record) => isLive(record) || record.run.code === undefined;
 const runPath = (runId, ...names) => statePath("runs", runId, ...names);
 const rescuePath = (runId) => runPath(runId, "rescued");
 const storeOf = ({ run }, repo) => ({ repo, folder: runPath(run.runId) });
-const withoutLimits = ({ signal: _signal, stop: _stop, ...repo }) => repo;
 const tailsOf = (record) => (record.answerIsStdout ? ["answer"] : []);
 
 const hex = (number, digits) => Math.floor(number).toString(16).padStart(digits, "0");
@@ -5017,150 +5676,317 @@ function noteCut({ run }, field, isCut) {
   run.truncated = [...run.truncated.filter((each) => each !== field), ...(isCut ? [field] : [])];
 }
 
+// ==== lib/runs/moves.mts ====
+// What a run did to HEAD, the refs and the stash, in the top repository and in each one inside it.
+
+/** Where Git stood before the run's first worker, with all that is needed to tell later what it did. */
+const OUTSET = { refsAtStart: TEXT, reflogAtStart: TEXT };
+const OUTCOME = {
+  stashAtStart: listOf(COMMIT),
+  /** Those of its entries that were gone at the end. */
+  dropped: listOf(COMMIT),
+  /** The new commits that the run made, or may have. */
+  own: TEXTS,
+};
+const MOVES = { start: POSITION, end: POSITION, ...OUTSET };
+/** A repository inside the checkout. It has no `start` if the run added it, and no `end` if the run removed it. */
+const NESTED = having(
+  {
+    path: TEXT,
+    start: orNull(POSITION),
+    end: orNull(POSITION),
+    /** How its index changed, by its own paths. */
+    changes: listOf(CHANGE),
+    ...OUTSET,
+  },
+  {
+    ...OUTCOME,
+    /** Where its Git directory was, from the top, and the text of the `.git` file that led there. */
+    gitDir: TEXT,
+    gitFile: TEXT,
+    /** If that directory is gone: the name, in the run's folder, of a copy from before. */
+    kept: TEXT,
+  },
+);
+// type Moves = ObjectOf<typeof MOVES, typeof OUTCOME>;
+// type Nested = TypeOf<typeof NESTED>;
+
+async function beginMoves({ repo, found }, refsAtStart) {
+  const [start, reflogAtStart, stashAtStart] = await together(
+    positionOf(repo, found),
+    readReflog(repo, 1),
+    listStash(repo, refsAtStart),
+  );
+  return { start, end: start, refsAtStart, reflogAtStart, stashAtStart };
+}
+
+async function beginNested([top, ...inner]) {
+  const nested = [];
+  for (const each of inner) {
+    const { path, repo } = each;
+    const gitDir = paths.relative(top.repo.root, repo.gitDir);
+    const gitFile = attempt(() => readWhole(join(repo.root, ".git")).toString());
+    nested.push({ path, changes: [], gitDir, gitFile, ...(await beginMoves(each, await listRefs(repo))) });
+  }
+  return nested;
+}
+
+// type Measured = { moves: Pick<Moves, "start" | "end" | "own" | "dropped">; commits: Commits | null };
+
+async function measureMoves({ repo, found }, earlier, refs) {
+  const { start, refsAtStart, reflogAtStart, stashAtStart = [] } = earlier;
+  const before = { ...start, refs: refsAtStart };
+  const commits = await findCommits(repo, before, { ...found, refs }, reflogAtStart);
+  const branches = commits ? [start.headRef, found.headRef] : [];
+  const [end, own, dropped] = await together(
+    positionOf(repo, found, tipsOf(branches, refs)),
+    commits ? listOwnCommits(repo, before, commits) : [],
+    missingFromStash(repo, stashAtStart, refs),
+  );
+  return { commits, moves: { start: { ...start, tips: tipsOf(branches, refsAtStart) }, end, own, dropped } };
+}
+
+/** Returns the repositories, outer before inner, and the commits of those that the run moved. */
+async function measureNested(store, baseline, now, earlier) {
+  const [nested, commits] = [[], []];
+  for (const { start, ...was } of earlier) {
+    if (!start) continue;
+    const then = baseline.repositories.get(was.path);
+    const same = now.find((each) => each.path === was.path && isSameRepository(then, each));
+    const measured = same && (await measureMoves(same, { ...was, start }, await listRefs(same.repo)));
+    nested.push({ ...was, start, end: null, kept: same ? undefined : keepSpare(store, then), ...measured?.moves });
+    if (measured?.commits) commits.push(labelCommits(measured.commits, showPath(was.path)));
+  }
+  const wasIgnored = within(baseline.ignored.keys());
+  for (const { path, repo, found } of now.filter(
+    (each) => !baseline.repositories.has(each.path) && !wasIgnored(each.path),
+  )) {
+    nested.push({
+      path,
+      start: null,
+      end: await positionOf(repo, found),
+      changes: [],
+      refsAtStart: "",
+      reflogAtStart: "",
+    });
+  }
+  return { nested: nested.sort((a, b) => (a.path < b.path ? -1 : 1)), commits };
+}
+
+/** The baseline goes when the run ends, so its copy of a Git directory that the run removed has to be kept apart. */
+function keepSpare({ folder }, earlier) {
+  const { repo, identity, spare } = earlier?.nested ?? {};
+  if (!repo || !spare || !exists(spare) || (exists(repo.gitDir) && identityOf(lstat(repo.gitDir, "")) === identity))
+    return undefined;
+  const name = `repository-${basename(spare)}`;
+  removeAll(join(folder, name));
+  linkFolder(spare, join(folder, name));
+  return name;
+}
+
+function labelCommits(commits, repository) {
+  const label = (items) => items.map((item) => ({ ...item, repository }));
+  return { ...commits, refsChanged: label(commits.refsChanged), created: label(commits.created) };
+}
+
+function joinCommits(all) {
+  const total = (key) => all.reduce((sum, each) => sum + each[key], 0);
+  const [refsChanged, created] = [all.flatMap((each) => each.refsChanged), all.flatMap((each) => each.created)];
+  return all.length > 0
+    ? { refsChanged, created, createdCount: total("createdCount"), otherCount: total("otherCount") }
+    : null;
+}
+
 // ==== lib/runs/evidence.mts ====
 // Measuring needs only what is on disk, so a live server, its watchdog and a later server all do it the same way.
 
-/** A file that a setup or check changed in a worktree, and its id before that: "" if there was no such file. */
-const PREPARED = having({ path: TEXT, id: TEXT });
+const WORK = {
+  changes: listOf(CHANGE),
+  /** The changes to ignored files, which no patch shows. In place, only to those that were there before. */
+  ignored: listOf(CHANGE),
+  folders: listOf(FOLDER_CHANGE),
+  /** The paths that `git status` listed at the two ends. */
+  uncommitted: having({ before: TEXTS, after: TEXTS }),
+};
+const CARRIED = having(WORK);
 const EVIDENCE = having(
   {
-    changes: listOf(CHANGE),
+    ...WORK,
+    ...MOVES,
+    nested: listOf(NESTED),
     /** Paths that the changes leave out for having been ignored. */
     hidden: TEXTS,
-    /** Where Git stood before this run's first worker, and after its last. */
-    start: POSITION,
-    end: POSITION,
-    refsAtStart: TEXT,
-    reflogAtStart: TEXT,
+    /** In a copy, the new ignored files and folders that were too much to keep. */
+    unkept: TEXTS,
   },
   {
-    stashAtStart: listOf(COMMIT),
-    /** Those of its entries that were gone after the last worker. */
-    dropped: listOf(COMMIT),
-    /** The new commits that the run made, or may have. */
-    own: TEXTS,
-    /** Only the files that no worker has changed since. */
-    prepared: listOf(PREPARED),
+    ...OUTCOME,
+    /** What earlier runs did in the same copy. The lists above include it. */
+    carried: CARRIED,
+    /** The files that a setup made, which the checkout does not have. */
+    generated: TEXTS,
+    /** The warnings that the last measuring gave the run, and the next replaces. */
+    warnings: TEXTS,
     /** What the last apply really wrote, which is what an undo takes back. */
     applied: listOf(CHANGE),
     /** Set during an apply or undo, so that a repeat knows to finish it. */
     restoring: BOOLEAN,
   },
 );
-// type Prepared = TypeOf<typeof PREPARED>;
+// type Carried = TypeOf<typeof CARRIED>;
 // type Evidence = TypeOf<typeof EVIDENCE>;
 // /** Where a worker runs, and what its changes are measured against. */
 // type Site = { repo: Git; baseline: Baseline };
-// /** A place that is ready for a first worker, with whatever evidence carries over from before. */
-// type Outset = { repo: Git; found: Survey; carried?: Partial<Evidence> };
+// /** A place that is ready for a first worker. `admit` may refuse it, once Git has said what is uncommitted there. */
+// type Outset = { repo: Git; carried?: Carried; generated?: Path[]; admit?: (found: Survey) => void };
 
-const loadEvidence = (runId) => readStored(runPath(runId, "evidence.json"), EVIDENCE, LONGEST_LISTING);
+const loadEvidence = (runId) => readStored(runPath(runId, "evidence.json"), EVIDENCE, LONGEST_LISTING, migrateEvidence);
 const saveEvidence = (runId, evidence) => writeWhole(runPath(runId, "evidence.json"), JSON.stringify(evidence));
+const baselineOf = (runId) => loadBaseline(runPath(runId), migrateBaseline);
 
-/** Describes the checkout before the first worker, and keeps what undo would need of its index. */
-async function beginEvidence(record, { repo, found, carried }, refsAtStart) {
-  const { run, worktree } = record;
-  const staged = worktree || run.mode === READ_ONLY ? [] : stagedIn(found).flatMap(([, stages]) => stages);
-  const [snapshot, start, reflogAtStart, stashAtStart] = await together(
-    describeSurvey(repo, found),
-    positionOf(repo, found),
-    readReflog(repo, 1),
-    listStash(repo, refsAtStart),
-    keepObjects(storeOf(record, repo), [], staged),
+const listUncommitted = (all) => fromTop(all, ({ found }) => found.listed.keys());
+const carry = ({ changes, ignored, folders, uncommitted }) => ({
+  changes,
+  ignored,
+  folders,
+  uncommitted,
+});
+
+/** Takes the run's one baseline, describes the checkout, and keeps what undo would need of each index. */
+async function beginEvidence(record, { repo, admit, generated, ...outset }) {
+  const { run, copy } = record;
+  const carried = outset.carried && carry(outset.carried);
+  const [all, refs] = await together(
+    surveyAll(repo, { permissions: true, refresh: copy !== undefined }),
+    listRefs(repo),
   );
-  const { changes = [], hidden = [], prepared } = carried ?? {};
-  saveEvidence(run.runId, { changes, hidden, prepared, start, end: start, refsAtStart, reflogAtStart, stashAtStart });
+  admit?.(all[0].found);
+  const keepStaged = async () => {
+    for (const { repo, found } of copy || run.mode === READ_ONLY ? [] : all) {
+      await keepObjects(
+        storeOf(record, repo),
+        [],
+        stagedIn(found).flatMap(([, stages]) => stages),
+      );
+    }
+  };
+  const [snapshot, moves, nested, , baseline] = await together(
+    describeSurvey(repo, all[0].found),
+    beginMoves(all[0], refs),
+    beginNested(all),
+    keepStaged(),
+    saveBaseline(all, runPath(run.runId), pathsOf(carried?.changes ?? [])),
+  );
+  const work = carried ?? {
+    changes: [],
+    ignored: [],
+    folders: [],
+    uncommitted: { before: listUncommitted(all), after: [] },
+  };
+  saveEvidence(run.runId, { ...work, ...moves, nested, hidden: [], unkept: [], carried, generated });
   run.gitBefore = snapshot;
+  return { repo, baseline };
 }
 
-/** Adds what changed since the baseline to the run's evidence. `changed` says whether any file did. */
+// type Found = Differences & Carried & { unkept: Path[]; own: Path[] };
+// type Finding = { inCopy?: boolean; checking?: boolean; now?: Surveyed[] };
+
+/** All the work in a place as it is now, that of earlier runs included. `own` are the paths that this run changed. */
+async function findWork(store, baseline, earlier, finding = {}) {
+  const [{ repo }, { carried, generated }] = [store, earlier];
+  const now = finding.now ?? (await surveyAll(repo, { known: baseline.repositories }));
+  const [latest, { made, unkept }, foldersNow] = await together(
+    compare(store, baseline, now),
+    finding.inCopy ? findOutput(store, baseline, now) : { made: [], unkept: [] },
+    listFolders(repo.root, [...baseline.ignored.keys(), ...fromTop(now, ({ found }) => found.ignored)]),
+  );
+  const [isGenerated, isVisible] = [new Set(generated), new Set(latest.hidden)];
+  for (const change of latest.changes) if (isGenerated.has(change.path)) change.before = null;
+  const own = pathsOf([...latest.changes.filter(changesFile), ...latest.ignored, ...made]);
+  const unseen = compose(carried?.ignored ?? [], [...latest.ignored, ...made]).filter(changesFile);
+  // A file that an earlier run made is no secret of the user's, so it joins the changes once it is not ignored.
+  const plain = unseen.filter(({ path, before }) => !before && isVisible.has(path));
+  const [changes, ignored] = [
+    compose(carried?.changes ?? [], [...latest.changes, ...plain]),
+    unseen.filter(isNotIn(plain)),
+  ];
+  markChecked([...changes, ...ignored], [...(earlier.changes ?? []), ...(earlier.ignored ?? [])], finding.checking);
+  const hidden = latest.hidden.filter(isNotIn(pathsOf(plain)));
+  const folders = composeFolders(carried?.folders ?? [], compareFolders(repo.root, baseline.folders, foldersNow, own));
+  const uncommitted = { before: earlier.uncommitted?.before ?? [], after: listUncommitted(now) };
+  return { changes, ignored, folders, uncommitted, hidden, unkept, staged: latest.staged, own };
+}
+
+/** The work in a finished run's copy as it is now. `edits` are what someone has changed there since the run. */
+async function findLaterWork(store, runId) {
+  const evidence = loadEvidence(runId);
+  const work = await findWork(store, baselineOf(runId), evidence, { inCopy: true });
+  const since = (list) => compose(evidence[list].map(reverse), work[list]).filter(changesFile);
+  return { ...work, edits: since("changes"), ignoredEdits: since("ignored") };
+}
+
+/** Brings the run's evidence up to now. Says whether a worker of this run has changed a file. */
 async function measure(record, site) {
-  const { run } = record;
+  const { run, copy, checking } = record;
   site.repo = await repin(site.repo);
-  const { repo } = site;
-  const store = storeOf(record, repo);
-  const earlier = loadEvidence(run.runId);
-  const [found, refs] = await together(survey(repo, { refresh: record.worktree !== undefined }), listRefs(repo));
-  const [latest, { commits, ...history }, snapshot] = await together(
-    compare(store, site.baseline, found),
-    measureHistory(repo, earlier, found, refs),
-    describeSurvey(repo, found),
-  );
-  const prepared = accountForPrepared(latest.changes, earlier.prepared);
-  const [changes, hidden] = [compose(earlier.changes, latest.changes), unique([...earlier.hidden, ...latest.hidden])];
-  const evidence = { ...earlier, ...history, changes, hidden, prepared };
-  const isNews = commits || latest.changes.length + latest.hidden.length + history.dropped.length > 0;
-  if (isNews || !samePosition(evidence.end, earlier.end)) saveEvidence(run.runId, evidence);
-  run.changes = await writePatch(store, changes);
-  run.commits = commits;
-  run.git = snapshot;
-  const changed = latest.changes.some(changesFile);
-  discloseGaps(record, leftOut(changes), hidden, vanished(repo, site.baseline, found));
-  discloseSurprises(record, changed, history.dropped);
-  if (record.worktree) await renewBaseline(record, site, found, evidence);
-  record.unmeasured = false;
-  return { found, changed };
-}
-
-// type Moves = Required<Pick<Evidence, "start" | "end" | "own" | "dropped">> & { commits: Commits | null };
-
-/** What became of HEAD, the refs and the stash since the run began. */
-async function measureHistory(repo, earlier, now, refs) {
-  const { start, refsAtStart, reflogAtStart, stashAtStart = [] } = earlier;
-  const before = { ...start, refs: refsAtStart };
-  const commits = await findCommits(repo, before, { ...now, refs }, reflogAtStart);
-  const branches = commits ? [start.headRef, now.headRef] : [];
-  const [end, own, dropped] = await together(
-    positionOf(repo, now, tipsOf(branches, refs)),
-    commits ? listOwnCommits(repo, before, commits) : [],
-    missingFromStash(repo, stashAtStart, refs),
-  );
-  return { commits, start: { ...start, tips: tipsOf(branches, refsAtStart) }, end, own, dropped };
-}
-
-/** The checkout never had a prepared file as the worker found it. Notes that in each change, and returns the rest. */
-function accountForPrepared(changes, prepared = []) {
-  const originals = new Map(prepared.toReversed().map(({ path, id }) => [path, id])); // The earliest counts.
-  for (const change of changes.filter(changesFile)) {
-    const id = originals.get(change.path);
-    if (id === "") change.before = null;
-    else change.replaceable = id;
-    originals.delete(change.path);
-  }
-  return [...originals].map(([path, id]) => ({ path, id }));
-}
-
-/** What was ignored once stays out of the changes, and what was watched once stays in, whatever Git says of it now. */
-async function renewBaseline({ run }, site, found, evidence) {
   const { repo, baseline } = site;
-  const ignored = unique([...baseline.ignored.keys(), ...evidence.hidden]);
-  const special = unique([...found.special, ...baseline.saved.keys(), ...pathsOf(evidence.changes)]);
-  site.baseline = await saveBaseline(repo, { ...found, ignored, special, closed: baseline.closed }, runPath(run.runId));
+  const [store, earlier] = [storeOf(record, repo), loadEvidence(run.runId)];
+  const [now, refs] = await together(surveyAll(repo, { known: baseline.repositories }), listRefs(repo));
+  const [{ staged, own, ...work }, top, inner, snapshot] = await together(
+    findWork(store, baseline, earlier, { inCopy: copy !== undefined, checking, now }),
+    measureMoves(now[0], earlier, refs),
+    measureNested(store, baseline, now, earlier.nested),
+    describeSurvey(repo, now[0].found),
+  );
+  const { changes, ignored } = work;
+  const changed = own.some(isNotIn(pathsOf([...changes, ...ignored].filter(({ by }) => by))));
+  const nested = inner.nested.map((each) => ({ ...each, changes: staged.get(each.path) ?? [] }));
+  const evidence = { ...earlier, ...top.moves, ...work, nested };
+  const warnings = listWarnings(record, evidence, listVanished(site), changed);
+  saveEvidence(run.runId, { ...evidence, warnings });
+  const summary = await writePatch(store, changes);
+  run.changes = { ...summary, ignored: pathsOf(ignored).map(showPath), ignoredCount: ignored.length };
+  run.commits = joinCommits([top.commits ?? [], inner.commits].flat());
+  run.git = snapshot;
+  run.warnings = unique([...run.warnings.filter(isNotIn(earlier.warnings ?? [])), ...warnings]);
+  return changed;
 }
 
-function vanished({ root }, baseline, found) {
-  const stillThere = new Set(found.ignored);
-  return [...baseline.ignored.keys()].filter((path) => !stillThere.has(path) && !lstat(root, path));
+/** Marks the files that only a check wrote, going by what they were at the last measuring. */
+function markChecked(changes, earlier, afterCheck = false) {
+  const known = new Map(earlier.filter(changesFile).map((change) => [change.path, change]));
+  for (const change of changes.filter(changesFile)) {
+    const last = known.get(change.path);
+    const isAsItWas = last && !changesFile({ before: last.after, after: change.after });
+    change.by = isAsItWas || afterCheck ? (last ? last.by : "check") : undefined;
+  }
 }
 
-function discloseGaps(record, unsaved, hidden, gone) {
-  const ofKind = (kind) =>
-    pathsOf(unsaved.filter(({ before, after }) => before?.kind === kind || after?.kind === kind)).map(showPath);
-  const gaps = describeLists({
-    "Over 100 MiB, unreadable or not a name for Git; the patch, apply and undo leave out": ofKind("unsaved"),
-    "A submodule or nested repository changed; the patch, apply and undo leave out": ofKind("repository"),
-    "Ignored before the run and visible to Git now, so not counted as changes": hidden.map(showPath),
-    "Ignored files were moved or removed, and undo cannot restore them": gone.map(showPath),
+/** The caches and installed dependencies that are gone. The other ignored files are among the changes. */
+const listVanished = ({ repo: { root }, baseline: { ignored, saved, folders } }) =>
+  [...ignored.keys()].filter((path) => !saved.has(path) && !folders?.has(path) && !lstat(root, path));
+
+function listWarnings({ run, copy }, evidence, vanished, changed) {
+  const { changes, ignored, hidden, unkept, dropped = [] } = evidence;
+  const names = (list) => pathsOf(list).map(showPath);
+  const isHeld = ({ before, after }) => isSaved(copy ? after : before);
+  const undo = run.mode === READ_ONLY ? "" : `, and ${nameTool("undo_run")} restores them`;
+  const held = copy
+    ? `Ignored files were written or removed. The run keeps them, and ${nameTool("apply_run")} takes only those named in ${nameArgument("paths")}`
+    : `Ignored files were overwritten or removed${undo}`;
+  const wayBack = run.mode === READ_ONLY ? '"git stash store"' : nameTool("undo_run");
+  const lists = describeLists({
+    [held]: names(ignored.filter(isHeld)),
+    "Ignored files were changed or removed that are caches or too large to save, so the run cannot restore them": [
+      ...names(ignored.filter((each) => !isHeld(each))),
+      ...[...vanished, ...unkept].map(showPath),
+    ],
+    "Over 100 MiB, unreadable or not a name for Git; the patch, apply and undo leave out": names(leftOut(changes)),
+    "Ignored before the run and visible to Git now, so not in the patch": hidden.map(showPath),
+    [`Entries left the checkout's stash, and ${wayBack} puts them back`]: (copy ? [] : dropped).map(({ id }) => id),
   });
-  for (const gap of gaps) warn(record, gap);
-}
-
-function discloseSurprises(record, changed, dropped) {
-  const { mode } = record.run;
-  const entries = aFew(dropped.map(({ id }) => id));
-  const wayBack = record.worktree || mode === READ_ONLY ? '"git stash store"' : nameTool("undo_run");
-  if (entries) warn(record, `Entries left the checkout's stash, and ${wayBack} puts them back: ${entries}.`);
-  if (changed && mode === READ_ONLY) warn(record, "Files changed during this read-only run, perhaps by someone else.");
+  const surprise = changed && run.mode === READ_ONLY;
+  return surprise ? [...lists, "Files changed during this read-only run, perhaps by someone else."] : lists;
 }
 
 /** Hands a file back as a plain one, in a folder that keeps the run from expiring. Says whether that worked. */
@@ -5180,10 +6006,10 @@ async function giveUpMeasuring(record, error) {
   record.run.changes = record.run.commits = record.run.git = null;
   warn(record, `What changed is unknown: ${message}`);
   fail(record, new Failure(code, `What the worker changed is unknown, so inspect the checkout. ${message}`));
-  const baseline = attempt(() => loadBaseline(runPath(runId)));
+  const baseline = attempt(() => baselineOf(runId));
   if (!baseline) return;
   await forEachGently(baseline.saved, ([path, file]) => {
-    if (file) rescue(record, path, file, () => savedBytes(baseline, file));
+    if (file) rescue(record, path, file, () => savedFile(baseline, file));
   });
   if (exists(rescuePath(runId))) warn(record, `The uncommitted files from before the run are in ${rescuePath(runId)}.`);
 }
@@ -5216,7 +6042,8 @@ const noteLatestRun = (copy, runId) => writeWhole(latestPath(copy), runId);
 const hasCopy = ({ copy }) => copy !== undefined && exists(copy.root);
 
 /** Whether a run has anything to bring in or to look into. */
-const holdsWork = ({ run: { changes, commits } }) => !changes || changes.fileCount > 0 || commits !== null;
+const holdsWork = ({ run: { changes, commits } }) =>
+  !changes || changes.fileCount > 0 || Boolean(changes.ignoredCount) || commits !== null;
 /** Such a run waits for an apply or a discard, and never expires. */
 const isUndecided = (record) => !isLive(record) && ["unapplied", "partial"].includes(record.state) && holdsWork(record);
 
@@ -5246,7 +6073,8 @@ async function settleCopy(record, copy) {
   if (isHalfMade) await removeCopy(checkout, copy);
   if (phase !== "working" || !run.changes) return;
   const evidence = loadEvidence(run.runId);
-  if (!holdsWork(record) && run.treeTerminated && evidence.hidden.length === 0) return removeCopy(checkout, copy);
+  if (!holdsWork(record) && run.treeTerminated && evidence.hidden.length + evidence.unkept.length === 0)
+    return removeCopy(checkout, copy);
   record.tips = await listTips(await openCopy(checkout, copy));
   if (run.commits) await keepCommits(record, checkout);
 }
@@ -5284,12 +6112,11 @@ async function findOtherWork(record, copy, checkout) {
   if (JSON.stringify(own.changes) !== JSON.stringify(evidence.changes))
     return `run ${latest.run.runId} went on working in it`;
   const repo = await openCopy(checkout, copy);
-  const [baseline, found, tips] = await together(loadBaseline(runPath(latest.run.runId)), survey(repo), listTips(repo));
-  const later = await compare(storeOf(record, repo), baseline, found);
+  const [later, tips] = await together(findLaterWork(storeOf(record, repo), latest.run.runId), listTips(repo));
   const held = Object.entries({
-    "edits made after the run": pathsOf(later.changes.filter(changesFile)),
-    "unsaved files or nested repositories": pathsOf(leftOut(evidence.changes).filter(({ after }) => after)),
-    "ignored files": [...evidence.hidden, ...found.ignored.filter((path) => !baseline.ignored.has(path))],
+    "edits made after the run": pathsOf([...later.edits, ...later.ignoredEdits]),
+    "unsaved files": pathsOf(leftOut(evidence.changes).filter(({ after }) => after)),
+    "ignored files": [...later.hidden, ...later.unkept],
   }).flatMap(([what, names]) => (names.length > 0 ? `${what} (${aFewPaths(names)})` : []));
   if (latest.tips && latest.tips !== tips) held.push("commits or a stash made after the run");
   return held.length > 0 ? `it holds ${held.join(" and ")}` : undefined;
@@ -5340,42 +6167,6 @@ function lockOf({ root, gitDir }) {
 const describeHolder = ({ label, owner }) =>
   oneLine(owner ? `${label} (process ${owner.pid} of user ${owner.user} on ${owner.host})` : label, 120);
 
-// ==== lib/runs/side-effects.mts ====
-// What a setup or check writes counts neither as the worker's change nor as someone's later edit.
-
-/** What they have changed since a site's baseline, apart from the user's own work, which must never give way. */
-async function findPrepared(record, site, found, worked = []) {
-  const { changes } = await compare(storeOf(record, site.repo), site.baseline, found);
-  const theWorkers = new Set(pathsOf(worked.filter(changesFile)));
-  const mayGiveWay = ({ path, before }) => !before || before.entry || theWorkers.has(path);
-  const prepared = changes.filter((change) => changesFile(change) && mayGiveWay(change));
-  return prepared.map(({ path, before }) => ({ path, id: before?.id ?? "" }));
-}
-
-/** Renews the baseline after a check. Without the survey from `before` it, no ignored file counts as the check's. */
-async function absorbCheck(record, site, before) {
-  site.repo = await repin(site.repo);
-  const [found, evidence] = [await survey(site.repo), loadEvidence(record.run.runId)];
-  if (record.worktree) {
-    const prepared = [...(evidence.prepared ?? []), ...(await findPrepared(record, site, found, evidence.changes))];
-    saveEvidence(record.run.runId, { ...evidence, prepared });
-  }
-  const older = within((before ?? found).ignored);
-  const hidden = [...evidence.hidden, ...found.ignored.filter((path) => !older(path))];
-  await renewBaseline(record, site, found, { ...evidence, hidden });
-}
-
-/** Lets undo tell what a check made of the worker's files from someone's later edit. */
-async function noteCheckedFiles(repo, runId) {
-  const evidence = loadEvidence(runId);
-  const look = viewOf(repo.root);
-  await forEachGently(evidence.changes, (change) => {
-    const file = change.after && readPath(repo.root, change.path, look(change.path));
-    change.replaceable = file?.kind === "file" ? objectId(repo, "blob", file.bytes) : undefined;
-  });
-  saveEvidence(runId, evidence);
-}
-
 // ==== lib/runs/recovery.mts ====
 // Every run is concluded once: by its server, else by that server's watchdog, else by whoever finds both dead.
 // A lock passes on from a dead owner only after that.
@@ -5400,11 +6191,12 @@ async function conclude(record, changed) {
   record.activity = undefined;
 }
 
-/** The baseline stays if a worktree is compared with it, or if it is all that is left of the user's earlier files. */
+/** The baseline stays if a copy is compared with it, or if it is all that is left of the user's earlier files. */
 function saveFinalRecord(record) {
-  const { run, owner, worktree } = record;
+  const { run, owner, repo } = record;
   saveRecord(record);
-  if (!worktree && !record.unmeasured) attempt(() => removeAll(runPath(run.runId, "baseline")));
+  if (!repo || (run.changes && !hasCopy(record))) attempt(() => removeAll(runPath(run.runId, "baseline")));
+  attempt(() => removeAll(runPath(run.runId, "previews")));
   attempt(() => removeAll(questionsPath(run.runId)));
   attempt(() => fs.unlinkSync(statePath("owners", basename(owner.folder), `run-${run.runId}`)));
 }
@@ -5433,17 +6225,13 @@ async function finishOrphan(runId, remains, late) {
 }
 
 async function measureOrphan(record, repo, late) {
-  const { run, worktree, unmeasured, checking } = record;
-  const loadSite = () => ({ repo, baseline: loadBaseline(runPath(run.runId)) });
-  const caveat = "The evidence was taken some time after the server died, so it may include other edits.";
-  if (unmeasured && late) warn(record, caveat);
+  if (late) record.late = true;
+  if (late) warn(record, "The evidence was taken some time after the server died, so it may include other edits.");
   try {
-    if (unmeasured) await measure(record, loadSite());
-    // Any later, and what looks like the check's writing may be the user's.
-    if (checking && !late) await (worktree ? absorbCheck(record, loadSite()) : noteCheckedFiles(repo, run.runId));
+    await measure(record, { repo, baseline: baselineOf(record.run.runId) });
   } catch (error) {
     if (asFailure(error).code === "disk_full") throw error; // Left unfinished, for a later try.
-    if (unmeasured) await giveUpMeasuring(record, error);
+    await giveUpMeasuring(record, error);
   }
 }
 
@@ -5645,8 +6433,7 @@ async function prepareCopy(job, copy, checkout) {
   if (latest === undefined) refuse("unreadable_run", `${copy.root}.latest is missing, so that copy is left as it is.`);
   if (latest) return reopenCopy(record, await openCopy(checkout, copy), readRecord(latest));
   const repo = await buildCopy(job, copy, checkout, found.ignored);
-  const fresh = { repo, found: await surveyClosely(repo) };
-  return order.setup ? runSetup(job, order.setup, fresh) : fresh;
+  return order.setup ? runSetup(job, order.setup, repo) : { repo };
 }
 
 async function buildCopy(job, copy, checkout, ignored) {
@@ -5665,25 +6452,30 @@ async function buildCopy(job, copy, checkout, ignored) {
   return repositoryAt(checkout, root);
 }
 
+/** The run takes over all that is in the copy and not yet applied, a person's edits included. */
 async function reopenCopy(record, repo, { run, state }) {
-  for (const name of ["baseline", "objects"].filter((each) => exists(runPath(run.runId, each)))) {
-    copyAll(runPath(run.runId, name), runPath(record.run.runId, name));
+  if (exists(runPath(run.runId, "objects")))
+    copyAll(runPath(run.runId, "objects"), runPath(record.run.runId, "objects"));
+  const { changes, generated } = loadEvidence(run.runId);
+  const work = await findLaterWork(storeOf(record, repo), run.runId);
+  if (state === "applied") {
+    const carried = { ...work, changes: compose(leftOut(changes), work.edits), folders: [] };
+    return { repo, carried, generated: generated?.filter(isNotIn(pathsOf(changes))) };
   }
-  const evidence = loadEvidence(run.runId);
-  if (state !== "applied") record.includes = run.runId;
-  const carried = state === "applied" ? { ...evidence, changes: leftOut(evidence.changes) } : evidence;
-  return { repo, found: await survey(repo), carried };
+  record.includes = run.runId;
+  return { repo, carried: work, generated };
 }
 
 async function runSetup(job, line, fresh) {
-  const baseline = await saveBaseline(fresh.repo, fresh.found, runPath(job.record.run.runId));
-  const ending = await runShell(job, "setup", line, fresh.repo.root);
-  fresh.repo.signal.throwIfAborted();
+  const { listed } = await survey(fresh, { ignored: "no" });
+  const ending = await runShell(job, "setup", line, fresh.root);
+  fresh.signal.throwIfAborted();
   const how = `${describeExit(ending)}, so no worker started`;
   if (ending.exitCode !== 0) refuse("setup_failed", `The setup ${how}: ${ending.tail.slice(-600)}`);
-  const repo = await repin(fresh.repo);
-  const found = await survey(repo, { refresh: true });
-  return { repo, found, carried: { prepared: await findPrepared(job.record, { repo, baseline }, found) } };
+  const repo = await repin(fresh);
+  const found = await survey(repo, { ignored: "no" });
+  const untracked = [...found.listed].flatMap(([path, { code }]) => (code === "??" ? path : []));
+  return { repo, generated: untracked.filter(isNotIn(listed.keys())) };
 }
 
 // ==== lib/runs/questions.mts ====
@@ -6158,22 +6950,20 @@ function judge(worker, ending, stderr) {
 }
 
 // ==== lib/runs/rounds.mts ====
-// Baseline, worker, evidence, check, and again for each repair. Evidence is taken however the worker ends, and what
-// a setup or check writes is never the worker's.
+// One baseline; then worker and check, and again for each repair. Evidence is taken after each of them, however it ends,
+// so what passed the check is what the run holds.
 
 async function runRounds(job) {
   const { record, order, stop } = job;
   const site = await prepareSite(job);
   let { turn } = order;
   for (let round = 1; ; round++) {
-    const found = await takeTurn(job, site, turn);
-    if (!found || record.run.code || !order.check) return;
-    const check = await runCheck(job, order.check, site.repo.root, round);
+    await takeTurn(job, site, turn);
+    if (record.run.code || !order.check) return;
+    const check = await runCheck(job, order.check, site.repo.root, round).finally(() => takeEvidence(job, site));
+    if (record.run.code) return;
     const resumable = record.run.sessionId || !uses(order.backend.resumeArgs, "session");
     const repairing = !check.passed && resumable && round <= (order.request.repairs ?? 0);
-    if (repairing || record.worktree) await absorbCheck(record, site, found);
-    if (!record.worktree) await noteCheckedFiles(site.repo, record.run.runId);
-    record.checking = false;
     if (!check.passed && !resumable && order.request.repairs) warn(record, "With no session, no repair was tried.");
     if (check.passed) return;
     stop.signal.throwIfAborted();
@@ -6184,46 +6974,35 @@ async function runRounds(job) {
 
 async function prepareSite(job) {
   const { record, order, stop } = job;
-  const { run, copy } = record;
   // Whatever held the lock until now may have changed Git's configuration.
   const checkout = await repin({ ...order.checkout, signal: stop.signal });
-  const made = copy && (await prepareCopy(job, copy, checkout));
-  const repo = made?.repo ?? checkout;
-  const [found, refs] = await together(made?.found ?? surveyInPlace(order, checkout), listRefs(repo));
-  const saving = made?.carried?.start
-    ? loadBaseline(runPath(run.runId))
-    : saveBaseline(repo, found, runPath(run.runId));
-  const [baseline] = await together(saving, beginEvidence(record, { ...made, repo, found }, refs));
-  return { repo, baseline };
+  if (record.copy) return beginEvidence(record, await prepareCopy(job, record.copy, checkout));
+  const mayBeDirty = order.turn.mode === READ_ONLY || order.request.allowDirty;
+  return beginEvidence(record, { repo: checkout, admit: mayBeDirty ? undefined : refuseDirty });
 }
 
-async function surveyInPlace({ turn, request }, checkout) {
-  if (turn.mode === READ_ONLY) return survey(checkout);
-  const found = await surveyClosely(checkout);
-  if (found.listed.size === 0 || request.allowDirty) return found;
+function refuseDirty({ listed }) {
+  if (listed.size === 0) return;
   const remedy = `Pass ${nameSwitch("allowDirty")} to work on top of them, or ${nameSwitch("isolate")} to work in a copy.`;
-  refuse("dirty_workspace", `The checkout has uncommitted changes (${aFewPaths(found.listed.keys())}). ${remedy}`);
+  refuse("dirty_workspace", `The checkout has uncommitted changes (${aFewPaths(listed.keys())}). ${remedy}`);
 }
 
-/** One worker and its evidence. Returns the survey that followed it, unless Git could not give one. */
+/** One worker and its evidence. */
 async function takeTurn(job, site, turn) {
   const { record, stop } = job;
   const launch = await prepareLaunch(job, { ...turn, task: intoCopy(job, turn.task) }, site.repo.root);
   if (record.copy) noteLatestRun(record.copy, record.run.runId);
   record.repo = withoutLimits(site.repo);
   record.phase = "working";
-  record.unmeasured = true;
   setActivity(job, `Started ${turn.backend}`);
   saveJob(job);
   const work = () => runWorker(job, launch).catch((error) => fail(record, error));
   site.repo = patient(await followRenames(record.repo, work), stop.signal);
-  setActivity(job, "Taking the evidence");
-  const found = await takeEvidence(job, site);
+  await takeEvidence(job, site);
   const { denials, mode, code } = record.run;
   if (denials && !code && !job.changed && mode !== READ_ONLY) {
     refuse("denied", `The worker changed nothing, and was refused: ${aFew(denials)}. Use a mode that allows it.`);
   }
-  return found;
 }
 
 /** Returns the repository as it is named after `work`. Only Linux can find an open folder again after a rename. */
@@ -6239,11 +7018,14 @@ async function followRenames(repo, work) {
 
 /** With a full disk it waits for space, still holding the lock, since giving up would lose the patch. */
 async function takeEvidence(job, site) {
+  const { record } = job;
+  setActivity(job, "Taking the evidence");
   for (;;) {
     try {
-      const { found, changed } = await measure(job.record, site);
-      job.changed ||= changed || movedRefs(job.record);
-      return found;
+      const changed = (await measure(record, site)) || movedRefs(record);
+      job.changed = changed && (!record.checking || job.changed);
+      record.checking = undefined;
+      return;
     } catch (error) {
       if (asFailure(error).code !== "disk_full" || job.stop.signal.aborted) return giveUpMeasuring(job.record, error);
       setActivity(job, `Waiting for free disk space in ${statePath()} to store the evidence`);
@@ -6533,7 +7315,7 @@ async function rescueOnlyCopies(record, store, changes, steps) {
   const movedIn = old.filter(({ path, before }) => !renamed.has(showPath(path)) && !restored.has(before?.id));
   const rescued = [];
   await forEachGently([...movedIn, ...leftOut(changes)], ({ path, before }) => {
-    if (before && rescue(record, path, before, () => getBytes(store, before.id))) rescued.push(path);
+    if (before && rescue(record, path, before, () => storedContent(store, before.id))) rescued.push(path);
   });
   return rescued;
 }
@@ -6666,6 +7448,62 @@ async function runDetached() {
     const { code, message } = asFailure(error);
     reply({ code, message });
   }
+}
+
+// ==== lib/runs/preview.mts ====
+// The patch of files that may still be changing. Making it takes no lock, and writes only to a folder of its own.
+
+// type Preview = { store: Store; summary: Summary };
+
+/** Each live run's last preview in this process, so that its pages belong together. */
+const previews = new Map();
+
+/** Writes to `store` the patch from a baseline, which `baselineAt` makes of any commit, to the files as they are. */
+async function writePreview(store, baseline, earlier = {}) {
+  return writePatch(store, (await findWork(store, baseline, earlier)).changes);
+}
+
+/** A run's patch, from any server. A live run's is made now, unless the caller is paging through the last one. */
+async function findPatch(record, afresh) {
+  const { runId, changes, error } = record.run;
+  const store = storeOf(record, { ...record.checkout, signal: NEVER });
+  if (!isLive(record)) {
+    forgetPreview(runId);
+    return { store, summary: changes ?? refuse("unsupported", `Run ${runId} has no patch: ${error}`) };
+  }
+  if (!record.repo) return { store, summary: NO_CHANGES };
+  const last = afresh ? undefined : previews.get(runId);
+  const preview = last ?? (await previewRun(runId, record.repo).catch(asFailure));
+  // A run that has ended meanwhile has removed its previews, and the baseline.
+  const latest = readRecord(runId);
+  if (!isLive(latest)) return findPatch(latest, afresh);
+  if (preview instanceof Failure) throw preview;
+  return preview;
+}
+
+async function previewRun(runId, repo) {
+  const [baseline, evidence] = [baselineOf(runId), loadEvidence(runId)];
+  makeFolder(runPath(runId, "previews"));
+  const store = {
+    repo: await repin(patient(repo, AbortSignal.abort())),
+    folder: fs.mkdtempSync(runPath(runId, "previews", "at-")),
+  };
+  try {
+    if (evidence.carried) linkFolder(runPath(runId, "objects"), join(store.folder, "objects"));
+    const preview = { store, summary: await writePreview(store, baseline, evidence) };
+    for (const [id, { store }] of previews) if (id === runId || !exists(store.folder)) forgetPreview(id);
+    previews.set(runId, preview);
+    return preview;
+  } catch (error) {
+    attempt(() => removeAll(store.folder));
+    throw error;
+  }
+}
+
+function forgetPreview(runId) {
+  const folder = previews.get(runId)?.store.folder;
+  previews.delete(runId);
+  if (folder) attempt(() => removeAll(folder));
 }
 
 // ==== lib/tools/elicitation.mts ====
@@ -6889,7 +7727,7 @@ function describeWorkspace(folder, caller, offset = 0) {
   const late = new Failure("git_failed", `Git took over ${STATUS_MS / 1000} s. A filter or a disk may be hanging.`);
   return withDeadline(caller, STATUS_MS, late, async (signal) => {
     const repo = await openRepo(folder, { signal });
-    const describing = survey(repo, { ignored: "no" }).then((found) => describeSurvey(repo, found));
+    const describing = surveyAll(repo, { ignored: "no" }).then(([{ found }]) => describeSurvey(repo, found));
     const [git, listing] = await together(describing, listRuns(repo.root, signal, offset));
     const whole = { ok: true, worktreeRoot: repo.root, git, ...listing, nextOffset: Number.MAX_SAFE_INTEGER };
     const result = fit(whole);
@@ -6905,40 +7743,41 @@ const PART = oneOf("patch", "files", "answer", "actions", "stdout", "stderr", "c
 // type PartRequest = { runId: string; part: TypeOf<typeof PART>; path?: string; offset?: number };
 
 /** Up to `length` bytes of a part. `exact` asks for the patch with nothing masked. */
-function readPart(record, request, length, exact = false) {
+async function readPart(record, request, length, exact = false) {
   const { runId, part, path, offset = 0 } = request;
-  const { changes, answer, error } = record.run;
-  const isEvidence = part === "patch" || part === "files";
   if (path !== undefined && part !== "patch") invalid('path goes only with part "patch".');
-  if (isEvidence && !changes && isLive(record))
-    refuse("busy", `Run ${runId} has no ${part} yet. Call ${nameTool("wait_runs")}.`);
-  if (isEvidence && !changes) refuse("unsupported", `Run ${runId} has no ${part}: ${error}`);
-  const names = {
-    patch: exact ? "patch" : "patch.masked",
-    answer: record.answerIsStdout ? "stdout" : "answer",
-  };
-  const file = runPath(runId, names[part] ?? part);
-  const { start, end } = path === undefined ? { start: 0, end: Infinity } : locateInPatch(record, path);
-  if (!exists(file) && !(isEvidence && changes?.fileCount)) {
-    const bytes = Buffer.from(part === "answer" ? mask(answer) : ""); // A live or interrupted run's answer so far.
-    return { bytes: bytes.subarray(offset, offset + length), size: bytes.length };
+  if (part === "patch" || part === "files") return readChanges(record, request, length, exact);
+  const file = runPath(runId, part === "answer" && record.answerIsStdout ? "stdout" : part);
+  if (exists(file)) return readStoredPart(file, offset, length);
+  const bytes = Buffer.from(part === "answer" ? mask(record.run.answer) : ""); // A live or interrupted run's answer so far.
+  return { bytes: bytes.subarray(offset, offset + length), size: bytes.length };
+}
+
+const readStoredPart = (file, start, length) =>
+  attempt(() => readRange(file, start, length)) ??
+  refuse("unreadable_run", `${file} is missing, or is not a regular file.`);
+
+async function readChanges(record, request, length, exact) {
+  const { runId, part, path, offset = 0 } = request;
+  const { store, summary } = await findPatch(record, offset === 0);
+  const index = path !== undefined && summary.fileCount > 0 ? loadPatchIndex(store.folder) : [];
+  const entry = index.find((file) => file.path === path) ?? index.find((file) => file.from === path);
+  if (path !== undefined && !entry) invalid(`Run ${runId} did not change "${path}". Part "files" lists what it did.`);
+  if (summary.fileCount === 0) return { bytes: Buffer.alloc(0), size: 0 };
+  if (exact) {
+    const bytes = await readExactPatch(store, entry && index.indexOf(entry));
+    return { bytes, size: bytes.length };
   }
-  const read = attempt(() => readRange(file, start + offset, Math.min(length, end - start - offset)));
-  if (!read) refuse("unreadable_run", `${file} is missing, or is not a regular file.`);
-  return { bytes: read.bytes, size: Math.min(read.size, end) - start };
+  const { start, end } = entry ?? { start: 0, end: Infinity };
+  const file = part === "patch" ? shownPatch(store.folder) : join(store.folder, part);
+  const { bytes, size } = readStoredPart(file, start + offset, Math.min(length, end - start - offset));
+  return { bytes, size: Math.min(size, end) - start };
 }
 
-function locateInPatch({ run }, path) {
-  const index = run.changes?.fileCount ? loadPatchIndex(runPath(run.runId)) : [];
-  const found =
-    index.find((file) => file.path === path) ?? index.find((file) => [file.from, mask(file.path)].includes(path));
-  return found ?? invalid(`Run ${run.runId} did not change "${path}". Part "files" lists what it did.`);
-}
-
-function readPage(record, request) {
+async function readPage(record, request) {
   const { runId, part, offset = 0 } = request;
   const [room, live] = [RESULT_BYTES - 400, isLive(record)];
-  const { bytes, size } = readPart(record, request, room + 1);
+  const { bytes, size } = await readPart(record, request, room + 1);
   if (offset > size) invalid(`offset ${offset} is past the end of this part, which has ${size} bytes.`);
   for (let length = Math.min(room, bytes.length); ; ) {
     for (let back = 0; back < 3 && (bytes[length] & 0xc0) === 0x80; back++) length--;
@@ -7599,7 +8438,7 @@ async function printPart({ words: [runId, path], args, json, call }) {
   const request = { runId, part: "patch", ...args, ...(path !== undefined && { path }) };
   checkArguments(findTool("read_run"), request);
   const raw = request.part === "patch" && !json && !process.stdout.isTTY;
-  const { bytes } = readPart(await findRun(runId, call.signal), request, Infinity, raw && path === undefined);
+  const { bytes } = await readPart(await findRun(runId, call.signal), request, Infinity, raw);
   if (raw) process.stdout.write(bytes);
   return { ok: true, runId, part: request.part, text: raw ? "" : bytes.toString(), nextOffset: null };
 }

@@ -12,6 +12,9 @@ const LINE_BYTES = 210;
 const WEIGHTS: Data = { answer: 8, patch: 8, conflicts: 8, error: 4, files: 3, outputTail: 3, warnings: 3 };
 /** What a caller passes back or acts on: cut last, and never masked, should a secret be an ordinary word. */
 const HANDLES = /^(runId|sessionId|status|state|code|backends?|name|mode|runs|next|truncated|\w+Path|worktreeRoot)$/;
+/** Paths are never masked, nor the bridge's own sentences that name them. A patch was masked around its paths. */
+const WITH_PATHS = /^(path|from|repository|files|ignored|conflicts|changedFiles|statusShort|diffStat|patch|warnings)$/;
+const CODES_WITH_PATHS = ["conflict", "dirty_workspace"];
 /** Beyond what JSON escapes: the other characters that drive a terminal, or break or reorder a line. */
 export const UNSAFE = /[\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]/g;
 
@@ -64,12 +67,20 @@ export function takeWithin(list: unknown[], bytes: number, shrink: (item: unknow
   return kept;
 }
 
+function maskFields(value: unknown, key = "", code?: unknown): unknown {
+  if (Array.isArray(value)) return value.map((item) => maskFields(item, key));
+  if (isData(value)) {
+    const given = Object.entries(value).filter(([, item]) => item !== undefined);
+    return Object.fromEntries(given.map(([name, item]) => [name, maskFields(item, name, value.code)]));
+  }
+  const isKept = HANDLES.test(key) || WITH_PATHS.test(key) || (key === "error" && CODES_WITH_PATHS.includes(`${code}`));
+  return typeof value === "string" && !isKept ? mask(value) : value;
+}
+
 /** Masks a result, then finds the largest share at which it fits. The fields named in `tails` keep their ends. */
 export function fit<T extends Data>(value: T, bytes = RESULT_BYTES, tails: string[] = []): T {
-  const maskText = (key: string, item: unknown): unknown =>
-    typeof item === "string" && !HANDLES.test(key) ? mask(item) : item;
   // Cut generously first, so that megabytes need not be masked, and so that no secret is cut in two and missed.
-  const whole: T = JSON.parse(JSON.stringify(cutTo(value, bytes + LONGEST_SECRET, tails), maskText));
+  const whole = maskFields(cutTo(value, bytes + LONGEST_SECRET, tails)) as T;
   if (sizeOf(whole) <= bytes) return whole;
   let [low, high] = [0, bytes];
   while (high - low > 4) {

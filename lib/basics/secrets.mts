@@ -1,4 +1,5 @@
-// Values of secret-looking variables, and credentials in URLs, are masked however a stream is split into chunks.
+// Values of secret-looking variables and settings, and credentials in URLs, are masked however a stream is split into
+// chunks.
 
 import { fs, isAbsolute } from "./runtime.mts";
 import { type Env, unique } from "./values.mts";
@@ -12,12 +13,18 @@ const URL_TOKEN = /[^\0- /@:"?#,|[\]'`<>(){}]{1,2048}/.source;
 /** Neither a port nor a `${placeholder}` is a password. */
 const URL_PASSWORD = /(?!\d{1,5}[?#'`\]]|\$\{[^}@]{1,256}\}@)[^\0- /"]{1,2048}/.source;
 const URL_CREDENTIALS = RegExp(`://(?:${URL_USER}:${URL_PASSWORD}|(?<=https?://)${URL_TOKEN})@`, "g");
+/** A name and its value as .env, JSON, YAML, TOML, INI and most source code have them: quoted, or bare up to a comment. */
+const ASSIGNMENT =
+  /(?<![\w-])([\w-]+)["']?[ \t]*(?:=>|[=:])[ \t]*(?:"((?:[^"\\]|\\.)*)"|'([^']*)'|([^\s"'{[(/$][^\r\n]*?|[/$][^\s]*)(?=[ \t]+#|[ \t]*$))/gm;
+const PRIVATE_KEY = /-----BEGIN [A-Z ]*PRIVATE KEY-----([^-]+)/g;
 export const LONGEST_SECRET = 8192;
 let knownSecrets: string[] | undefined;
 
+type Setting = [name: string, value: string | undefined];
+
 /** Each line of 8 characters or more (shorter ones are words like "true"): as text, as JSON, and as bytes. */
-function secretsIn(env: NodeJS.ProcessEnv): string[] {
-  return Object.entries(env)
+function secretsIn(settings: Setting[]): string[] {
+  return settings
     .filter(([name]) => SECRET_WORDS.test(name) || SHORT_SECRET_WORDS.test(name))
     .flatMap(([, value = ""]) => (isAbsolute(value) && fs.existsSync(value) ? [] : value.split("\n")))
     .map((line) => line.trim())
@@ -26,10 +33,25 @@ function secretsIn(env: NodeJS.ProcessEnv): string[] {
 }
 
 /** Longest first, so that a secret that contains another is masked whole. */
-export function learnSecrets(env: Env = {}): string[] {
-  const all = [...(knownSecrets ?? secretsIn(process.env)), ...secretsIn(env)];
+export function learnSettings(settings: Setting[]): string[] {
+  const all = [...(knownSecrets ?? secretsIn(Object.entries(process.env))), ...secretsIn(settings)];
   knownSecrets = unique(all).sort((a, b) => b.length - a.length);
   return knownSecrets;
+}
+
+export const learnSecrets = (env: Env = {}): string[] => learnSettings(Object.entries(env));
+
+/** What a settings file assigns. A file of one word, such as master.key, assigns that to its own name. */
+export function settingsIn(fileName: string, text: string): Setting[] {
+  const assigned = Array.from(
+    text.matchAll(ASSIGNMENT),
+    ([, name, ...values]): Setting => [name, values.find(Boolean)],
+  );
+  const keys = Array.from(text.matchAll(PRIVATE_KEY), ([, body]): Setting => ["KEY", body]);
+  const whole: Setting[] = /^\s*\S+\s*$/.test(text) ? [[fileName, text]] : [];
+  // In data, a plain "key" is a label.
+  const named = [...assigned, ...keys, ...whole].filter(([name]) => name !== "key");
+  return named.map(([name, value]) => [name.replace(/\W/g, "_"), value?.replaceAll("\\n", "\n")]);
 }
 
 const secrets = (): string[] => knownSecrets ?? learnSecrets();
@@ -38,7 +60,7 @@ export const mask = (text: string): string =>
     .reduce((rest, secret) => rest.replaceAll(secret, MASK), text)
     .replace(URL_CREDENTIALS, `://${MASK}@`);
 
-function maskBytes(bytes: Buffer): Buffer {
+export function maskBytes(bytes: Buffer): Buffer {
   const suspect = bytes.includes("://") || secrets().some((secret) => bytes.includes(secret, 0, "latin1"));
   return suspect ? Buffer.from(mask(bytes.toString("latin1")), "latin1") : bytes;
 }
@@ -46,20 +68,20 @@ function maskBytes(bytes: Buffer): Buffer {
 export type Sink = { write(chunk: Buffer): void; flush(): void };
 
 /** Passes on whole lines. Of an endless one it holds back enough for the start of any secret. */
-export function maskStream(pass: (masked: Buffer) => void): Sink {
+export function maskStream(pass: (masked: Buffer) => void, hide = maskBytes): Sink {
   let held: Buffer = Buffer.alloc(0);
   const write = (chunk: Buffer): void => {
     const bytes = held.length > 0 ? Buffer.concat([held, chunk]) : chunk;
     const whole = bytes.lastIndexOf("\n") + 1;
-    if (whole > 0) pass(maskBytes(bytes.subarray(0, whole)));
+    if (whole > 0) pass(hide(bytes.subarray(0, whole)));
     held = bytes.subarray(whole);
     if (held.length <= 4 * LONGEST_SECRET) return;
-    const masked = maskBytes(held);
+    const masked = hide(held);
     pass(masked.subarray(0, -LONGEST_SECRET));
     held = masked.subarray(-LONGEST_SECRET);
   };
   const flush = (): void => {
-    if (held.length > 0) pass(maskBytes(held));
+    if (held.length > 0) pass(hide(held));
     held = Buffer.alloc(0);
   };
   return { write, flush };

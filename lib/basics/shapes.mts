@@ -26,7 +26,7 @@ export type Shape<T = unknown> = {
 };
 export type Fields = Record<string, Shape>;
 export type TypeOf<S> = S extends Shape<infer T> ? T : never;
-type ObjectOf<Needed, Optional> = { [K in keyof Needed]: TypeOf<Needed[K]> } & {
+export type ObjectOf<Needed, Optional> = { [K in keyof Needed]: TypeOf<Needed[K]> } & {
   [K in keyof Optional]?: TypeOf<Optional[K]>;
 };
 

@@ -10,6 +10,10 @@ export type Data = Record<string, unknown>;
 export const isData = (value: unknown): value is Data =>
   typeof value === "object" && value !== null && !Array.isArray(value);
 export const unique = <T,>(items: Iterable<T>): T[] => [...new Set(items)];
+export function isNotIn<T>(items: Iterable<T>): (item: T) => boolean {
+  const set = new Set(items);
+  return (item) => !set.has(item);
+}
 export const digest = (text: string): string => crypto().createHash("sha256").update(text).digest("hex").slice(0, 32);
 export const plural = (count: number, noun: string): string => `${count} ${noun}${count === 1 ? "" : "s"}`;
 export const aFew = (names: string[]): string =>

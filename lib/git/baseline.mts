@@ -1,61 +1,151 @@
-// A baseline is a survey plus the exact bytes of every file that Git could not give back, stored outside the checkout.
+// A baseline is a survey of each repository, plus the exact bytes of every file that Git could not give back, stored
+// outside the checkout. A run has one, from just before its first worker.
 
 import type { Stats } from "node:fs";
-import { listFolder, makeFolder, readRange, removeAll, writeWhole } from "../basics/files.mts";
-import { basename, fs, join } from "../basics/runtime.mts";
-import { having, readStored, type Shape, TEXT } from "../basics/shapes.mts";
+import { attempt, succeeds } from "../basics/errors.mts";
+import { makeFolder, removeAll, writeWhole } from "../basics/files.mts";
+import { basename, fs, join, MIB } from "../basics/runtime.mts";
+import { learnSettings, settingsIn } from "../basics/secrets.mts";
+import { having, NUMBER, readStored, type Shape, TEXT } from "../basics/shapes.mts";
+import { unique } from "../basics/values.mts";
 import { forEachGently } from "../basics/waits.mts";
-import type { Git } from "./calls.mts";
-import { type FileInfo, LONGEST_LISTING, lstat, type Path, readPath, viewOf } from "./checkout-files.mts";
-import { irreplaceableIn, type Survey } from "./status.mts";
+import { type Git, type Repo, withoutLimits } from "./calls.mts";
+import {
+  bytesOf,
+  contentAt,
+  type FileContent,
+  type FileInfo,
+  LONGEST_LISTING,
+  lstat,
+  nameOf,
+  type Path,
+  readPath,
+  viewOf,
+  writeContent,
+} from "./checkout-files.mts";
+import { type Folders, listFolders } from "./folders.mts";
+import { type Choice, chooseIgnored, isSettingsFile } from "./ignored.mts";
+import { fromTop, type Surveyed, type Tracked } from "./repositories.mts";
+import type { Survey } from "./status.mts";
+import { linkFolder } from "./store.mts";
 
 /** `at` and `size` place the bytes in the baseline's data file. A `settled` file cannot change unnoticed by `lstat`. */
-type Saved = FileInfo & { at: number; size: number; settled: boolean };
-export type Baseline = Omit<Survey, "ignored"> & {
+type Saved = FileInfo & { at: number; size: number; settled: boolean; ignored?: boolean };
+/** A repository as it was. One inside the checkout may be removed, so `spare` names a copy of its Git directory. */
+export type Earlier = Pick<Survey, "head" | "listed"> & {
+  tracked: Tracked;
+  nested?: { repo: Repo; identity: string; spare: string };
+};
+export type Baseline = {
+  /** By their paths from the top, which is "". */
+  repositories: Map<Path, Earlier>;
   saved: Map<Path, Saved | null>;
   data: string;
   /** Each ignored file or folder, with an identity by which to know it if it is moved. */
   ignored: Map<Path, string>;
+  /** The ignored folders that were too large to save. */
+  unsaved: Path[];
+  /** Not every baseline knows them. */
+  folders?: Folders;
+  /** When it was taken, by the disk's own clock. */
+  takenAt: number;
 };
 
 export const identityOf = (stats?: Stats): string => (stats?.birthtimeMs ? `${stats.ino} ${stats.birthtimeMs}` : "");
-export const savedBytes = ({ data }: Baseline, { at, size }: Saved): Buffer => readRange(data, at, size).bytes;
+export const savedFile = ({ data }: Baseline, saved: Saved): FileContent => ({
+  ...saved,
+  ...contentAt(data, saved.at, saved.size),
+});
 
-/** The bytes go into one file, with no hashing or compression, because most are never needed. */
-export async function saveBaseline(repo: Git, found: Survey, folder: string): Promise<Baseline> {
+/** A checkout with nothing in it but a commit's files. */
+function baselineAt(head: string): Baseline {
+  const tracked = { signature: "none", gitlinks: [], unseen: [], muted: [], unusual: [] };
+  const repositories = new Map([["", { head, listed: new Map(), tracked }]]);
+  return { repositories, saved: new Map(), data: "", ignored: new Map(), unsaved: [], takenAt: 0 };
+}
+
+/** `watched` files are saved whatever Git says of them. */
+export async function saveBaseline(all: Surveyed[], folder: string, watched: Path[]): Promise<Baseline> {
+  const [{ repo }] = all;
   const home = join(folder, "baseline");
-  const baseline: Baseline = { ...found, saved: new Map(), ignored: new Map(), data: join(home, `${Math.random()}`) };
   makeFolder(home);
-  const outdated = listFolder(home).filter((name) => name !== "index.json");
-  await forEachGently(found.ignored, (path) => baseline.ignored.set(path, identityOf(lstat(repo.root, path))));
-  if (irreplaceableIn(found).length > 0) await saveFiles(repo, irreplaceableIn(found), baseline);
+  const baseline = { ...baselineAt(""), data: join(home, "data"), takenAt: fs.statSync(home).mtimeMs };
+  const ignored = fromTop(all, ({ found }) => found.ignored);
+  const irreplaceable = fromTop(all, ({ found, tracked, strays }) => [
+    ...found.listed.keys(),
+    ...new Map(tracked.unseen).keys(),
+    ...strays,
+  ]);
+  await forEachGently(all.entries(), ([at, each]) =>
+    baseline.repositories.set(each.path, keepRepository(each, join(home, `${at}`))),
+  );
+  await forEachGently(ignored, (path) => baseline.ignored.set(path, identityOf(attempt(() => lstat(repo.root, path)))));
+  baseline.folders = await listFolders(repo.root, ignored);
+  await saveFiles(repo, baseline, unique([...irreplaceable, ...watched]), await chooseIgnored(repo.root, ignored));
   const asList = (_key: string, value: unknown): unknown => (value instanceof Map ? [...value] : value);
   writeWhole(join(home, "index.json"), JSON.stringify(baseline, asList));
-  for (const name of outdated) removeAll(join(home, name));
+  return learnSavedSecrets(baseline);
+}
+
+function keepRepository({ path, repo, found: { head, listed }, tracked }: Surveyed, spare: string): Earlier {
+  if (!path) return { head, listed, tracked };
+  if (!succeeds(() => linkFolder(repo.gitDir, spare, "modules"))) removeAll(spare);
+  const nested = { repo: withoutLimits(repo), identity: identityOf(lstat(repo.gitDir, "")), spare };
+  return { head, listed, tracked, nested };
+}
+
+/** The bytes go into one file, with no hashing or compression, because most are never needed. */
+async function saveFiles(repo: Git, baseline: Baseline, wanted: Path[], { chosen, passedOver }: Choice): Promise<void> {
+  const look = viewOf(repo.root, wanted);
+  const descriptor = fs.openSync(baseline.data, "w", 0o600);
+  let at = 0;
+  const save = (path: Path, stats: Stats | undefined, ignored?: boolean, limit?: number): void => {
+    repo.signal.throwIfAborted();
+    const file = readPath(repo.root, path, stats, limit);
+    if (!stats || !file) return void (ignored || baseline.saved.set(path, null));
+    const [{ kind, permissions, signature }, size] = [file, writeContent(descriptor, file)];
+    // A file that changed just now could change again within the same tick of the file system's clock.
+    const settled = stats.ctimeMs < Date.now() - 2500;
+    baseline.saved.set(path, { kind, permissions, signature, at, size, settled, ignored });
+    at += size;
+  };
+  const saveIgnored = (path: Path, fits: boolean): void => {
+    const stats = attempt(() => look(path));
+    if (stats?.isDirectory()) baseline.folders?.set(path, stats.mode & 0o777);
+    if (stats?.isDirectory() && !fits) baseline.unsaved.push(path);
+    if (!baseline.saved.has(path)) save(path, stats, true, fits ? undefined : -1);
+  };
+  try {
+    await forEachGently(wanted, (path) => save(path, look(path)));
+    await forEachGently(chosen, (path) => saveIgnored(path, true));
+    await forEachGently(passedOver, (path) => saveIgnored(path, false));
+  } finally {
+    fs.closeSync(descriptor);
+  }
+}
+
+/** Source code is passed over: its `key` and `token` are ordinary words. */
+function learnSavedSecrets(baseline: Baseline): Baseline {
+  const holdsSettings = (path: Path): boolean =>
+    isSettingsFile(path) || /\.(json|ya?ml|toml|ini|cfg|conf|properties|tfvars|vars)$/.test(path);
+  const settings = [...baseline.saved].flatMap(([path, saved]) =>
+    saved?.ignored && saved.kind === "file" && saved.size <= MIB / 4 && holdsSettings(path)
+      ? settingsIn(nameOf(path), bytesOf(savedFile(baseline, saved)).toString())
+      : [],
+  );
+  learnSettings(settings);
   return baseline;
 }
 
-async function saveFiles(repo: Git, wanted: Path[], { saved, data }: Baseline): Promise<void> {
-  const look = viewOf(repo.root, wanted);
-  const descriptor = fs.openSync(data, "wx", 0o600);
-  let at = 0;
-  await forEachGently(wanted, (path) => {
-    repo.signal.throwIfAborted();
-    const stats = look(path);
-    const file = readPath(repo.root, path, stats);
-    if (!stats || !file) return void saved.set(path, null);
-    const { bytes, ...about } = file;
-    fs.writeFileSync(descriptor, bytes);
-    // A file that changed just now could change again within the same tick of the file system's clock.
-    saved.set(path, { ...about, at, size: bytes.length, settled: stats.ctimeMs < Date.now() - 2500 });
-    at += bytes.length;
-  }).finally(() => fs.closeSync(descriptor));
-}
-
-export function loadBaseline(folder: string): Baseline {
-  const shape = having({ head: TEXT, data: TEXT }) as Shape<Baseline>;
-  const stored = readStored(join(folder, "baseline", "index.json"), shape, LONGEST_LISTING);
-  const { listed, nested, saved, ignored, data, ...rest } = stored;
-  const maps = { listed: new Map(listed), nested: new Map(nested), saved: new Map(saved), ignored: new Map(ignored) };
-  return { ...rest, ...maps, data: join(folder, "baseline", basename(data)) };
+export function loadBaseline(folder: string, migrate?: (stored: unknown) => unknown): Baseline {
+  const shape = having({ data: TEXT, takenAt: NUMBER }) as Shape<Baseline>;
+  const stored = readStored(join(folder, "baseline", "index.json"), shape, LONGEST_LISTING, migrate);
+  const repositories = new Map(stored.repositories);
+  for (const earlier of repositories.values()) earlier.listed = new Map(earlier.listed);
+  const maps = {
+    saved: new Map(stored.saved),
+    ignored: new Map(stored.ignored),
+    folders: stored.folders && new Map(stored.folders),
+  };
+  return learnSavedSecrets({ ...stored, ...maps, repositories, data: join(folder, "baseline", basename(stored.data)) });
 }

@@ -89,6 +89,7 @@ export function stdoutOf(command: string, output: Output, highest = 0): string {
 
 export const git = async (repo: Git, args: string[], options?: GitOptions): Promise<string> =>
   stdoutOf(args[0], await tryGit(repo, args, options));
+export const withoutLimits = ({ signal: _signal, stop: _stop, ...repo }: Git): Repo => repo;
 /** Evidence is taken even after a run was stopped. */
 export const patient = (repo: Repo, stop: AbortSignal): Git => ({ ...repo, signal: NEVER, stop });
 

@@ -9,9 +9,11 @@ import { together } from "../basics/waits.mts";
 import { type Git, git, type Repo, records, terminated, tryGit } from "./calls.mts";
 import { fromBytes, LARGEST_FILE } from "./checkout-files.mts";
 
-export const COMMIT = having({ id: TEXT, subject: TEXT });
+/** The path of a submodule or nested repository, for what is not the top one's. */
+const INSIDE = { repository: TEXT };
+export const COMMIT = having({ id: TEXT, subject: TEXT }, INSIDE);
 export const COMMITS = having({
-  refsChanged: listOf(having({ ref: TEXT, before: TEXT, after: TEXT })),
+  refsChanged: listOf(having({ ref: TEXT, before: TEXT, after: TEXT }, INSIDE)),
   created: listOf(COMMIT),
   createdCount: NUMBER,
   otherCount: NUMBER,
@@ -19,7 +21,7 @@ export const COMMITS = having({
 export type Commit = TypeOf<typeof COMMIT>;
 export type Commits = TypeOf<typeof COMMITS>;
 /** `refs` has a line for each ref. */
-type History = { head: string; headRef: string; refs: string };
+type Heads = { head: string; headRef: string; refs: string };
 
 const MAKES_A_COMMIT = [
   /^(commit( \([\w-]+\))?|cherry-pick|revert|am):(?! fast-forward$)/,
@@ -51,7 +53,7 @@ async function listMade(repo: Git, mark: string): Promise<Set<string>> {
   return new Set(entries.flatMap(([, id, message]) => (MAKES_A_COMMIT.some((kind) => kind.test(message)) ? id : [])));
 }
 
-export async function findCommits(repo: Git, before: History, after: History, mark: string): Promise<Commits | null> {
+export async function findCommits(repo: Git, before: Heads, after: Heads, mark: string): Promise<Commits | null> {
   if (before.refs === after.refs && before.head === after.head && before.headRef === after.headRef) return null;
   const [then, now] = [before, after].map(({ refs, head }) => parseRefs(refs).set("HEAD", head));
   const refsChanged = unique([...then.keys(), ...now.keys()])
@@ -73,7 +75,7 @@ async function listNewCommits(repo: Git, moved: Commits["refsChanged"], known: s
 }
 
 /** The commits that a run made, or may have: all the new ones, but for those that the last fetch accounts for. */
-export async function listOwnCommits(repo: Git, before: History, commits: Commits): Promise<string[]> {
+export async function listOwnCommits(repo: Git, before: Heads, commits: Commits): Promise<string[]> {
   const fetchHead = attempt(() => readWhole(join(repo.gitDir, "FETCH_HEAD"), LARGEST_FILE).toString()) ?? "";
   const known = [before.head, ...parseRefs(before.refs).values(), ...(fetchHead.match(/^\w+/gm) ?? [])];
   const unfetched = commits.otherCount > 0 ? await listNewCommits(repo, commits.refsChanged, known) : [];

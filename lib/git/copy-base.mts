@@ -11,7 +11,7 @@ import { fromBytes, lstat, onDisk, type Path, showPath, within } from "./checkou
 import { type Copying, placeLink } from "./copy-files.mts";
 import type { Pair } from "./copy-repository.mts";
 import { PENDING } from "./position.mts";
-import { survey } from "./status.mts";
+import { surveyAll } from "./repositories.mts";
 
 export async function resolveBase(checkout: Git, base: string): Promise<string> {
   const args = ["rev-parse", "-q", "--verify", "--end-of-options", `${base}^{commit}`];
@@ -46,17 +46,17 @@ export async function moveToBase(pair: Pair, commit: string, nested: Pair[], cop
 
 /** Returns the files that were written without their filter. What it made of the others is kept from the checkout. */
 async function resetTo(copy: Git, commit: string): Promise<Path[]> {
-  const [{ special, listed }, moved] = await together(
-    survey(copy),
+  const [[{ tracked, found }], moved] = await together(
+    surveyAll(copy),
     git(copy, ["diff-index", "--cached", "--name-only", "-z", commit, "--"]),
   );
-  const differs = within([...listed.keys(), ...records(moved)]);
-  const input = terminated(special.filter((path) => !differs(path)));
+  const differs = within([...found.listed.keys(), ...records(moved)]);
+  const input = terminated(tracked.muted.filter((path) => !differs(path)));
   await git(copy, ["clean", "-ffdq"]);
   for (const name of listFolder(copy.gitDir)) if (PENDING.test(name)) removeAll(join(copy.gitDir, name));
   await git(copy, ["update-ref", "--no-deref", "HEAD", commit]);
   if (input.length > 0) await git(copy, ["update-index", "--skip-worktree", "-z", "--stdin"], { input });
   await git(copy, ["reset", "-q", "--hard"]);
   if (input.length > 0) await git(copy, ["update-index", "--no-skip-worktree", "-z", "--stdin"], { input });
-  return special.filter((path) => differs(path) && lstat(copy.root, path));
+  return tracked.muted.filter((path) => differs(path) && lstat(copy.root, path));
 }

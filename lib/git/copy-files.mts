@@ -9,6 +9,7 @@ import { abortable, forEachGently, together } from "../basics/waits.mts";
 import { helperCommand } from "../process-tree/programs.mts";
 import { capture } from "../process-tree/spawning.mts";
 import {
+  contentOf,
   createFile,
   fromBytes,
   isUtf8,
@@ -149,6 +150,6 @@ export function relocatePointers(entries: Entry[], root: string, { relocate, sig
     const text = kind === "file" && isPointer(path) && relocatePointer(onDisk(root, path), relocate);
     if (!text) return;
     fs.unlinkSync(onDisk(root, path));
-    createFile(onDisk(root, path), { kind, permissions }, Buffer.from(text));
+    createFile(onDisk(root, path), { kind, permissions }, contentOf(Buffer.from(text)));
   });
 }

@@ -1,11 +1,12 @@
 // A position holds all of Git's state that undo takes back, so two that are equal mean that nobody has moved it.
 
-import { listFolder } from "../basics/files.mts";
+import { attempt } from "../basics/errors.mts";
+import { listFolder, readWhole } from "../basics/files.mts";
 import { require } from "../basics/runtime.mts";
 import { having, mapOf, TEXT, type TypeOf } from "../basics/shapes.mts";
 import { type Dictionary, digest } from "../basics/values.mts";
 import type { Git, Repo } from "./calls.mts";
-import { lstat, namesIn, type Path, readPath } from "./checkout-files.mts";
+import { LARGE_FILE, lstat, namesIn, onDisk, type Path } from "./checkout-files.mts";
 import { listRefs, parseRefs, usesReftable } from "./commits.mts";
 import { type Survey, stagedIn } from "./status.mts";
 
@@ -38,7 +39,7 @@ async function readPending(repo: Git): Promise<Dictionary> {
   const readAll = (path: Path): [Path, string][] => {
     const stats = lstat(gitDir, path);
     if (stats?.isDirectory()) return namesIn(gitDir, path).flatMap((name) => readAll(`${path}/${name}`));
-    return [[path, readPath(gitDir, path, stats)?.bytes.toString("latin1") ?? ""]];
+    return [[path, attempt(() => readWhole(onDisk(gitDir, path), LARGE_FILE).toString("latin1")) ?? ""]];
   };
   const all = listFolder(gitDir).flatMap((name) => (PENDING.test(name) ? readAll(name) : []));
   // Unless a merge is under way, MERGE_RR is empty, and comes and goes.

@@ -8,25 +8,10 @@ import { basename, fs, join, NAME } from "../basics/runtime.mts";
 import { unique } from "../basics/values.mts";
 import { forEachGently } from "../basics/waits.mts";
 import { stdoutOf, tryGit } from "./calls.mts";
-import {
-  type Change,
-  changesFile,
-  getBytes,
-  isExecutable,
-  isRestorable,
-  keep,
-  pathsOf,
-  putBytes,
-  type Side,
-  type Store,
-  sameContent,
-  withExecutable,
-  withScratch,
-} from "./changes.mts";
+import { type Change, changesFile, isExecutable, isRestorable, pathsOf, sameContent } from "./changes.mts";
 import {
   aFewPaths,
   ancestorsOf,
-  createFile,
   foldCase,
   isSafePath,
   lstat,
@@ -35,11 +20,12 @@ import {
   type Path,
   parentOf,
   quotePath,
-  readPath,
   showPath,
   toBytes,
   viewOf,
+  withExecutable,
 } from "./checkout-files.mts";
+import { getBytes, keepFile, putBytes, type Side, type Store, withScratch, writeSide } from "./store.mts";
 
 export function reverse({ before, after, index, ...rest }: Change): Change {
   return { ...rest, before: after, after: before, index: index && { before: index.after, after: index.before } };
@@ -54,15 +40,13 @@ export async function planRestore(store: Store, changes: Change[]): Promise<Chan
   await forEachGently(wanted, (change) => {
     const { path } = change;
     if (!isSafePath(path)) refuse("unreadable_run", `The run's record names the unsafe path ${quotePath(path)}.`);
-    found.push([change, keep(store, readPath(root, path, look(path)))]);
+    found.push([change, keepFile(store, root, path, look(path))]);
   });
   const steps: Change[] = [];
   const clashes: Path[] = [];
   for (const [change, now] of found) {
     const untouched = sameContent(now, change.before) || sameContent(now, change.after);
-    const merged = untouched ? change.after : await merge(store, change, now);
-    // What a setup or check wrote, by formatting a file say, is nobody's later edit.
-    const content = merged === undefined && now && now.id === change.replaceable ? change.after : merged;
+    const content = untouched ? change.after : await merge(store, change, now);
     const step = { path: change.path, before: now, after: withPermissions(content ?? null, change, now) };
     if (content === undefined) clashes.push(change.path);
     else if (changesFile(step)) steps.push(step);
@@ -140,11 +124,11 @@ export async function writeSteps(store: Store, steps: Change[], done: Change[] =
   try {
     if (writes.length > 0) fs.mkdirSync(staging);
     if (writes.length > 0) fs.writeFileSync(join(staging, ".gitignore"), "*\n");
-    await forEachGently(staged, ([{ after }, file]) => after && createFile(file, after, getBytes(store, after.id)));
+    await forEachGently(staged, ([{ after }, file]) => after && writeSide(store, after, file));
     await forEachGently([...steps.filter(({ after }) => !after), ...writes], (step) => {
       const [{ path, before }, file] = [step, staged.get(step)];
       // Someone may have saved the file since it was planned for.
-      if (!sameContent(keep(store, readPath(root, path, lstat(root, path))), before)) refuseConflicts([path]);
+      if (!sameContent(keepFile(store, root, path, lstat(root, path)), before)) refuseConflicts([path]);
       if (file) placeFile(root, path, file);
       else removeFile(root, path);
       done.push(step);

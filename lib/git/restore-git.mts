@@ -6,12 +6,13 @@ import { basename, fs, join, NAME } from "../basics/runtime.mts";
 import { type Dictionary, unique } from "../basics/values.mts";
 import { together } from "../basics/waits.mts";
 import { type Git, git, privately, records, type Stages, setIndex, terminated, tryGit } from "./calls.mts";
-import type { Change, Store } from "./changes.mts";
+import type { Change } from "./changes.mts";
 import { fromBytes, isSafePath, onDisk, type Path, parentOf } from "./checkout-files.mts";
 import { type Commit, listRefs, missingFromStash } from "./commits.mts";
 import { PENDING, type Position, pendingRefsOf, positionOf, samePosition, tipsOf } from "./position.mts";
 import { reverse } from "./restore-files.mts";
 import { survey } from "./status.mts";
+import type { Store } from "./store.mts";
 
 /** `own` are the run's commits, as opposed to those that it fetched or merged. */
 export type Move = { from: Position; to: Position; changes: Change[]; own: string[] };

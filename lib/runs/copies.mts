@@ -6,15 +6,13 @@ import { exists, makeFolder, readWhole, removeAll, writeWhole } from "../basics/
 import { fs, join, paths } from "../basics/runtime.mts";
 import { digest } from "../basics/values.mts";
 import { together } from "../basics/waits.mts";
-import { loadBaseline } from "../git/baseline.mts";
 import { type Git, git, patient, type Repo, repin, stdoutOf, terminated, tryGit } from "../git/calls.mts";
-import { changesFile, compare, leftOut, pathsOf } from "../git/changes.mts";
+import { leftOut, pathsOf } from "../git/changes.mts";
 import { aFewPaths } from "../git/checkout-files.mts";
 import { listRefs, parseRefs } from "../git/commits.mts";
 import { repositoryAt } from "../git/copy-repository.mts";
-import { survey } from "../git/status.mts";
 import { copyFolder } from "./copy-paths.mts";
-import { loadEvidence } from "./evidence.mts";
+import { findLaterWork, loadEvidence } from "./evidence.mts";
 import { worktreeEntryOf, worktreeOf } from "./migration.mts";
 import { type Copy, isLive, type RunRecord, readRecord, recordDecision, runPath, storeOf } from "./record.mts";
 import { throwAway } from "./trash.mts";
@@ -28,7 +26,7 @@ export const hasCopy = ({ copy }: RunRecord): boolean => copy !== undefined && e
 
 /** Whether a run has anything to bring in or to look into. */
 const holdsWork = ({ run: { changes, commits } }: RunRecord): boolean =>
-  !changes || changes.fileCount > 0 || commits !== null;
+  !changes || changes.fileCount > 0 || Boolean(changes.ignoredCount) || commits !== null;
 /** Such a run waits for an apply or a discard, and never expires. */
 export const isUndecided = (record: RunRecord): boolean =>
   !isLive(record) && ["unapplied", "partial"].includes(record.state) && holdsWork(record);
@@ -59,7 +57,8 @@ export async function settleCopy(record: RunRecord, copy: Copy): Promise<void> {
   if (isHalfMade) await removeCopy(checkout, copy);
   if (phase !== "working" || !run.changes) return;
   const evidence = loadEvidence(run.runId);
-  if (!holdsWork(record) && run.treeTerminated && evidence.hidden.length === 0) return removeCopy(checkout, copy);
+  if (!holdsWork(record) && run.treeTerminated && evidence.hidden.length + evidence.unkept.length === 0)
+    return removeCopy(checkout, copy);
   record.tips = await listTips(await openCopy(checkout, copy));
   if (run.commits) await keepCommits(record, checkout);
 }
@@ -97,12 +96,11 @@ async function findOtherWork(record: RunRecord, copy: Copy, checkout: Git): Prom
   if (JSON.stringify(own.changes) !== JSON.stringify(evidence.changes))
     return `run ${latest.run.runId} went on working in it`;
   const repo = await openCopy(checkout, copy);
-  const [baseline, found, tips] = await together(loadBaseline(runPath(latest.run.runId)), survey(repo), listTips(repo));
-  const later = await compare(storeOf(record, repo), baseline, found);
+  const [later, tips] = await together(findLaterWork(storeOf(record, repo), latest.run.runId), listTips(repo));
   const held = Object.entries({
-    "edits made after the run": pathsOf(later.changes.filter(changesFile)),
-    "unsaved files or nested repositories": pathsOf(leftOut(evidence.changes).filter(({ after }) => after)),
-    "ignored files": [...evidence.hidden, ...found.ignored.filter((path) => !baseline.ignored.has(path))],
+    "edits made after the run": pathsOf([...later.edits, ...later.ignoredEdits]),
+    "unsaved files": pathsOf(leftOut(evidence.changes).filter(({ after }) => after)),
+    "ignored files": [...later.hidden, ...later.unkept],
   }).flatMap(([what, names]) => (names.length > 0 ? `${what} (${aFewPaths(names)})` : []));
   if (latest.tips && latest.tips !== tips) held.push("commits or a stash made after the run");
   return held.length > 0 ? `it holds ${held.join(" and ")}` : undefined;

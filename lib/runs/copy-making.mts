@@ -4,22 +4,21 @@
 import { refuse } from "../basics/errors.mts";
 import { copyAll, exists, makeFolder } from "../basics/files.mts";
 import { fs } from "../basics/runtime.mts";
-import { saveBaseline } from "../git/baseline.mts";
+import { isNotIn } from "../basics/values.mts";
 import { type Git, repin } from "../git/calls.mts";
-import { leftOut } from "../git/changes.mts";
+import { compose, leftOut, pathsOf } from "../git/changes.mts";
 import type { Path } from "../git/checkout-files.mts";
 import { makeCopy } from "../git/copy.mts";
 import { repositoryAt } from "../git/copy-repository.mts";
 import { writeSiteCustomize } from "../git/relocation.mts";
-import { survey, surveyClosely } from "../git/status.mts";
+import { survey } from "../git/status.mts";
 import { describeExit } from "../process-tree/spawning.mts";
 import { runShell } from "./checks.mts";
 import { latestRunIn, noteLatestRun, openCopy, removeCopy } from "./copies.mts";
 import { besideCopy, copyFolder, copyInstructions, copyVenv, relocationsOf } from "./copy-paths.mts";
-import { loadEvidence, type Outset } from "./evidence.mts";
+import { findLaterWork, loadEvidence, type Outset } from "./evidence.mts";
 import { type Job, saveJob, setActivity } from "./job.mts";
-import { type Copy, type RunRecord, readRecord, runPath, warn } from "./record.mts";
-import { findPrepared } from "./side-effects.mts";
+import { type Copy, type RunRecord, readRecord, runPath, storeOf, warn } from "./record.mts";
 
 export async function prepareCopy(job: Job, copy: Copy, checkout: Git): Promise<Outset> {
   const { record, order } = job;
@@ -30,8 +29,7 @@ export async function prepareCopy(job: Job, copy: Copy, checkout: Git): Promise<
   if (latest === undefined) refuse("unreadable_run", `${copy.root}.latest is missing, so that copy is left as it is.`);
   if (latest) return reopenCopy(record, await openCopy(checkout, copy), readRecord(latest));
   const repo = await buildCopy(job, copy, checkout, found.ignored);
-  const fresh = { repo, found: await surveyClosely(repo) };
-  return order.setup ? runSetup(job, order.setup, fresh) : fresh;
+  return order.setup ? runSetup(job, order.setup, repo) : { repo };
 }
 
 async function buildCopy(job: Job, copy: Copy, checkout: Git, ignored: Path[]): Promise<Git> {
@@ -50,23 +48,28 @@ async function buildCopy(job: Job, copy: Copy, checkout: Git, ignored: Path[]): 
   return repositoryAt(checkout, root);
 }
 
+/** The run takes over all that is in the copy and not yet applied, a person's edits included. */
 async function reopenCopy(record: RunRecord, repo: Git, { run, state }: RunRecord): Promise<Outset> {
-  for (const name of ["baseline", "objects"].filter((each) => exists(runPath(run.runId, each)))) {
-    copyAll(runPath(run.runId, name), runPath(record.run.runId, name));
+  if (exists(runPath(run.runId, "objects")))
+    copyAll(runPath(run.runId, "objects"), runPath(record.run.runId, "objects"));
+  const { changes, generated } = loadEvidence(run.runId);
+  const work = await findLaterWork(storeOf(record, repo), run.runId);
+  if (state === "applied") {
+    const carried = { ...work, changes: compose(leftOut(changes), work.edits), folders: [] };
+    return { repo, carried, generated: generated?.filter(isNotIn(pathsOf(changes))) };
   }
-  const evidence = loadEvidence(run.runId);
-  if (state !== "applied") record.includes = run.runId;
-  const carried = state === "applied" ? { ...evidence, changes: leftOut(evidence.changes) } : evidence;
-  return { repo, found: await survey(repo), carried };
+  record.includes = run.runId;
+  return { repo, carried: work, generated };
 }
 
-async function runSetup(job: Job, line: string, fresh: Outset): Promise<Outset> {
-  const baseline = await saveBaseline(fresh.repo, fresh.found, runPath(job.record.run.runId));
-  const ending = await runShell(job, "setup", line, fresh.repo.root);
-  fresh.repo.signal.throwIfAborted();
+async function runSetup(job: Job, line: string, fresh: Git): Promise<Outset> {
+  const { listed } = await survey(fresh, { ignored: "no" });
+  const ending = await runShell(job, "setup", line, fresh.root);
+  fresh.signal.throwIfAborted();
   const how = `${describeExit(ending)}, so no worker started`;
   if (ending.exitCode !== 0) refuse("setup_failed", `The setup ${how}: ${ending.tail.slice(-600)}`);
-  const repo = await repin(fresh.repo);
-  const found = await survey(repo, { refresh: true });
-  return { repo, found, carried: { prepared: await findPrepared(job.record, { repo, baseline }, found) } };
+  const repo = await repin(fresh);
+  const found = await survey(repo, { ignored: "no" });
+  const untracked = [...found.listed].flatMap(([path, { code }]) => (code === "??" ? path : []));
+  return { repo, generated: untracked.filter(isNotIn(listed.keys())) };
 }

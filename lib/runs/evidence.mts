@@ -1,15 +1,16 @@
 // Measuring needs only what is on disk, so a live server, its watchdog and a later server all do it the same way.
 
-import { nameTool } from "../basics/advice.mts";
+import { nameArgument, nameTool } from "../basics/advice.mts";
 import { asFailure, attempt, Failure, succeeds } from "../basics/errors.mts";
 import { exists, makeFolder, removeAll, writeWhole } from "../basics/files.mts";
-import { BOOLEAN, having, listOf, readStored, TEXT, TEXTS, type TypeOf } from "../basics/shapes.mts";
-import { aFew, describeLists, unique } from "../basics/values.mts";
+import { BOOLEAN, having, listOf, readStored, TEXTS, type TypeOf } from "../basics/shapes.mts";
+import { describeLists, isNotIn, unique } from "../basics/values.mts";
 import { forEachGently, together } from "../basics/waits.mts";
-import { type Baseline, loadBaseline, saveBaseline, savedBytes } from "../git/baseline.mts";
-import { type Git, type Repo, repin } from "../git/calls.mts";
-import { CHANGE, type Change, changesFile, compare, compose, leftOut, pathsOf } from "../git/changes.mts";
+import { type Baseline, loadBaseline, saveBaseline, savedFile } from "../git/baseline.mts";
+import { type Git, repin } from "../git/calls.mts";
+import { CHANGE, type Change, changesFile, compose, isSaved, leftOut, pathsOf } from "../git/changes.mts";
 import {
+  type Content,
   createFile,
   type FileMode,
   isSafePath,
@@ -20,175 +21,222 @@ import {
   parentOf,
   showPath,
 } from "../git/checkout-files.mts";
-import {
-  COMMIT,
-  type Commit,
-  type Commits,
-  findCommits,
-  listOwnCommits,
-  listRefs,
-  listStash,
-  missingFromStash,
-  readReflog,
-} from "../git/commits.mts";
+import { listRefs } from "../git/commits.mts";
+import { compare, type Differences, findOutput } from "../git/compare.mts";
+import { compareFolders, composeFolders, FOLDER_CHANGE, listFolders } from "../git/folders.mts";
 import { writePatch } from "../git/patch.mts";
-import { POSITION, positionOf, samePosition, tipsOf } from "../git/position.mts";
+import { fromTop, type Surveyed, surveyAll } from "../git/repositories.mts";
+import { reverse } from "../git/restore-files.mts";
 import { keepObjects } from "../git/restore-git.mts";
-import { describeSurvey, type Survey, stagedIn, survey } from "../git/status.mts";
+import { describeSurvey, type Survey, stagedIn } from "../git/status.mts";
+import type { Store } from "../git/store.mts";
 import { READ_ONLY } from "../workers/configuration.mts";
+import { migrateBaseline, migrateEvidence } from "./migration.mts";
+import { beginMoves, beginNested, joinCommits, MOVES, measureMoves, measureNested, NESTED, OUTCOME } from "./moves.mts";
 import { fail, type RunRecord, rescuePath, runPath, storeOf, warn } from "./record.mts";
 
-/** A file that a setup or check changed in a worktree, and its id before that: "" if there was no such file. */
-const PREPARED = having({ path: TEXT, id: TEXT });
+const WORK = {
+  changes: listOf(CHANGE),
+  /** The changes to ignored files, which no patch shows. In place, only to those that were there before. */
+  ignored: listOf(CHANGE),
+  folders: listOf(FOLDER_CHANGE),
+  /** The paths that `git status` listed at the two ends. */
+  uncommitted: having({ before: TEXTS, after: TEXTS }),
+};
+const CARRIED = having(WORK);
 const EVIDENCE = having(
   {
-    changes: listOf(CHANGE),
+    ...WORK,
+    ...MOVES,
+    nested: listOf(NESTED),
     /** Paths that the changes leave out for having been ignored. */
     hidden: TEXTS,
-    /** Where Git stood before this run's first worker, and after its last. */
-    start: POSITION,
-    end: POSITION,
-    refsAtStart: TEXT,
-    reflogAtStart: TEXT,
+    /** In a copy, the new ignored files and folders that were too much to keep. */
+    unkept: TEXTS,
   },
   {
-    stashAtStart: listOf(COMMIT),
-    /** Those of its entries that were gone after the last worker. */
-    dropped: listOf(COMMIT),
-    /** The new commits that the run made, or may have. */
-    own: TEXTS,
-    /** Only the files that no worker has changed since. */
-    prepared: listOf(PREPARED),
+    ...OUTCOME,
+    /** What earlier runs did in the same copy. The lists above include it. */
+    carried: CARRIED,
+    /** The files that a setup made, which the checkout does not have. */
+    generated: TEXTS,
+    /** The warnings that the last measuring gave the run, and the next replaces. */
+    warnings: TEXTS,
     /** What the last apply really wrote, which is what an undo takes back. */
     applied: listOf(CHANGE),
     /** Set during an apply or undo, so that a repeat knows to finish it. */
     restoring: BOOLEAN,
   },
 );
-export type Prepared = TypeOf<typeof PREPARED>;
+type Carried = TypeOf<typeof CARRIED>;
 export type Evidence = TypeOf<typeof EVIDENCE>;
 /** Where a worker runs, and what its changes are measured against. */
 export type Site = { repo: Git; baseline: Baseline };
-/** A place that is ready for a first worker, with whatever evidence carries over from before. */
-export type Outset = { repo: Git; found: Survey; carried?: Partial<Evidence> };
+/** A place that is ready for a first worker. `admit` may refuse it, once Git has said what is uncommitted there. */
+export type Outset = { repo: Git; carried?: Carried; generated?: Path[]; admit?: (found: Survey) => void };
 
 export const loadEvidence = (runId: string): Evidence =>
-  readStored(runPath(runId, "evidence.json"), EVIDENCE, LONGEST_LISTING);
+  readStored(runPath(runId, "evidence.json"), EVIDENCE, LONGEST_LISTING, migrateEvidence);
 export const saveEvidence = (runId: string, evidence: Evidence): void =>
   writeWhole(runPath(runId, "evidence.json"), JSON.stringify(evidence));
+export const baselineOf = (runId: string): Baseline => loadBaseline(runPath(runId), migrateBaseline);
 
-/** Describes the checkout before the first worker, and keeps what undo would need of its index. */
-export async function beginEvidence(
-  record: RunRecord,
-  { repo, found, carried }: Outset,
-  refsAtStart: string,
-): Promise<void> {
-  const { run, worktree } = record;
-  const staged = worktree || run.mode === READ_ONLY ? [] : stagedIn(found).flatMap(([, stages]) => stages);
-  const [snapshot, start, reflogAtStart, stashAtStart] = await together(
-    describeSurvey(repo, found),
-    positionOf(repo, found),
-    readReflog(repo, 1),
-    listStash(repo, refsAtStart),
-    keepObjects(storeOf(record, repo), [], staged),
+const listUncommitted = (all: Surveyed[]): Path[] => fromTop(all, ({ found }) => found.listed.keys());
+const carry = ({ changes, ignored, folders, uncommitted }: Carried): Carried => ({
+  changes,
+  ignored,
+  folders,
+  uncommitted,
+});
+
+/** Takes the run's one baseline, describes the checkout, and keeps what undo would need of each index. */
+export async function beginEvidence(record: RunRecord, { repo, admit, generated, ...outset }: Outset): Promise<Site> {
+  const { run, copy } = record;
+  const carried = outset.carried && carry(outset.carried);
+  const [all, refs] = await together(
+    surveyAll(repo, { permissions: true, refresh: copy !== undefined }),
+    listRefs(repo),
   );
-  const { changes = [], hidden = [], prepared } = carried ?? {};
-  saveEvidence(run.runId, { changes, hidden, prepared, start, end: start, refsAtStart, reflogAtStart, stashAtStart });
+  admit?.(all[0].found);
+  const keepStaged = async (): Promise<void> => {
+    for (const { repo, found } of copy || run.mode === READ_ONLY ? [] : all) {
+      await keepObjects(
+        storeOf(record, repo),
+        [],
+        stagedIn(found).flatMap(([, stages]) => stages),
+      );
+    }
+  };
+  const [snapshot, moves, nested, , baseline] = await together(
+    describeSurvey(repo, all[0].found),
+    beginMoves(all[0], refs),
+    beginNested(all),
+    keepStaged(),
+    saveBaseline(all, runPath(run.runId), pathsOf(carried?.changes ?? [])),
+  );
+  const work = carried ?? {
+    changes: [],
+    ignored: [],
+    folders: [],
+    uncommitted: { before: listUncommitted(all), after: [] },
+  };
+  saveEvidence(run.runId, { ...work, ...moves, nested, hidden: [], unkept: [], carried, generated });
   run.gitBefore = snapshot;
+  return { repo, baseline };
 }
 
-/** Adds what changed since the baseline to the run's evidence. `changed` says whether any file did. */
-export async function measure(record: RunRecord, site: Site): Promise<{ found: Survey; changed: boolean }> {
-  const { run } = record;
+type Found = Differences & Carried & { unkept: Path[]; own: Path[] };
+type Finding = { inCopy?: boolean; checking?: boolean; now?: Surveyed[] };
+
+/** All the work in a place as it is now, that of earlier runs included. `own` are the paths that this run changed. */
+export async function findWork(
+  store: Store,
+  baseline: Baseline,
+  earlier: Partial<Evidence>,
+  finding: Finding = {},
+): Promise<Found> {
+  const [{ repo }, { carried, generated }] = [store, earlier];
+  const now = finding.now ?? (await surveyAll(repo, { known: baseline.repositories }));
+  const [latest, { made, unkept }, foldersNow] = await together(
+    compare(store, baseline, now),
+    finding.inCopy ? findOutput(store, baseline, now) : { made: [], unkept: [] },
+    listFolders(repo.root, [...baseline.ignored.keys(), ...fromTop(now, ({ found }) => found.ignored)]),
+  );
+  const [isGenerated, isVisible] = [new Set(generated), new Set(latest.hidden)];
+  for (const change of latest.changes) if (isGenerated.has(change.path)) change.before = null;
+  const own = pathsOf([...latest.changes.filter(changesFile), ...latest.ignored, ...made]);
+  const unseen = compose(carried?.ignored ?? [], [...latest.ignored, ...made]).filter(changesFile);
+  // A file that an earlier run made is no secret of the user's, so it joins the changes once it is not ignored.
+  const plain = unseen.filter(({ path, before }) => !before && isVisible.has(path));
+  const [changes, ignored] = [
+    compose(carried?.changes ?? [], [...latest.changes, ...plain]),
+    unseen.filter(isNotIn(plain)),
+  ];
+  markChecked([...changes, ...ignored], [...(earlier.changes ?? []), ...(earlier.ignored ?? [])], finding.checking);
+  const hidden = latest.hidden.filter(isNotIn(pathsOf(plain)));
+  const folders = composeFolders(carried?.folders ?? [], compareFolders(repo.root, baseline.folders, foldersNow, own));
+  const uncommitted = { before: earlier.uncommitted?.before ?? [], after: listUncommitted(now) };
+  return { changes, ignored, folders, uncommitted, hidden, unkept, staged: latest.staged, own };
+}
+
+/** The work in a finished run's copy as it is now. `edits` are what someone has changed there since the run. */
+export async function findLaterWork(
+  store: Store,
+  runId: string,
+): Promise<Found & { edits: Change[]; ignoredEdits: Change[] }> {
+  const evidence = loadEvidence(runId);
+  const work = await findWork(store, baselineOf(runId), evidence, { inCopy: true });
+  const since = (list: "changes" | "ignored"): Change[] =>
+    compose(evidence[list].map(reverse), work[list]).filter(changesFile);
+  return { ...work, edits: since("changes"), ignoredEdits: since("ignored") };
+}
+
+/** Brings the run's evidence up to now. Says whether a worker of this run has changed a file. */
+export async function measure(record: RunRecord, site: Site): Promise<boolean> {
+  const { run, copy, checking } = record;
   site.repo = await repin(site.repo);
-  const { repo } = site;
-  const store = storeOf(record, repo);
-  const earlier = loadEvidence(run.runId);
-  const [found, refs] = await together(survey(repo, { refresh: record.worktree !== undefined }), listRefs(repo));
-  const [latest, { commits, ...history }, snapshot] = await together(
-    compare(store, site.baseline, found),
-    measureHistory(repo, earlier, found, refs),
-    describeSurvey(repo, found),
-  );
-  const prepared = accountForPrepared(latest.changes, earlier.prepared);
-  const [changes, hidden] = [compose(earlier.changes, latest.changes), unique([...earlier.hidden, ...latest.hidden])];
-  const evidence = { ...earlier, ...history, changes, hidden, prepared };
-  const isNews = commits || latest.changes.length + latest.hidden.length + history.dropped.length > 0;
-  if (isNews || !samePosition(evidence.end, earlier.end)) saveEvidence(run.runId, evidence);
-  run.changes = await writePatch(store, changes);
-  run.commits = commits;
-  run.git = snapshot;
-  const changed = latest.changes.some(changesFile);
-  discloseGaps(record, leftOut(changes), hidden, vanished(repo, site.baseline, found));
-  discloseSurprises(record, changed, history.dropped);
-  if (record.worktree) await renewBaseline(record, site, found, evidence);
-  record.unmeasured = false;
-  return { found, changed };
-}
-
-type Moves = Required<Pick<Evidence, "start" | "end" | "own" | "dropped">> & { commits: Commits | null };
-
-/** What became of HEAD, the refs and the stash since the run began. */
-async function measureHistory(repo: Git, earlier: Evidence, now: Survey, refs: string): Promise<Moves> {
-  const { start, refsAtStart, reflogAtStart, stashAtStart = [] } = earlier;
-  const before = { ...start, refs: refsAtStart };
-  const commits = await findCommits(repo, before, { ...now, refs }, reflogAtStart);
-  const branches = commits ? [start.headRef, now.headRef] : [];
-  const [end, own, dropped] = await together(
-    positionOf(repo, now, tipsOf(branches, refs)),
-    commits ? listOwnCommits(repo, before, commits) : [],
-    missingFromStash(repo, stashAtStart, refs),
-  );
-  return { commits, start: { ...start, tips: tipsOf(branches, refsAtStart) }, end, own, dropped };
-}
-
-/** The checkout never had a prepared file as the worker found it. Notes that in each change, and returns the rest. */
-function accountForPrepared(changes: Change[], prepared: Prepared[] = []): Prepared[] {
-  const originals = new Map(prepared.toReversed().map(({ path, id }) => [path, id])); // The earliest counts.
-  for (const change of changes.filter(changesFile)) {
-    const id = originals.get(change.path);
-    if (id === "") change.before = null;
-    else change.replaceable = id;
-    originals.delete(change.path);
-  }
-  return [...originals].map(([path, id]) => ({ path, id }));
-}
-
-/** What was ignored once stays out of the changes, and what was watched once stays in, whatever Git says of it now. */
-export async function renewBaseline({ run }: RunRecord, site: Site, found: Survey, evidence: Evidence): Promise<void> {
   const { repo, baseline } = site;
-  const ignored = unique([...baseline.ignored.keys(), ...evidence.hidden]);
-  const special = unique([...found.special, ...baseline.saved.keys(), ...pathsOf(evidence.changes)]);
-  site.baseline = await saveBaseline(repo, { ...found, ignored, special, closed: baseline.closed }, runPath(run.runId));
+  const [store, earlier] = [storeOf(record, repo), loadEvidence(run.runId)];
+  const [now, refs] = await together(surveyAll(repo, { known: baseline.repositories }), listRefs(repo));
+  const [{ staged, own, ...work }, top, inner, snapshot] = await together(
+    findWork(store, baseline, earlier, { inCopy: copy !== undefined, checking, now }),
+    measureMoves(now[0], earlier, refs),
+    measureNested(store, baseline, now, earlier.nested),
+    describeSurvey(repo, now[0].found),
+  );
+  const { changes, ignored } = work;
+  const changed = own.some(isNotIn(pathsOf([...changes, ...ignored].filter(({ by }) => by))));
+  const nested = inner.nested.map((each) => ({ ...each, changes: staged.get(each.path) ?? [] }));
+  const evidence = { ...earlier, ...top.moves, ...work, nested };
+  const warnings = listWarnings(record, evidence, listVanished(site), changed);
+  saveEvidence(run.runId, { ...evidence, warnings });
+  const summary = await writePatch(store, changes);
+  run.changes = { ...summary, ignored: pathsOf(ignored).map(showPath), ignoredCount: ignored.length };
+  run.commits = joinCommits([top.commits ?? [], inner.commits].flat());
+  run.git = snapshot;
+  run.warnings = unique([...run.warnings.filter(isNotIn(earlier.warnings ?? [])), ...warnings]);
+  return changed;
 }
 
-function vanished({ root }: Repo, baseline: Baseline, found: Survey): Path[] {
-  const stillThere = new Set(found.ignored);
-  return [...baseline.ignored.keys()].filter((path) => !stillThere.has(path) && !lstat(root, path));
+/** Marks the files that only a check wrote, going by what they were at the last measuring. */
+function markChecked(changes: Change[], earlier: Change[], afterCheck = false): void {
+  const known = new Map(earlier.filter(changesFile).map((change) => [change.path, change]));
+  for (const change of changes.filter(changesFile)) {
+    const last = known.get(change.path);
+    const isAsItWas = last && !changesFile({ before: last.after, after: change.after });
+    change.by = isAsItWas || afterCheck ? (last ? last.by : "check") : undefined;
+  }
 }
 
-function discloseGaps(record: RunRecord, unsaved: Change[], hidden: Path[], gone: Path[]): void {
-  const ofKind = (kind: string): string[] =>
-    pathsOf(unsaved.filter(({ before, after }) => before?.kind === kind || after?.kind === kind)).map(showPath);
-  const gaps = describeLists({
-    "Over 100 MiB, unreadable or not a name for Git; the patch, apply and undo leave out": ofKind("unsaved"),
-    "A submodule or nested repository changed; the patch, apply and undo leave out": ofKind("repository"),
-    "Ignored before the run and visible to Git now, so not counted as changes": hidden.map(showPath),
-    "Ignored files were moved or removed, and undo cannot restore them": gone.map(showPath),
+/** The caches and installed dependencies that are gone. The other ignored files are among the changes. */
+const listVanished = ({ repo: { root }, baseline: { ignored, saved, folders } }: Site): Path[] =>
+  [...ignored.keys()].filter((path) => !saved.has(path) && !folders?.has(path) && !lstat(root, path));
+
+function listWarnings({ run, copy }: RunRecord, evidence: Evidence, vanished: Path[], changed: boolean): string[] {
+  const { changes, ignored, hidden, unkept, dropped = [] } = evidence;
+  const names = (list: Change[]): string[] => pathsOf(list).map(showPath);
+  const isHeld = ({ before, after }: Change): boolean => isSaved(copy ? after : before);
+  const undo = run.mode === READ_ONLY ? "" : `, and ${nameTool("undo_run")} restores them`;
+  const held = copy
+    ? `Ignored files were written or removed. The run keeps them, and ${nameTool("apply_run")} takes only those named in ${nameArgument("paths")}`
+    : `Ignored files were overwritten or removed${undo}`;
+  const wayBack = run.mode === READ_ONLY ? '"git stash store"' : nameTool("undo_run");
+  const lists = describeLists({
+    [held]: names(ignored.filter(isHeld)),
+    "Ignored files were changed or removed that are caches or too large to save, so the run cannot restore them": [
+      ...names(ignored.filter((each) => !isHeld(each))),
+      ...[...vanished, ...unkept].map(showPath),
+    ],
+    "Over 100 MiB, unreadable or not a name for Git; the patch, apply and undo leave out": names(leftOut(changes)),
+    "Ignored before the run and visible to Git now, so not in the patch": hidden.map(showPath),
+    [`Entries left the checkout's stash, and ${wayBack} puts them back`]: (copy ? [] : dropped).map(({ id }) => id),
   });
-  for (const gap of gaps) warn(record, gap);
-}
-
-function discloseSurprises(record: RunRecord, changed: boolean, dropped: Commit[]): void {
-  const { mode } = record.run;
-  const entries = aFew(dropped.map(({ id }) => id));
-  const wayBack = record.worktree || mode === READ_ONLY ? '"git stash store"' : nameTool("undo_run");
-  if (entries) warn(record, `Entries left the checkout's stash, and ${wayBack} puts them back: ${entries}.`);
-  if (changed && mode === READ_ONLY) warn(record, "Files changed during this read-only run, perhaps by someone else.");
+  const surprise = changed && run.mode === READ_ONLY;
+  return surprise ? [...lists, "Files changed during this read-only run, perhaps by someone else."] : lists;
 }
 
 /** Hands a file back as a plain one, in a folder that keeps the run from expiring. Says whether that worked. */
-export function rescue({ run }: RunRecord, path: Path, about: FileMode, read: () => Buffer): boolean {
+export function rescue({ run }: RunRecord, path: Path, about: FileMode, read: () => Content): boolean {
   if (about.kind !== "file" || !isSafePath(path)) return false;
   return succeeds(() => {
     makeFolder(onDisk(rescuePath(run.runId), parentOf(path)));
@@ -204,10 +252,10 @@ export async function giveUpMeasuring(record: RunRecord, error: unknown): Promis
   record.run.changes = record.run.commits = record.run.git = null;
   warn(record, `What changed is unknown: ${message}`);
   fail(record, new Failure(code, `What the worker changed is unknown, so inspect the checkout. ${message}`));
-  const baseline = attempt(() => loadBaseline(runPath(runId)));
+  const baseline = attempt(() => baselineOf(runId));
   if (!baseline) return;
   await forEachGently(baseline.saved, ([path, file]) => {
-    if (file) rescue(record, path, file, () => savedBytes(baseline, file));
+    if (file) rescue(record, path, file, () => savedFile(baseline, file));
   });
   if (exists(rescuePath(runId))) warn(record, `The uncommitted files from before the run are in ${rescuePath(runId)}.`);
 }

@@ -20,3 +20,20 @@ export function migrateRecord(stored: unknown): unknown {
   const isolated = typeof name === "string" && { copy: { name, root: worktreeOf(name) } };
   return { ...stored, format: RECORD_FORMAT, ...isolated, phase, settings: { check: stored.run.check !== undefined } };
 }
+
+/** Format 1 renewed its baseline after each worker, so what it had measured by then counts as carried over. */
+export function migrateEvidence(stored: unknown): unknown {
+  if (!isData(stored) || stored.folders) return stored;
+  const work = { changes: stored.changes, ignored: [], folders: [], uncommitted: { before: [], after: [] } };
+  return { ...stored, ...work, carried: work, nested: [], unkept: [] };
+}
+
+/** Format 1 knew one repository. Those inside it stay out of the changes, as what was ignored does. */
+export function migrateBaseline(stored: unknown): unknown {
+  if (!isData(stored) || stored.repositories) return stored;
+  const { head, listed, closed = [], ignored, nested } = stored as Record<string, string[][]>;
+  const tracked = { signature: "none", gitlinks: [], unseen: [], muted: [], unusual: closed };
+  const unknown = [...ignored, ...nested.map(([path]) => [path, ""])];
+  const unsaved = { unsaved: ignored.map(([path]) => path), takenAt: Number.MAX_VALUE }; // Nothing in them counts as new.
+  return { ...stored, repositories: [["", { head, listed, tracked }]], ignored: unknown, ...unsaved };
+}

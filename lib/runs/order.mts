@@ -5,7 +5,7 @@ import { attempt, invalid, refuse } from "../basics/errors.mts";
 import { realPath } from "../basics/files.mts";
 import { fs, isAbsolute, MIB } from "../basics/runtime.mts";
 import { abortable, together } from "../basics/waits.mts";
-import { openRepo, type Repo } from "../git/calls.mts";
+import { openRepo, type Repo, withoutLimits } from "../git/calls.mts";
 import { resolveBase } from "../git/copy-base.mts";
 import { isInsideWorker } from "../process-tree/process-table.mts";
 import {
@@ -22,7 +22,7 @@ import { commandOf, invocationOf, probeVersion, type Turn } from "../workers/inv
 import { findServers, type NamedServer } from "../workers/mcp-servers.mts";
 import { findWorkspace, type Workspace } from "../workers/workspaces.mts";
 import type { Asker } from "./answers.mts";
-import { isLive, listLiveRuns, type RunRecord, readRecord, withoutLimits } from "./record.mts";
+import { isLive, listLiveRuns, type RunRecord, readRecord } from "./record.mts";
 
 export type Delegation = { task: string; mcpServers?: string[] } & Partial<
   Record<"backend" | "workspacePath" | "mode" | "model" | "effort" | "continueRunId" | "resumeSessionId", string> &

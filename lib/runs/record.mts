@@ -21,11 +21,11 @@ import {
   WORDS,
 } from "../basics/shapes.mts";
 import type { Data } from "../basics/values.mts";
-import { type Git, REPO, type Repo } from "../git/calls.mts";
-import type { Store } from "../git/changes.mts";
+import { type Git, REPO } from "../git/calls.mts";
 import { COMMITS } from "../git/commits.mts";
 import { SUMMARY } from "../git/patch.mts";
 import { SNAPSHOT } from "../git/status.mts";
+import type { Store } from "../git/store.mts";
 import { CONTAINMENT } from "../process-tree/leaders.mts";
 import { listOwnerFolders, notesOf, OWNER } from "../process-tree/owners.mts";
 import { PLAIN_VALUE } from "../workers/invocation.mts";
@@ -102,9 +102,9 @@ const RECORD = having(
     repo: REPO,
     appliedTo: WORDS,
     answerIsStdout: BOOLEAN,
-    /** A worker was let loose on the baseline, and its changes have yet to be measured. */
-    unmeasured: BOOLEAN,
-    /** The same for a check. */
+    /** The evidence was taken long after the server died, so it may hold other people's work. */
+    late: BOOLEAN,
+    /** Whatever has changed since the last measuring is a check's. */
     checking: BOOLEAN,
   },
 );
@@ -118,7 +118,6 @@ export const isOk = (record: RunRecord): boolean => isLive(record) || record.run
 export const runPath = (runId: string, ...names: string[]): string => statePath("runs", runId, ...names);
 export const rescuePath = (runId: string): string => runPath(runId, "rescued");
 export const storeOf = ({ run }: RunRecord, repo: Git): Store => ({ repo, folder: runPath(run.runId) });
-export const withoutLimits = ({ signal: _signal, stop: _stop, ...repo }: Git): Repo => repo;
 export const tailsOf = (record: RunRecord): string[] => (record.answerIsStdout ? ["answer"] : []);
 
 const hex = (number: number, digits: number): string => Math.floor(number).toString(16).padStart(digits, "0");

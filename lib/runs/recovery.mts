@@ -17,7 +17,6 @@ import { basename, DAY_MS, fs, join, NAME } from "../basics/runtime.mts";
 import { readStored } from "../basics/shapes.mts";
 import { aFew, digest } from "../basics/values.mts";
 import { abortable, NEVER, sleep } from "../basics/waits.mts";
-import { loadBaseline } from "../git/baseline.mts";
 import { type Git, patient } from "../git/calls.mts";
 import {
   becomeOwner,
@@ -32,12 +31,11 @@ import {
 import { endTree, type Remains, TREE } from "../process-tree/teardown.mts";
 import { loadConfig, READ_ONLY } from "../workers/configuration.mts";
 import { questionsPath } from "./answers.mts";
-import { settleCopy } from "./copies.mts";
-import { giveUpMeasuring, measure, type Site } from "./evidence.mts";
+import { hasCopy, settleCopy } from "./copies.mts";
+import { baselineOf, giveUpMeasuring, measure } from "./evidence.mts";
 import { describeHolder, stateLock } from "./locks.mts";
 import { noteCut, tailOf } from "./logs.mts";
 import { fail, isLive, RUN_ID, type RunRecord, readRecord, runPath, saveRecord, warn } from "./record.mts";
-import { absorbCheck, noteCheckedFiles } from "./side-effects.mts";
 
 export const INTERRUPTED = new Failure(
   "interrupted",
@@ -62,11 +60,12 @@ export async function conclude(record: RunRecord, changed: boolean): Promise<voi
   record.activity = undefined;
 }
 
-/** The baseline stays if a worktree is compared with it, or if it is all that is left of the user's earlier files. */
+/** The baseline stays if a copy is compared with it, or if it is all that is left of the user's earlier files. */
 export function saveFinalRecord(record: RunRecord): void {
-  const { run, owner, worktree } = record;
+  const { run, owner, repo } = record;
   saveRecord(record);
-  if (!worktree && !record.unmeasured) attempt(() => removeAll(runPath(run.runId, "baseline")));
+  if (!repo || (run.changes && !hasCopy(record))) attempt(() => removeAll(runPath(run.runId, "baseline")));
+  attempt(() => removeAll(runPath(run.runId, "previews")));
   attempt(() => removeAll(questionsPath(run.runId)));
   attempt(() => fs.unlinkSync(statePath("owners", basename(owner.folder), `run-${run.runId}`)));
 }
@@ -95,17 +94,13 @@ async function finishOrphan(runId: string, remains: Remains, late: boolean): Pro
 }
 
 async function measureOrphan(record: RunRecord, repo: Git, late: boolean): Promise<void> {
-  const { run, worktree, unmeasured, checking } = record;
-  const loadSite = (): Site => ({ repo, baseline: loadBaseline(runPath(run.runId)) });
-  const caveat = "The evidence was taken some time after the server died, so it may include other edits.";
-  if (unmeasured && late) warn(record, caveat);
+  if (late) record.late = true;
+  if (late) warn(record, "The evidence was taken some time after the server died, so it may include other edits.");
   try {
-    if (unmeasured) await measure(record, loadSite());
-    // Any later, and what looks like the check's writing may be the user's.
-    if (checking && !late) await (worktree ? absorbCheck(record, loadSite()) : noteCheckedFiles(repo, run.runId));
+    await measure(record, { repo, baseline: baselineOf(record.run.runId) });
   } catch (error) {
     if (asFailure(error).code === "disk_full") throw error; // Left unfinished, for a later try.
-    if (unmeasured) await giveUpMeasuring(record, error);
+    await giveUpMeasuring(record, error);
   }
 }
 

@@ -1,17 +1,15 @@
-// Baseline, worker, evidence, check, and again for each repair. Evidence is taken however the worker ends, and what
-// a setup or check writes is never the worker's.
+// One baseline; then worker and check, and again for each repair. Evidence is taken after each of them, however it ends,
+// so what passed the check is what the run holds.
 
 import { nameSwitch } from "../basics/advice.mts";
 import { asFailure, attempt, refuse } from "../basics/errors.mts";
 import { realPath, statePath } from "../basics/files.mts";
 import { fs } from "../basics/runtime.mts";
 import { aFew, plural } from "../basics/values.mts";
-import { sleep, together } from "../basics/waits.mts";
-import { loadBaseline, saveBaseline } from "../git/baseline.mts";
-import { type Git, patient, type Repo, repin } from "../git/calls.mts";
+import { sleep } from "../basics/waits.mts";
+import { patient, type Repo, repin, withoutLimits } from "../git/calls.mts";
 import { aFewPaths } from "../git/checkout-files.mts";
-import { listRefs } from "../git/commits.mts";
-import { type Survey, survey, surveyClosely } from "../git/status.mts";
+import type { Survey } from "../git/status.mts";
 import { READ_ONLY, uses } from "../workers/configuration.mts";
 import type { Turn } from "../workers/invocation.mts";
 import { repairTask, runCheck } from "./checks.mts";
@@ -20,9 +18,7 @@ import { prepareCopy } from "./copy-making.mts";
 import { intoCopy } from "./copy-paths.mts";
 import { beginEvidence, giveUpMeasuring, measure, type Site } from "./evidence.mts";
 import { type Job, saveJob, setActivity } from "./job.mts";
-import type { Order } from "./order.mts";
-import { fail, type RunRecord, runPath, warn, withoutLimits } from "./record.mts";
-import { absorbCheck, noteCheckedFiles } from "./side-effects.mts";
+import { fail, type RunRecord, warn } from "./record.mts";
 import { prepareLaunch, runWorker } from "./turns.mts";
 
 export async function runRounds(job: Job): Promise<void> {
@@ -30,14 +26,12 @@ export async function runRounds(job: Job): Promise<void> {
   const site = await prepareSite(job);
   let { turn } = order;
   for (let round = 1; ; round++) {
-    const found = await takeTurn(job, site, turn);
-    if (!found || record.run.code || !order.check) return;
-    const check = await runCheck(job, order.check, site.repo.root, round);
+    await takeTurn(job, site, turn);
+    if (record.run.code || !order.check) return;
+    const check = await runCheck(job, order.check, site.repo.root, round).finally(() => takeEvidence(job, site));
+    if (record.run.code) return;
     const resumable = record.run.sessionId || !uses(order.backend.resumeArgs, "session");
     const repairing = !check.passed && resumable && round <= (order.request.repairs ?? 0);
-    if (repairing || record.worktree) await absorbCheck(record, site, found);
-    if (!record.worktree) await noteCheckedFiles(site.repo, record.run.runId);
-    record.checking = false;
     if (!check.passed && !resumable && order.request.repairs) warn(record, "With no session, no repair was tried.");
     if (check.passed) return;
     stop.signal.throwIfAborted();
@@ -48,46 +42,35 @@ export async function runRounds(job: Job): Promise<void> {
 
 async function prepareSite(job: Job): Promise<Site> {
   const { record, order, stop } = job;
-  const { run, copy } = record;
   // Whatever held the lock until now may have changed Git's configuration.
   const checkout = await repin({ ...order.checkout, signal: stop.signal });
-  const made = copy && (await prepareCopy(job, copy, checkout));
-  const repo = made?.repo ?? checkout;
-  const [found, refs] = await together(made?.found ?? surveyInPlace(order, checkout), listRefs(repo));
-  const saving = made?.carried?.start
-    ? loadBaseline(runPath(run.runId))
-    : saveBaseline(repo, found, runPath(run.runId));
-  const [baseline] = await together(saving, beginEvidence(record, { ...made, repo, found }, refs));
-  return { repo, baseline };
+  if (record.copy) return beginEvidence(record, await prepareCopy(job, record.copy, checkout));
+  const mayBeDirty = order.turn.mode === READ_ONLY || order.request.allowDirty;
+  return beginEvidence(record, { repo: checkout, admit: mayBeDirty ? undefined : refuseDirty });
 }
 
-async function surveyInPlace({ turn, request }: Order, checkout: Git): Promise<Survey> {
-  if (turn.mode === READ_ONLY) return survey(checkout);
-  const found = await surveyClosely(checkout);
-  if (found.listed.size === 0 || request.allowDirty) return found;
+function refuseDirty({ listed }: Survey): void {
+  if (listed.size === 0) return;
   const remedy = `Pass ${nameSwitch("allowDirty")} to work on top of them, or ${nameSwitch("isolate")} to work in a copy.`;
-  refuse("dirty_workspace", `The checkout has uncommitted changes (${aFewPaths(found.listed.keys())}). ${remedy}`);
+  refuse("dirty_workspace", `The checkout has uncommitted changes (${aFewPaths(listed.keys())}). ${remedy}`);
 }
 
-/** One worker and its evidence. Returns the survey that followed it, unless Git could not give one. */
-async function takeTurn(job: Job, site: Site, turn: Turn): Promise<Survey | undefined> {
+/** One worker and its evidence. */
+async function takeTurn(job: Job, site: Site, turn: Turn): Promise<void> {
   const { record, stop } = job;
   const launch = await prepareLaunch(job, { ...turn, task: intoCopy(job, turn.task) }, site.repo.root);
   if (record.copy) noteLatestRun(record.copy, record.run.runId);
   record.repo = withoutLimits(site.repo);
   record.phase = "working";
-  record.unmeasured = true;
   setActivity(job, `Started ${turn.backend}`);
   saveJob(job);
   const work = (): Promise<void> => runWorker(job, launch).catch((error) => fail(record, error));
   site.repo = patient(await followRenames(record.repo, work), stop.signal);
-  setActivity(job, "Taking the evidence");
-  const found = await takeEvidence(job, site);
+  await takeEvidence(job, site);
   const { denials, mode, code } = record.run;
   if (denials && !code && !job.changed && mode !== READ_ONLY) {
     refuse("denied", `The worker changed nothing, and was refused: ${aFew(denials)}. Use a mode that allows it.`);
   }
-  return found;
 }
 
 /** Returns the repository as it is named after `work`. Only Linux can find an open folder again after a rename. */
@@ -103,12 +86,15 @@ async function followRenames(repo: Repo, work: () => Promise<void>): Promise<Rep
 }
 
 /** With a full disk it waits for space, still holding the lock, since giving up would lose the patch. */
-async function takeEvidence(job: Job, site: Site): Promise<Survey | undefined> {
+async function takeEvidence(job: Job, site: Site): Promise<void> {
+  const { record } = job;
+  setActivity(job, "Taking the evidence");
   for (;;) {
     try {
-      const { found, changed } = await measure(job.record, site);
-      job.changed ||= changed || movedRefs(job.record);
-      return found;
+      const changed = (await measure(record, site)) || movedRefs(record);
+      job.changed = changed && (!record.checking || job.changed);
+      record.checking = undefined;
+      return;
     } catch (error) {
       if (asFailure(error).code !== "disk_full" || job.stop.signal.aborted) return giveUpMeasuring(job.record, error);
       setActivity(job, `Waiting for free disk space in ${statePath()} to store the evidence`);

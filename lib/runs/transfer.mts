@@ -6,13 +6,14 @@ import { exists } from "../basics/files.mts";
 import { describeLists } from "../basics/values.mts";
 import { forEachGently, NEVER } from "../basics/waits.mts";
 import { type Git, type Repo, repin } from "../git/calls.mts";
-import { type Change, compose, getBytes, leftOut, pathsOf, type Store } from "../git/changes.mts";
+import { type Change, compose, leftOut, pathsOf } from "../git/changes.mts";
 import { lstat, type Path, showPath } from "../git/checkout-files.mts";
 import type { Commit } from "../git/commits.mts";
 import { loadPatchIndex } from "../git/patch.mts";
 import { samePosition } from "../git/position.mts";
 import { planRestore, reverse, writeSteps } from "../git/restore-files.mts";
 import { type Move, moveGit, prepareMove, restoreStash, reverseMove } from "../git/restore-git.mts";
+import { type Store, storedContent } from "../git/store.mts";
 import { includedIn } from "./copies.mts";
 import { type Evidence, loadEvidence, rescue, saveEvidence } from "./evidence.mts";
 import { type RunRecord, recordDecision, rescuePath, storeOf } from "./record.mts";
@@ -88,7 +89,7 @@ async function rescueOnlyCopies(record: RunRecord, store: Store, changes: Change
   const movedIn = old.filter(({ path, before }) => !renamed.has(showPath(path)) && !restored.has(before?.id));
   const rescued: Path[] = [];
   await forEachGently([...movedIn, ...leftOut(changes)], ({ path, before }) => {
-    if (before && rescue(record, path, before, () => getBytes(store, before.id))) rescued.push(path);
+    if (before && rescue(record, path, before, () => storedContent(store, before.id))) rescued.push(path);
   });
   return rescued;
 }

@@ -131,7 +131,7 @@ async function printPart({ words: [runId, path], args, json, call }: Invoked): P
   const request = { runId, part: "patch", ...args, ...(path !== undefined && { path }) } as PartRequest;
   checkArguments(findTool("read_run") as Tool, request);
   const raw = request.part === "patch" && !json && !process.stdout.isTTY;
-  const { bytes } = readPart(await findRun(runId, call.signal), request, Infinity, raw && path === undefined);
+  const { bytes } = await readPart(await findRun(runId, call.signal), request, Infinity, raw);
   if (raw) process.stdout.write(bytes);
   return { ok: true, runId, part: request.part, text: raw ? "" : bytes.toString(), nextOffset: null };
 }

@@ -8,7 +8,8 @@ import type { Data } from "../basics/values.mts";
 import { together, withDeadline } from "../basics/waits.mts";
 import { openRepo } from "../git/calls.mts";
 import { signatureOf } from "../git/checkout-files.mts";
-import { describeSurvey, survey } from "../git/status.mts";
+import { surveyAll } from "../git/repositories.mts";
+import { describeSurvey } from "../git/status.mts";
 import { isUndecided } from "../runs/copies.mts";
 import { findRun } from "../runs/lifecycle.mts";
 import { isLive, type RunRecord, runPath, tagOf } from "../runs/record.mts";
@@ -65,7 +66,7 @@ export function describeWorkspace(folder: string, caller: AbortSignal, offset = 
   const late = new Failure("git_failed", `Git took over ${STATUS_MS / 1000} s. A filter or a disk may be hanging.`);
   return withDeadline(caller, STATUS_MS, late, async (signal) => {
     const repo = await openRepo(folder, { signal });
-    const describing = survey(repo, { ignored: "no" }).then((found) => describeSurvey(repo, found));
+    const describing = surveyAll(repo, { ignored: "no" }).then(([{ found }]) => describeSurvey(repo, found));
     const [git, listing] = await together(describing, listRuns(repo.root, signal, offset));
     const whole = { ok: true, worktreeRoot: repo.root, git, ...listing, nextOffset: Number.MAX_SAFE_INTEGER };
     const result = fit(whole);

@@ -1,0 +1,256 @@
+// Finds what differs between a baseline and the checkout now, and stores both sides. What was ignored at the baseline is
+// never among the changes that a patch shows, even if it has been un-ignored or moved.
+
+import { attempt } from "../basics/errors.mts";
+import { join, paths } from "../basics/runtime.mts";
+import { unique } from "../basics/values.mts";
+import { forEachGently, together } from "../basics/waits.mts";
+import { type Baseline, identityOf, savedFile } from "./baseline.mts";
+import { GITLINK, git, readIndex, type Stages, setIndex, terminated } from "./calls.mts";
+import { type Candidate, listSources, type Source } from "./candidates.mts";
+import { type Change, changesFile, compose, isExecutable, isSaved } from "./changes.mts";
+import {
+  ancestorsOf,
+  type FileContent,
+  lstat,
+  nameOf,
+  type Path,
+  readPath,
+  signatureOf,
+  under,
+  type View,
+  viewOf,
+  withExecutable,
+  within,
+} from "./checkout-files.mts";
+import { chooseIgnored } from "./ignored.mts";
+import { fromTop, type Surveyed } from "./repositories.mts";
+import {
+  getBytes,
+  idOfContent,
+  keep,
+  keepFile,
+  putBytes,
+  type Side,
+  type Store,
+  scratchIndex,
+  withScratch,
+} from "./store.mts";
+
+export type Differences = {
+  changes: Change[];
+  /** The changes to ignored files. */
+  ignored: Change[];
+  /** Paths that Git sees now, and that the changes leave out for having been ignored. */
+  hidden: Path[];
+  /** How the index of each repository inside the checkout changed, by its own paths. */
+  staged: Map<Path, Change[]>;
+};
+type Comparison = { store: Store; baseline: Baseline; look: View; unusual: Map<Path, number> };
+/** A path from the top, as the repository that had it at the baseline knows it, or else the one that has it now. */
+type Suspect = Candidate & { source: Source };
+
+export async function compare(store: Store, baseline: Baseline, now: Surveyed[]): Promise<Differences> {
+  const sources = await listSources(baseline, now);
+  const suspects = listSuspects(sources);
+  const unusual = new Map(
+    [...baseline.repositories].flatMap(([top, { tracked }]) =>
+      tracked.unusual.map(([path, bits]) => [under(top, path), bits] as const),
+    ),
+  );
+  const all = unique([
+    ...suspects.keys(),
+    ...baseline.saved.keys(),
+    ...unusual.keys(),
+    ...fromTop(now, ({ strays }) => strays),
+  ]);
+  const comparison = { store, baseline, unusual, look: viewOf(store.repo.root, all) };
+  const wasHidden = hiddenAt(comparison, now);
+  const [files, ignored, hidden]: [Change[], Change[], Path[]] = [[], [], []];
+  await forEachGently(all, (path) => {
+    const [suspect, isIgnored] = [suspects.get(path), baseline.saved.get(path)?.ignored];
+    const hide = suspect && wasHidden(path, suspect);
+    const change = (isIgnored || !hide) && readSides(comparison, path, suspect);
+    if (hide) hidden.push(path);
+    if (change) (isIgnored ? ignored : files).push(change);
+  });
+  if (files.length > 0) await withScratch(store, (scratch) => consultGit(comparison, files, suspects, scratch));
+  const lost = sources.filter((source) => source.lost).map(({ path }) => wentUnsaved(path, "repository"));
+  const gone = baseline.unsaved.filter((path) => !comparison.look(path)).map((path) => wentUnsaved(path, "unsaved"));
+  const [top, ...inner] = sources.map(({ path, candidates }) => [path, listStaged(candidates)] as const);
+  const changes = compose([...top[1], ...lost], files.filter(changesFile));
+  return { changes, ignored: [...ignored, ...gone], hidden, staged: new Map(inner) };
+}
+
+const wentUnsaved = (path: Path, kind: "repository" | "unsaved"): Change => ({
+  path,
+  before: { kind, permissions: 0, id: "" },
+  after: null,
+});
+
+const listStaged = (candidates: Map<Path, Candidate>): Change[] =>
+  [...candidates].flatMap(([path, { index }]) =>
+    index.before.join() === index.after.join() ? [] : { path, before: null, after: null, index },
+  );
+
+function listSuspects(sources: Source[]): Map<Path, Suspect> {
+  const suspects = new Map<Path, Suspect>();
+  for (const source of sources) {
+    for (const [name, { base, index, unlisted }] of source.candidates) {
+      const path = under(source.path, name);
+      if (!suspects.get(path)?.base.length) suspects.set(path, { base, index, unlisted, source });
+    }
+  }
+  return suspects;
+}
+
+/** Tests whether a path that Git sees now is something of the user's that was ignored at the baseline. */
+function hiddenAt({ baseline, look }: Comparison, now: Surveyed[]): (path: Path, candidate: Candidate) => boolean {
+  const [wasIgnored, stillThere] = [
+    within(baseline.ignored.keys()),
+    new Set(fromTop(now, ({ found }) => found.ignored)),
+  ];
+  const moved = new Set(
+    [...baseline.ignored].flatMap(([path, identity]) => (stillThere.has(path) ? [] : identity || [])),
+  );
+  const wasMoved = (path: Path): boolean =>
+    moved.size > 0 && [...ancestorsOf(path), path].some((each) => moved.has(identityOf(look(each))));
+  return (path, { base, index }) => {
+    if (baseline.saved.has(path)) return baseline.saved.get(path)?.ignored === true;
+    return wasMoved(path) || (base.length + index.before.length === 0 && wasIgnored(path));
+  };
+}
+
+/** Undefined if the file is as it was. The before side of a clean file has only its entry until `consultGit`. */
+function readSides({ store, baseline, look, unusual }: Comparison, path: Path, suspect?: Suspect): Change | undefined {
+  const [saved, stats] = [baseline.saved.get(path), look(path)];
+  if (saved?.signature === signatureOf(stats) && (saved.settled || saved.kind === "unsaved")) return undefined;
+  if (!saved && !stats && suspect?.unlisted) return undefined; // It lies outside a sparse checkout.
+  // Git vouches for the content of a file that it does not list, but not for its permissions.
+  const permissions = saved === undefined && !suspect ? unusual.get(path) : undefined;
+  if (permissions !== undefined && (!stats || permissions === (stats.mode & 0o777))) return undefined;
+  const old = saved ? savedFile(baseline, saved) : null;
+  const file = readPath(store.repo.root, path, stats, saved?.ignored && saved.kind === "unsaved" ? -1 : undefined);
+  if (old && file && isSameFile(store, old, file)) return undefined;
+  const [entry = GITLINK] = (saved === undefined && suspect?.base) || [];
+  const clean: Side = entry.startsWith(GITLINK) ? null : { kind: "file", permissions: 0, id: "", entry };
+  const after = keep(store, file);
+  const before = after && permissions !== undefined ? { ...after, permissions } : (keep(store, old) ?? clean);
+  return before || after ? { path, before, after } : undefined;
+}
+
+const isSameFile = (store: Store, a: FileContent, b: FileContent): boolean =>
+  a.kind !== "unsaved" &&
+  (["kind", "permissions", "size"] as const).every((key) => a[key] === b[key]) &&
+  idOfContent(store, a) === idOfContent(store, b);
+
+/** Fills in what only Git knows: the bytes of files that were clean, and what it would commit for each file now. */
+async function consultGit(
+  comparison: Comparison,
+  files: Change[],
+  suspects: Map<Path, Suspect>,
+  scratch: string,
+): Promise<void> {
+  const { store, unusual } = comparison;
+  const sourceOf = ({ path }: Change): Source | undefined => suspects.get(path)?.source;
+  const checkOutAll = async (): Promise<void> => {
+    for (const [at, source] of unique(files.map(sourceOf)).entries()) {
+      const own = files.filter((change) => sourceOf(change) === source);
+      if (source) await checkOutClean(store, source, own, join(scratch, `${at}`));
+    }
+  };
+  // A patch is the top repository's, so it has the files of the others byte for byte.
+  const present = files.filter(
+    (change) => sourceOf(change)?.path === "" && change.after?.id && isSaved(change.after) && !change.after.large,
+  );
+  const withBase = present.map(({ path }): [Path, Stages] => [path, suspects.get(path)?.base ?? []]);
+  const [entries] = await together(normalize(store, withBase, scratch), checkOutAll());
+  for (const change of files) {
+    const [{ path, before, after }, { usual, path: inner } = {} as Partial<Source>] = [change, sourceOf(change)];
+    if (after) after.entry = entries.get(path);
+    if (!before?.entry) continue;
+    const known = unusual.get(path) ?? (usual && withExecutable(usual, before.entry.startsWith("100755")));
+    if (before.kind === "file") before.permissions = known ?? likelyPermissions(before, after);
+    // Only its index entry, say, changed.
+    if (after && before.entry === after.entry)
+      change.before = known ? { ...after, permissions: before.permissions } : after;
+    if (inner) before.entry = undefined;
+  }
+}
+
+/** Where a clean file's permissions were not looked at, it is taken to have been no more open than it is now. */
+function likelyPermissions(before: NonNullable<Side>, after: Side): number {
+  if (after?.kind !== "file") return before.permissions;
+  const narrowed = before.permissions & after.permissions & 0o666;
+  const sameMode = before.entry?.slice(0, 6) === after.entry?.slice(0, 6);
+  return sameMode ? narrowed | (after.permissions & 0o111) : withExecutable(narrowed, isExecutable(before));
+}
+
+/** The entries that Git would make for these files. Line endings and modes depend on the entries replaced. */
+async function normalize(store: Store, files: [Path, Stages][], scratch: string): Promise<Map<Path, string>> {
+  if (files.length === 0) return new Map();
+  const options = scratchIndex(store, join(scratch, "now"));
+  const replaced = files.filter(([, base]) => base.length > 0);
+  await setIndex(store.repo, replaced, options);
+  const input = terminated(files.map(([path]) => path));
+  await git(store.repo, ["update-index", "--add", "--remove", "--replace", "-z", "--stdin"], { ...options, input });
+  return readIndex(store.repo, options);
+}
+
+async function checkOutClean(
+  store: Store,
+  { path: top, repo }: Source,
+  touched: Change[],
+  files: string,
+): Promise<void> {
+  const clean = touched.filter(({ before }) => before?.entry);
+  if (clean.length === 0) return;
+  const nameInRepo = ({ path }: Change): Path => (top ? path.slice(top.length + 1) : path);
+  const options = scratchIndex({ ...store, repo }, `${files}.index`);
+  // Git reads attributes from the index first, which hides any that the worker changed.
+  const attributes = touched.filter(({ path, before }) => nameOf(path) === ".gitattributes" && isSaved(before));
+  const entryOf = (side: Side): string =>
+    side?.entry ?? `100644 ${putBytes({ ...store, repo }, side ? getBytes(store, side.id) : Buffer.alloc(0))} 0`;
+  const entries = [...attributes, ...clean].map((change): [Path, Stages] => [
+    nameInRepo(change),
+    [entryOf(change.before)],
+  ]);
+  await setIndex(repo, entries, options);
+  const args = ["checkout-index", `--prefix=${files.replaceAll(paths.sep, "/")}/`, "-f", "-z", "--stdin"];
+  await git(repo, args, { ...options, input: terminated(clean.map(nameInRepo)) });
+  await forEachGently(clean, (change) => {
+    const side = keepFile(store, files, nameInRepo(change), lstat(files, nameInRepo(change)));
+    change.before = side && { ...side, entry: change.before?.entry };
+  });
+}
+
+/** In a copy, new ignored files are work too. `unkept` are those past the budget. */
+export async function findOutput(
+  store: Store,
+  baseline: Baseline,
+  now: Surveyed[],
+): Promise<{ made: Change[]; unkept: Path[] }> {
+  const { root } = store.repo;
+  const [look, wasUnsaved] = [viewOf(root), within(baseline.unsaved)];
+  const isOutput = (path: Path): boolean => {
+    const stats = baseline.saved.get(path) ? undefined : attempt(() => look(path));
+    return stats !== undefined && !stats.isDirectory() && (!wasUnsaved(path) || stats.ctimeMs > baseline.takenAt);
+  };
+  // Git does not list an ignored folder that has taken a tracked file's place.
+  const deleted = fromTop(now, ({ found }) =>
+    [...found.listed].flatMap(([path, { code }]) => (code === " D" ? path : [])),
+  );
+  const listed = new Set(fromTop(now, ({ found }) => found.listed.keys()));
+  const ignored = [...fromTop(now, ({ found }) => found.ignored), ...deleted];
+  const { chosen, passedOver } = await chooseIgnored(root, ignored, (path) => !listed.has(path) && isOutput(path));
+  const made: Change[] = [];
+  await forEachGently(chosen, (path) => {
+    const existed = wasUnsaved(path) && (look(path)?.birthtimeMs ?? 0) <= baseline.takenAt;
+    made.push({
+      path,
+      before: existed ? wentUnsaved(path, "unsaved").before : null,
+      after: keepFile(store, root, path, look(path)),
+    });
+  });
+  return { made, unkept: passedOver };
+}

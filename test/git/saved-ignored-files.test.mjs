@@ -1,0 +1,129 @@
+// Ignored files are saved within a budget, named when they change, and never shown.
+import assert from "node:assert/strict";
+import * as fs from "node:fs";
+import { join } from "node:path";
+import { test } from "node:test";
+import { assertOk, filesIn, finishedRun, listed, withScripts, writes } from "../support/checkout.mjs";
+import { contents } from "../support/checks.mjs";
+import { makeRepo } from "../support/repo.mjs";
+
+function withSettings(t, patterns = "") {
+  const repo = makeRepo(t, { ".gitignore": `.env\ndata/\n${patterns}`, ".env.example": "NAME=\n" });
+  repo.write(".env", "NAME=only mine\n");
+  repo.write("data/dev.sqlite", Buffer.from([0, 1, 255]));
+  return repo;
+}
+
+function writeMany(repo, count, nameOf) {
+  for (let number = 0; number < count; number++) repo.write(nameOf(number), "");
+}
+
+function writeSparse(repo, name, mebibytes) {
+  repo.write(name, "");
+  fs.truncateSync(join(repo.path, name), mebibytes * 2 ** 20);
+}
+
+const DESTROY = [{ write: ".env", content: "NAME=theirs\n" }, { remove: "data/dev.sqlite" }];
+
+test("overwritten and removed ignored files are named but not shown, and undo restores them", async (t) => {
+  const repo = withSettings(t);
+  const before = filesIn(repo.path);
+
+  const { bridge, run, undo } = await finishedRun(t, repo, DESTROY, { allowDirty: false });
+
+  assert.deepEqual([run.status, listed(run), run.changes.ignored], ["succeeded", [], [".env", "data/dev.sqlite"]]);
+  assert.match(run.warnings.join(), /\.env, data\/dev\.sqlite/);
+  assert.equal(await bridge.read(run.runId, "patch"), "");
+  assert.doesNotMatch(JSON.stringify(bridge.messages), /only mine/);
+  assertOk(await undo());
+  assert.deepEqual(filesIn(repo.path), before);
+});
+
+test("undo brings back an ignored file that the worker copied before overwriting it", async (t) => {
+  const repo = withSettings(t);
+  const before = filesIn(repo.path);
+  const { undo } = await finishedRun(t, repo, "cp .env .env.backup; cp .env.example .env");
+
+  assertOk(await undo());
+
+  assert.deepEqual(filesIn(repo.path), before);
+});
+
+test("an ignored file that is rewritten as it was, or is new, is no change in place", async (t) => {
+  const steps = [{ write: ".env", content: "NAME=only mine\n" }, { write: "data/new.csv" }];
+
+  const { run } = await finishedRun(t, withSettings(t), steps);
+
+  assert.deepEqual([run.status, run.changes.ignored, run.warnings], ["no_changes", [], []]);
+});
+
+test("an ignored file that is un-ignored and edited is named, and stays out of the patch", async (t) => {
+  const { run } = await finishedRun(t, withSettings(t), [{ remove: ".gitignore" }, { append: ".env" }]);
+
+  assert.deepEqual([listed(run), run.changes.ignored], [["deleted .gitignore"], [".env"]]);
+});
+
+test("no crowd of other ignored files keeps the small ones from being saved", async (t) => {
+  const repo = withSettings(t, "node_modules/\nmedia/\n*.log\n");
+  writeMany(repo, 2100, (number) => `${number}.log`);
+  writeMany(repo, 2100, (number) => `media/${number}`);
+  writeSparse(repo, "data/huge.bin", 10_000);
+  repo.write("node_modules/left-pad/index.js", "installed\n");
+  const { run, undo } = await finishedRun(t, repo, [...DESTROY, { write: "node_modules/left-pad/index.js" }]);
+
+  assertOk(await undo());
+
+  assert.deepEqual(run.changes.ignored, [".env", "data/dev.sqlite"]);
+  assert.deepEqual([repo.read(".env"), repo.has("data/dev.sqlite")], ["NAME=only mine\n", true]);
+});
+
+test("caches are known by name or by their marks, and are neither saved nor named", async (t) => {
+  const repo = withSettings(t, "__pycache__/\ntarget/\n");
+  const caches = ["src/__pycache__/a.pyc", "target/debug/app", "my-env/lib/module.py"];
+  for (const name of [...caches, "target/CACHEDIR.TAG", "my-env/pyvenv.cfg"]) repo.write(name, "cached\n");
+  repo.write("my-env/.gitignore", "*\n");
+
+  const steps = caches.map((write) => ({ write }));
+  const { run } = await finishedRun(t, repo, steps);
+
+  assert.deepEqual([run.status, run.changes.ignored], ["no_changes", []]);
+});
+
+test("what is past the budget is still named when it goes, as something that cannot be restored", async (t) => {
+  const repo = withSettings(t, "*.iso\nmedia/\n");
+  for (const name of ["media/a", "media/b"]) writeSparse(repo, name, 40);
+  writeSparse(repo, "disk.iso", 65);
+
+  const { run } = await finishedRun(t, repo, [{ remove: "media" }, { write: "disk.iso" }]);
+
+  assert.deepEqual([run.status, run.changes.ignored], ["succeeded", ["disk.iso", "media"]]);
+  assert.match(run.warnings.join(), /cannot restore.*disk\.iso, media\.$/);
+});
+
+test("a finished run keeps no copy of the ignored files that did not change", async (t) => {
+  const { bridge } = await finishedRun(t, withSettings(t), [{ write: "new.txt" }]);
+
+  for (const [name, bytes] of Object.entries(contents(bridge.home.state)))
+    assert.ok(!bytes.includes("only mine"), name);
+});
+
+test("an ignored file that only the check overwrote is restored, and is no change of the worker's", async (t) => {
+  const repo = withSettings(t);
+  const bridge = withScripts(repo, { check: writes(".env", "NAME=test\n") });
+  const { run, undo } = await finishedRun(t, repo, [], { bridge, check: true });
+
+  assertOk(await undo());
+
+  assert.deepEqual([run.status, run.changes.ignored, repo.read(".env")], ["no_changes", [".env"], "NAME=only mine\n"]);
+});
+
+test("in a copy, the ignored files that the worker made or changed are named, but no cache is", async (t) => {
+  const repo = withSettings(t, "node_modules/\nmedia/\n");
+  for (const name of ["media/a", "media/b"]) writeSparse(repo, name, 40);
+  const steps = [{ append: ".env" }, { write: "data/new.csv" }, { write: "media/c" }, { write: "node_modules/a/b.js" }];
+
+  const { run } = await finishedRun(t, repo, steps, { isolate: true });
+
+  assert.deepEqual([run.status, listed(run)], ["succeeded", []]);
+  assert.deepEqual(run.changes.ignored, [".env", "data/new.csv", "media/c"]);
+});
