@@ -6,7 +6,7 @@
  * CONTENTS. Each module opens with its guarantee, and uses only earlier ones.
  *   lib/basics          runtime, advice, values, secrets, budget, errors, files, lines, shapes, waits
  *   workspace-lock.mts
- *   lib/process-tree    programs, windows-scripts, spawning, process-table, teardown, leaders, owners, containment
+ *   lib/process-tree    programs, windows-scripts, spawning, owners, process-table, teardown, leaders, containment
  *   lib/git             checkout-files, calls, folders, ignored, status, repositories, store, baseline, candidates,
  *                       changes, commits, compare, relocation, copy-files, position, copy-repository, copy-base,
  *                       copy, patch, restore-files, restore-git
@@ -1112,6 +1112,111 @@ async function throughFifo(path, sink, command, run) {
   }
 }
 
+// ==== lib/process-tree/owners.mts ====
+// Before this process starts a tree or takes a lock, it has a folder that lists them, a witness that shows whether it
+// is alive, and a watchdog that cleans up if it is killed.
+
+/** Waits for the server's end of a pipe to close. It shares the witness, so nobody else cleans up at the same time. */
+const WATCHDOG = 'read -r line; exec "$@"';
+const JOB_SCRIPT = join(PACKAGE, "ps1-runner.ps1");
+const OWNER = having({
+  folder: TEXT,
+  pid: NUMBER,
+  user: NUMBER,
+  host: TEXT,
+  boot: TEXT,
+  namespace: TEXT,
+});
+
+// type Ownership = { owner: Owner; witness: number; watchdog?: ChildProcess };
+let ownership;
+
+async function becomeOwner() {
+  const current = ownership;
+  const held = await current?.catch(() => undefined);
+  if (held && fs.existsSync(held.owner.folder)) return held.owner;
+  if (!ownership || ownership === current) ownership = createOwnership();
+  return (await ownership).owner;
+}
+
+async function createOwnership() {
+  const owner = describeSelf(fs.mkdtempSync(join(stateFolder("owners"), `${process.pid}-`)));
+  try {
+    if (!WINDOWS) await makeFifo(witnessOf(owner.folder));
+    const held = { owner, witness: holdWitness(owner.folder) };
+    writeWhole(join(owner.folder, "owner.json"), JSON.stringify(owner));
+    attempt(() => keepPackage(owner));
+    await startWatchdog(held);
+    return held;
+  } catch (error) {
+    attempt(() => removeAll(owner.folder));
+    throw error;
+  }
+}
+
+/** A host may replace or remove a plugin's folder during a run, and the watchdog and Job Objects still need these. */
+function keepPackage({ folder }) {
+  if (!ENTRY.endsWith(".mjs")) return; // Its sources are no plugin.
+  for (const path of [join(PACKAGE, "backends.json"), ...(WINDOWS ? [JOB_SCRIPT] : []), ENTRY]) {
+    makeFolder(dirname(keptPath(folder, path)));
+    fs.copyFileSync(path, keptPath(folder, path), fs.constants.COPYFILE_EXCL);
+  }
+}
+
+const keptPath = (folder, path) => join(folder, "package", paths.relative(PACKAGE, path));
+/** An owner's copy of one of the package's files, or else that file. */
+const keptFile = ({ folder }, path) => (exists(keptPath(folder, path)) ? keptPath(folder, path) : path);
+/** A watchdog removes its own copy as it ends, so it cannot start this program again. */
+const canRestart = () => process.argv[2] !== "--finish" && exists(ENTRY);
+
+async function startWatchdog(held) {
+  const finish = [process.execPath, keptFile(held.owner, ENTRY), "--finish", basename(held.owner.folder)];
+  const [file, ...args] = WINDOWS ? finish : ["/bin/sh", "-c", WATCHDOG, "watchdog", ...finish];
+  const command = { file, args, cwd: dirname(file), env: process.env };
+  held.watchdog = await startProcess(command, { stdio: ["pipe", "ignore", "ignore", held.witness], detached: true });
+  held.watchdog.once("exit", async (_code, signal) => {
+    if (!signal) await sleep(1000); // One that cannot start must not spin.
+    if (held.watchdog) await startWatchdog(held).catch((error) => diagnose("watchdog", error));
+  });
+}
+
+const WITNESS_IN_WATCHDOG = 3;
+
+/** Makes the watchdog the owner, since it has inherited the witness. */
+function takeOverFrom(owner) {
+  ownership = Promise.resolve({ owner, witness: WITNESS_IN_WATCHDOG });
+}
+
+function readOwner(folder) {
+  const owner = attempt(() => readStored(join(folder, "owner.json"), OWNER));
+  return owner && { ...owner, folder };
+}
+
+const listOwnerFolders = () =>
+  listFolder(statePath("owners")).flatMap((name) => (/^\d+-\w{6}$/.test(name) ? statePath("owners", name) : []));
+
+const isOurOwner = (folder) => listOwnerFolders().includes(folder);
+
+/** An owner keeps a note, a file named `<kind>-<id>`, for each run or tree that it has not finished with. */
+const notesOf = (folder, kind) =>
+  listFolder(folder).flatMap((name) => RegExp(`^${kind}-([\\w-]+)$`).exec(name)?.[1] ?? []);
+
+/** On the way out. Anything unfinished is left to the watchdog. */
+async function retireOwner() {
+  const held = await ownership?.catch(() => undefined);
+  if (!held || notesOf(held.owner.folder, "run").length + notesOf(held.owner.folder, "tree").length > 0) return;
+  const { watchdog } = held;
+  held.watchdog = undefined;
+  if (watchdog?.kill("SIGKILL") && WINDOWS) await atMost(1000, exitOf(watchdog)); // An open witness cannot be removed.
+  removeOwner(held.owner.folder, held.witness);
+}
+
+function removeOwner(folder, witness) {
+  dropTickets(folder);
+  if (witness !== undefined) attempt(() => fs.closeSync(witness));
+  attempt(() => removeAll(folder));
+}
+
 // ==== lib/process-tree/process-table.mts ====
 // Reads what the system knows of its processes: from /proc on Linux, and from `ps` and `lsof` on macOS and BSD.
 
@@ -1477,7 +1582,7 @@ async function startInJob(command) {
 }
 
 async function startJobHolder(launcher) {
-  const args = ["-File", join(PACKAGE, "ps1-runner.ps1"), `${launcher.pid}`];
+  const args = ["-File", keptFile(await becomeOwner(), JOB_SCRIPT), `${launcher.pid}`];
   const holder = await startProcess(powerShell(args, system32(), childEnvironment(system32())));
   holder.stderr?.on("data", (chunk) => holder.stdout?.emit("data", chunk));
   // A system service that PowerShell woke may have inherited its pipes, which then never close.
@@ -1491,94 +1596,6 @@ async function chooseLeader() {
   if (process.platform !== "linux") return { containment: "best-effort", start: startGate };
   const hasReaper = SYSCALLS[process.arch] && (await findHelper("perl"));
   return hasReaper ? { containment: "kernel", start: startReaper } : { containment: "sweep", start: startGate };
-}
-
-// ==== lib/process-tree/owners.mts ====
-// Before this process starts a tree or takes a lock, it has a folder that lists them, a witness that shows whether it
-// is alive, and a watchdog that cleans up if it is killed.
-
-/** Waits for the server's end of a pipe to close. It shares the witness, so nobody else cleans up at the same time. */
-const WATCHDOG = 'read -r line; exec "$@"';
-const OWNER = having({
-  folder: TEXT,
-  pid: NUMBER,
-  user: NUMBER,
-  host: TEXT,
-  boot: TEXT,
-  namespace: TEXT,
-});
-
-// type Ownership = { owner: Owner; witness: number; watchdog?: ChildProcess };
-let ownership;
-
-async function becomeOwner() {
-  const current = ownership;
-  const held = await current?.catch(() => undefined);
-  if (held && fs.existsSync(held.owner.folder)) return held.owner;
-  if (!ownership || ownership === current) ownership = createOwnership();
-  return (await ownership).owner;
-}
-
-async function createOwnership() {
-  const owner = describeSelf(fs.mkdtempSync(join(stateFolder("owners"), `${process.pid}-`)));
-  try {
-    if (!WINDOWS) await makeFifo(witnessOf(owner.folder));
-    const held = { owner, witness: holdWitness(owner.folder) };
-    writeWhole(join(owner.folder, "owner.json"), JSON.stringify(owner));
-    await startWatchdog(held);
-    return held;
-  } catch (error) {
-    attempt(() => removeAll(owner.folder));
-    throw error;
-  }
-}
-
-async function startWatchdog(held) {
-  const finish = [process.execPath, ENTRY, "--finish", basename(held.owner.folder)];
-  const [file, ...args] = WINDOWS ? finish : ["/bin/sh", "-c", WATCHDOG, "watchdog", ...finish];
-  const command = { file, args, cwd: dirname(file), env: process.env };
-  held.watchdog = await startProcess(command, { stdio: ["pipe", "ignore", "ignore", held.witness], detached: true });
-  held.watchdog.once("exit", async (_code, signal) => {
-    if (!signal) await sleep(1000); // One that cannot start must not spin.
-    if (held.watchdog) await startWatchdog(held).catch((error) => diagnose("watchdog", error));
-  });
-}
-
-const WITNESS_IN_WATCHDOG = 3;
-
-/** Makes the watchdog the owner, since it has inherited the witness. */
-function takeOverFrom(owner) {
-  ownership = Promise.resolve({ owner, witness: WITNESS_IN_WATCHDOG });
-}
-
-function readOwner(folder) {
-  const owner = attempt(() => readStored(join(folder, "owner.json"), OWNER));
-  return owner && { ...owner, folder };
-}
-
-const listOwnerFolders = () =>
-  listFolder(statePath("owners")).flatMap((name) => (/^\d+-\w{6}$/.test(name) ? statePath("owners", name) : []));
-
-const isOurOwner = (folder) => listOwnerFolders().includes(folder);
-
-/** An owner keeps a note, a file named `<kind>-<id>`, for each run or tree that it has not finished with. */
-const notesOf = (folder, kind) =>
-  listFolder(folder).flatMap((name) => RegExp(`^${kind}-([\\w-]+)$`).exec(name)?.[1] ?? []);
-
-/** On the way out. Anything unfinished is left to the watchdog. */
-async function retireOwner() {
-  const held = await ownership?.catch(() => undefined);
-  if (!held || notesOf(held.owner.folder, "run").length + notesOf(held.owner.folder, "tree").length > 0) return;
-  const { watchdog } = held;
-  held.watchdog = undefined;
-  if (watchdog?.kill("SIGKILL") && WINDOWS) await atMost(1000, exitOf(watchdog)); // An open witness cannot be removed.
-  removeOwner(held.owner.folder, held.witness);
-}
-
-function removeOwner(folder, witness) {
-  dropTickets(folder);
-  if (witness !== undefined) attempt(() => fs.closeSync(witness));
-  attempt(() => removeAll(folder));
 }
 
 // ==== lib/process-tree/containment.mts ====
@@ -6021,6 +6038,7 @@ async function throwAway(folders) {
   if (folders.length === 0) return;
   const bin = fs.mkdtempSync(join(stateFolder("trash"), "bin-"));
   for (const [at, folder] of folders.entries()) rename(folder, join(bin, `${at}`));
+  if (!canRestart()) return emptyTrash(basename(bin));
   await startProcess(nodeCommand(ENTRY, "--empty-trash", basename(bin)), { stdio: "ignore", detached: true });
 }
 

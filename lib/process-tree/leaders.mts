@@ -4,9 +4,10 @@ import type { ChildProcess, SpawnOptions } from "node:child_process";
 import type { Duplex, Readable } from "node:stream";
 import { messageOf, refuse } from "../basics/errors.mts";
 import { lineReader } from "../basics/lines.mts";
-import { join, os, PACKAGE, WINDOWS } from "../basics/runtime.mts";
+import { os, WINDOWS } from "../basics/runtime.mts";
 import { oneOf, type TypeOf } from "../basics/shapes.mts";
 import { abortable, sleep } from "../basics/waits.mts";
+import { becomeOwner, JOB_SCRIPT, keptFile } from "./owners.mts";
 import {
   type Command,
   childEnvironment,
@@ -146,7 +147,7 @@ async function startInJob(command: Command): Promise<Leader> {
 }
 
 async function startJobHolder(launcher: ChildProcess): Promise<ChildProcess> {
-  const args = ["-File", join(PACKAGE, "ps1-runner.ps1"), `${launcher.pid}`];
+  const args = ["-File", keptFile(await becomeOwner(), JOB_SCRIPT), `${launcher.pid}`];
   const holder = await startProcess(powerShell(args, system32(), childEnvironment(system32())));
   holder.stderr?.on("data", (chunk) => holder.stdout?.emit("data", chunk));
   // A system service that PowerShell woke may have inherited its pipes, which then never close.

@@ -4,8 +4,8 @@
 import type { ChildProcess } from "node:child_process";
 import { describeSelf, dropTickets, holdWitness, type Owner, witnessOf } from "../../workspace-lock.mts";
 import { attempt, diagnose } from "../basics/errors.mts";
-import { listFolder, removeAll, stateFolder, statePath, writeWhole } from "../basics/files.mts";
-import { basename, dirname, ENTRY, fs, join, WINDOWS } from "../basics/runtime.mts";
+import { exists, listFolder, makeFolder, removeAll, stateFolder, statePath, writeWhole } from "../basics/files.mts";
+import { basename, dirname, ENTRY, fs, join, PACKAGE, paths, WINDOWS } from "../basics/runtime.mts";
 import { having, NUMBER, readStored, type Shape, TEXT } from "../basics/shapes.mts";
 import type { Env } from "../basics/values.mts";
 import { atMost, sleep } from "../basics/waits.mts";
@@ -13,6 +13,7 @@ import { exitOf, makeFifo, startProcess } from "./spawning.mts";
 
 /** Waits for the server's end of a pipe to close. It shares the witness, so nobody else cleans up at the same time. */
 const WATCHDOG = 'read -r line; exec "$@"';
+export const JOB_SCRIPT = join(PACKAGE, "ps1-runner.ps1");
 export const OWNER: Shape<Owner> = having({
   folder: TEXT,
   pid: NUMBER,
@@ -39,6 +40,7 @@ async function createOwnership(): Promise<Ownership> {
     if (!WINDOWS) await makeFifo(witnessOf(owner.folder));
     const held: Ownership = { owner, witness: holdWitness(owner.folder) };
     writeWhole(join(owner.folder, "owner.json"), JSON.stringify(owner));
+    attempt(() => keepPackage(owner));
     await startWatchdog(held);
     return held;
   } catch (error) {
@@ -47,8 +49,24 @@ async function createOwnership(): Promise<Ownership> {
   }
 }
 
+/** A host may replace or remove a plugin's folder during a run, and the watchdog and Job Objects still need these. */
+function keepPackage({ folder }: Owner): void {
+  if (!ENTRY.endsWith(".mjs")) return; // Its sources are no plugin.
+  for (const path of [join(PACKAGE, "backends.json"), ...(WINDOWS ? [JOB_SCRIPT] : []), ENTRY]) {
+    makeFolder(dirname(keptPath(folder, path)));
+    fs.copyFileSync(path, keptPath(folder, path), fs.constants.COPYFILE_EXCL);
+  }
+}
+
+const keptPath = (folder: string, path: string): string => join(folder, "package", paths.relative(PACKAGE, path));
+/** An owner's copy of one of the package's files, or else that file. */
+export const keptFile = ({ folder }: Owner, path: string): string =>
+  exists(keptPath(folder, path)) ? keptPath(folder, path) : path;
+/** A watchdog removes its own copy as it ends, so it cannot start this program again. */
+export const canRestart = (): boolean => process.argv[2] !== "--finish" && exists(ENTRY);
+
 async function startWatchdog(held: Ownership): Promise<void> {
-  const finish = [process.execPath, ENTRY, "--finish", basename(held.owner.folder)];
+  const finish = [process.execPath, keptFile(held.owner, ENTRY), "--finish", basename(held.owner.folder)];
   const [file, ...args] = WINDOWS ? finish : ["/bin/sh", "-c", WATCHDOG, "watchdog", ...finish];
   const command = { file, args, cwd: dirname(file), env: process.env as Env };
   held.watchdog = await startProcess(command, { stdio: ["pipe", "ignore", "ignore", held.witness], detached: true });

@@ -3,6 +3,7 @@
 import { attempt } from "../basics/errors.mts";
 import { isOlder, listFolder, removeAll, rename, stateFolder, statePath } from "../basics/files.mts";
 import { basename, DAY_MS, ENTRY, fs, join } from "../basics/runtime.mts";
+import { canRestart } from "../process-tree/owners.mts";
 import { nodeCommand } from "../process-tree/programs.mts";
 import { startProcess } from "../process-tree/spawning.mts";
 
@@ -10,6 +11,7 @@ export async function throwAway(folders: string[]): Promise<void> {
   if (folders.length === 0) return;
   const bin = fs.mkdtempSync(join(stateFolder("trash"), "bin-"));
   for (const [at, folder] of folders.entries()) rename(folder, join(bin, `${at}`));
+  if (!canRestart()) return emptyTrash(basename(bin));
   await startProcess(nodeCommand(ENTRY, "--empty-trash", basename(bin)), { stdio: "ignore", detached: true });
 }
 
