@@ -73,6 +73,7 @@ export function terminalCommands(): Record<string, TerminalCommand> {
     runs: ["", "List the checkout's live and latest runs.", listing, listHere, showListing],
     watch: ["[RUN...]", "Follow runs to their end; by default, the checkout's live ones.", here, watch, showRuns],
     diff: ["RUN [PATH]", "Print a run's patch (PATH is from the checkout's top).", part, printPart, showPart],
+    steer: onRun("steer_run", "RUN MESSAGE", "Give a live run further words.", showRuns),
     cancel: onRun("cancel_run", "RUN", "Stop a run, keeping its edits so far.", showRuns),
     apply: onRun("apply_run", "RUN", "Bring in a run's changes, or some of them.", showDecision),
     undo: onRun("undo_run", "RUN", "Take a run's changes back out.", showDecision),

@@ -6,11 +6,21 @@ import * as fs from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
 import { stripVTControlCharacters } from "node:util";
-import { ENTRY, eventually, isAlive, makeHome, pidIn, SCRIPTED, startBridge, terminal } from "../support/bridge.mjs";
+import {
+  AGENT,
+  ENTRY,
+  eventually,
+  isAlive,
+  makeHome,
+  pidIn,
+  SCRIPTED,
+  startBridge,
+  terminal,
+} from "../support/bridge.mjs";
 import { assertFailure, makeRecorder, needs, onlyBackends, startHanging, storedRuns } from "../support/checks.mjs";
 import { cleanEnvironment, defer, makeFolder, makeRepo } from "../support/repo.mjs";
 
-const COMMANDS = ["run", "backends", "runs", "watch", "diff", "cancel", "apply", "undo", "discard", "unlock"];
+const COMMANDS = ["run", "backends", "runs", "watch", "diff", "steer", "cancel", "apply", "undo", "discard", "unlock"];
 const EDIT = JSON.stringify([{ write: "new.txt" }, { answer: "Wrote it." }]);
 const AS_TTY = {
   nodeArgs: ["--import", "data:text/javascript,process.stdout.isTTY=true"],
@@ -244,4 +254,15 @@ test("a comparison shows each run's warnings, and advice names commands rather t
 
   assert.equal(stdout.match(/^scripted: A submodule or nested repository changed/gm).length, 2);
   assert.match(stderr, /"cli-agent-bridge discard" with --force removes it/);
+});
+
+test("steer gives a server's live run further words, and actions shows them", async (t) => {
+  const { repo, home, type } = setUp(t, { backends: { agent: AGENT } });
+  const { runId } = await startHanging(startBridge(t, { home }), repo, [], { backend: "agent" });
+
+  await type(0, "steer", runId, "Use tabs.");
+
+  assert.match((await type(0, "watch", runId)).stdout, /Heard: .*Use tabs\./s);
+  assert.match((await type(0, "diff", runId, "--part", "actions")).stdout, /^[\d.]+s\ttold\tUse tabs\.$/m);
+  assert.match((await type(2, "steer", runId, "Too late.")).stderr, /--continue-run-id/);
 });
