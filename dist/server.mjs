@@ -8088,7 +8088,7 @@ async function answerCall(params, context) {
   if (!round) protocolFault(-32602, "requestState must be sent back as it was given.");
   takeResponses(inputResponses);
   const { asker, questions } = askThrough(context);
-  const asTask = context.tasks && row.effect === "delegates" && args.waitMs === undefined;
+  const asTask = context.tasks && row.name === "delegate_task" && args.waitMs === undefined;
   const result = await callTool(row, asTask ? { ...args, waitMs: 1000 } : args, { ...context, asker, round });
   if (!asTask || !isUnderWay(result)) return nextRound(round, questions, result.runId) ?? toolResult(result);
   return { ...describeTask(await findTask(result.runId, context)), resultType: "task" };
@@ -8267,8 +8267,9 @@ function showListing(result) {
 }
 
 function showFiles(files) {
-  const rows = files.map(({ status, added, deleted, path, from }) => ({
+  const rows = files.map(({ status, added, deleted, path, from, by }) => ({
     change: status,
+    by,
     lines: added === null ? "" : `+${added} -${deleted}`,
     file: from ? `${from} -> ${path}` : path,
   }));

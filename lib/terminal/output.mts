@@ -117,8 +117,9 @@ export function showListing(result: Data): string[] {
 }
 
 function showFiles(files: FileChange[]): string[] {
-  const rows = files.map(({ status, added, deleted, path, from }) => ({
+  const rows = files.map(({ status, added, deleted, path, from, by }) => ({
     change: status,
+    by,
     lines: added === null ? "" : `+${added} -${deleted}`,
     file: from ? `${from} -> ${path}` : path,
   }));

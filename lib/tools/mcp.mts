@@ -78,7 +78,7 @@ async function answerCall(params: Data, context: Context): Promise<Data> {
   if (!round) protocolFault(-32602, "requestState must be sent back as it was given.");
   takeResponses(inputResponses);
   const { asker, questions } = askThrough(context);
-  const asTask = context.tasks && row.effect === "delegates" && args.waitMs === undefined;
+  const asTask = context.tasks && row.name === "delegate_task" && args.waitMs === undefined;
   const result = await callTool(row, asTask ? { ...args, waitMs: 1000 } : args, { ...context, asker, round });
   if (!asTask || !isUnderWay(result)) return nextRound(round, questions, result.runId) ?? toolResult(result);
   return { ...describeTask(await findTask(result.runId, context)), resultType: "task" };

@@ -136,7 +136,7 @@ export async function soakConversations(t, { servers, runs, seed }) {
     while (queue.length > 0) await play(world, lane, queue.shift());
   });
   await Promise.all(lanes);
-  for (const [folder, problem] of Object.entries({ worktrees: "leftover copy", locks: "stuck lock" })) {
+  for (const [folder, problem] of Object.entries({ copies: "leftover copy", locks: "stuck lock" })) {
     const left = () => fs.readdirSync(join(world.home.state, folder)).filter((name) => name !== ".gitignore");
     await eventually(() => left().length === 0, 10_000).catch(() => world.problems.push(`${problem}: ${left()}`));
   }

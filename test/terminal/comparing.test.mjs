@@ -19,7 +19,7 @@ test("several reviews share the checkout, and each answer is shown under its bac
   });
 
   assert.match(stdout, /- scripted -+\nLine 3 \\u001b\[2Jis wrong\.\n\n-+ second -+\nLine 3/);
-  assert.deepEqual([fs.existsSync(join(home.state, "worktrees")), fs.existsSync(repo.beside("ran"))], [false, false]);
+  assert.deepEqual([fs.existsSync(join(home.state, "copies")), fs.existsSync(repo.beside("ran"))], [false, false]);
 });
 
 test("a table with every column fits 80 columns, and keeps the id, status, check and state", async (t) => {

@@ -2,8 +2,8 @@
 import assert from "node:assert/strict";
 import * as fs from "node:fs";
 import { test } from "node:test";
-import { eventually, isAlive, pidIn, startBridge } from "../support/bridge.mjs";
-import { cancelRequest, delegation, makeClock, modern, PREFIX } from "../support/checks.mjs";
+import { AGENT, eventually, isAlive, pidIn, startBridge } from "../support/bridge.mjs";
+import { cancelRequest, delegation, makeClock, modern, PREFIX, startHanging } from "../support/checks.mjs";
 import { makeRepo } from "../support/repo.mjs";
 
 const withTasks = (params) => modern(params, { extensions: { [`${PREFIX}tasks`]: {} } });
@@ -97,4 +97,13 @@ test("task methods need the extension and a known id", async (t) => {
       assert.equal((await bridge.request(method, withTasks({ taskId }))).error.code, -32602, `${method} ${taskId}`);
     }
   }
+});
+
+test("steering a task is answered at once, and is no task itself", async (t) => {
+  const bridge = startBridge(t, { config: { backends: { agent: AGENT } } });
+  const { runId } = await startHanging(bridge, makeRepo(t), [], { backend: "agent" });
+
+  const result = await ask(bridge, "tools/call", { name: "steer_run", arguments: { runId, message: "Stop." } });
+
+  assert.deepEqual([result.resultType, result.structuredContent.runId], ["complete", runId]);
 });
