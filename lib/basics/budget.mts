@@ -14,7 +14,10 @@ const WEIGHTS: Data = { answer: 8, patch: 8, conflicts: 8, error: 4, files: 3, o
 const HANDLES = /^(runId|sessionId|status|state|code|backends?|name|mode|runs|next|truncated|\w+Path|worktreeRoot)$/;
 /** Paths are never masked, nor the bridge's own sentences that name them. A patch was masked around its paths. */
 const WITH_PATHS = /^(path|from|repository|files|ignored|conflicts|changedFiles|statusShort|diffStat|patch|warnings)$/;
-const CODES_WITH_PATHS = ["conflict", "dirty_workspace"];
+const holdsPaths = (key: string, { code, part }: Data): boolean =>
+  WITH_PATHS.test(key) ||
+  (key === "error" && (code === "conflict" || code === "dirty_workspace")) ||
+  (key === "text" && (part === "patch" || part === "files"));
 /** Beyond what JSON escapes: the other characters that drive a terminal, or break or reorder a line. */
 export const UNSAFE = /[\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]/g;
 
@@ -67,14 +70,13 @@ export function takeWithin(list: unknown[], bytes: number, shrink: (item: unknow
   return kept;
 }
 
-function maskFields(value: unknown, key = "", code?: unknown): unknown {
+function maskFields(value: unknown, key = "", parent: Data = {}): unknown {
   if (Array.isArray(value)) return value.map((item) => maskFields(item, key));
   if (isData(value)) {
     const given = Object.entries(value).filter(([, item]) => item !== undefined);
-    return Object.fromEntries(given.map(([name, item]) => [name, maskFields(item, name, value.code)]));
+    return Object.fromEntries(given.map(([name, item]) => [name, maskFields(item, name, value)]));
   }
-  const isKept = HANDLES.test(key) || WITH_PATHS.test(key) || (key === "error" && CODES_WITH_PATHS.includes(`${code}`));
-  return typeof value === "string" && !isKept ? mask(value) : value;
+  return typeof value === "string" && !HANDLES.test(key) && !holdsPaths(key, parent) ? mask(value) : value;
 }
 
 /** Masks a result, then finds the largest share at which it fits. The fields named in `tails` keep their ends. */
