@@ -221,7 +221,10 @@ const WEIGHTS = { answer: 8, patch: 8, conflicts: 8, error: 4, files: 3, outputT
 const HANDLES = /^(runId|sessionId|status|state|code|backends?|name|mode|runs|next|truncated|\w+Path|worktreeRoot)$/;
 /** Paths are never masked, nor the bridge's own sentences that name them. A patch was masked around its paths. */
 const WITH_PATHS = /^(path|from|repository|files|ignored|conflicts|changedFiles|statusShort|diffStat|patch|warnings)$/;
-const CODES_WITH_PATHS = ["conflict", "dirty_workspace"];
+const holdsPaths = (key, { code, part }) =>
+  WITH_PATHS.test(key) ||
+  (key === "error" && (code === "conflict" || code === "dirty_workspace")) ||
+  (key === "text" && (part === "patch" || part === "files"));
 /** Beyond what JSON escapes: the other characters that drive a terminal, or break or reorder a line. */
 const UNSAFE = /[\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]/g;
 
@@ -272,14 +275,13 @@ function takeWithin(list, bytes, shrink) {
   return kept;
 }
 
-function maskFields(value, key = "", code) {
+function maskFields(value, key = "", parent = {}) {
   if (Array.isArray(value)) return value.map((item) => maskFields(item, key));
   if (isData(value)) {
     const given = Object.entries(value).filter(([, item]) => item !== undefined);
-    return Object.fromEntries(given.map(([name, item]) => [name, maskFields(item, name, value.code)]));
+    return Object.fromEntries(given.map(([name, item]) => [name, maskFields(item, name, value)]));
   }
-  const isKept = HANDLES.test(key) || WITH_PATHS.test(key) || (key === "error" && CODES_WITH_PATHS.includes(`${code}`));
-  return typeof value === "string" && !isKept ? mask(value) : value;
+  return typeof value === "string" && !HANDLES.test(key) && !holdsPaths(key, parent) ? mask(value) : value;
 }
 
 /** Masks a result, then finds the largest share at which it fits. The fields named in `tails` keep their ends. */

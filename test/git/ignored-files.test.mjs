@@ -6,7 +6,7 @@ import { test } from "node:test";
 import { assertOk, commitAll, finishedRun, largeFile, listed, TOO_LARGE } from "../support/checkout.mjs";
 import { makeRepo } from "../support/repo.mjs";
 
-test("ignored files are outside the evidence and undo, but assume-unchanged ones are not", async (t) => {
+test("new ignored files are outside the evidence and undo, but assume-unchanged ones are not", async (t) => {
   const repo = makeRepo(t, { ".gitignore": "*.log\n", "hidden.txt": "a\n" });
   repo.git("update-index", "--assume-unchanged", "hidden.txt");
 

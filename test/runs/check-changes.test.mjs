@@ -1,4 +1,4 @@
-// What a check writes is kept apart from what the worker and its repairs change.
+// A run is measured after its last check, so what passed is what is applied and undone.
 import assert from "node:assert/strict";
 import * as fs from "node:fs";
 import { test } from "node:test";
@@ -7,38 +7,71 @@ import { LITTERS, NEEDS_FIX, withCheck } from "../support/check-commands.mjs";
 import { assertOk, filesIn, finishedRun, git, ignore, listed, withScripts, writes } from "../support/checkout.mjs";
 import { makeRepo } from "../support/repo.mjs";
 
-test("what the check writes is not the worker's change", async (t) => {
-  const { repo, bridge, delegate } = withCheck(t, LITTERS);
+const byCheck = (run) => run.changes.files.filter(({ by }) => by === "check").map(({ path }) => path);
+const LITTER = ["coverage.txt", "stamp.txt"];
+
+test("what only the check writes is marked as its own, and undo takes that back too", async (t) => {
+  const { repo, bridge, delegate } = withCheck(t, `${LITTERS} ${writes("new.txt", "formatted\n")}`);
+  const before = filesIn(repo.path);
 
   const run = await delegate([{ write: "new.txt" }]);
 
-  assert.deepEqual(listed(run), ["added new.txt"]);
+  assert.deepEqual([run.status, run.changes.fileCount, byCheck(run)], ["succeeded", 3, LITTER]);
   assertOk(await bridge.call("undo_run", { runId: run.runId }));
-  assert.deepEqual([repo.has("new.txt"), repo.read("coverage.txt")], [false, "x"]);
+  assert.deepEqual(filesIn(repo.path), before);
 });
 
-test("an isolated run is checked in its worktree, and what the check writes neither arrives nor keeps it", async (t) => {
-  const { repo, bridge, delegate } = withCheck(t, `${LITTERS} fs.writeFileSync("ignored.log", ""); ${NEEDS_FIX}`);
+test("an untracked file that the check removes is in the patch, though the worker changed nothing", async (t) => {
+  const repo = makeRepo(t);
+  repo.write("notes.txt", "mine\n");
+  const bridge = withScripts(repo, { check: 'fs.rmSync("notes.txt");' });
+  const { run, undo } = await finishedRun(t, repo, [], { bridge, check: true });
 
-  const run = assertOk(await delegate([{ write: "fixed.txt" }], { isolate: true }));
+  assertOk(await undo());
+
+  assert.deepEqual([run.status, byCheck(run), repo.read("notes.txt")], ["no_changes", ["notes.txt"], "mine\n"]);
+  assert.match(run.changes.patch, /^-mine$/m);
+});
+
+test("an edit that is saved while the check runs is still there after undo and apply", async (t) => {
+  const waits = (repo) => `fs.writeFileSync(${JSON.stringify(repo.beside("pid"))}, String(process.pid));
+    setInterval(() => fs.existsSync(${JSON.stringify(repo.beside("go"))}) && process.exit(), 10);`;
+  const { repo, bridge, delegate } = withCheck(t, waits);
+  const { runId } = await delegate([{ write: "new.txt" }], { waitMs: 0 });
+  await pidIn(repo.beside("pid"));
+  repo.write("new.txt", "my edit\n");
+  fs.writeFileSync(repo.beside("go"), "");
+  assertOk(await bridge.wait(runId));
+
+  for (const tool of ["undo_run", "apply_run"]) assertOk(await bridge.call(tool, { runId }));
+
+  assert.equal(repo.read("new.txt"), "my edit\n");
+});
+
+test("applying an isolated run brings the files that passed its check, and none that the check ignores", async (t) => {
+  const check = `${writes("a.txt", "GOOD\n")} ${writes("small.log", "")} ${writes("big.log", "")}
+    fs.truncateSync("big.log", 65 * 2 ** 20);`;
+  const { repo, bridge, delegate } = withCheck(t, check);
+  const run = assertOk(await delegate([{ write: "a.txt", content: "BAD\n" }], { isolate: true }));
+
   assertOk(await bridge.call("apply_run", { runId: run.runId }));
 
-  assert.equal(repo.git("status", "--short", "--ignored"), "?? fixed.txt\n");
-  assert.equal(fs.existsSync(run.isolatedPath), false);
+  assert.deepEqual([repo.read("a.txt"), repo.git("status", "--short", "--ignored")], ["GOOD\n", "?? a.txt\n"]);
+  assert.deepEqual([run.changes.ignored, run.warnings, fs.existsSync(run.isolatedPath)], [[], [], false]);
 });
 
-test("what a check wrote stays out of an isolated follow-up's changes", async (t) => {
+test("a check's file stays its own through an isolated follow-up, until a worker writes it", async (t) => {
   const { delegate } = withCheck(t, LITTERS);
   const first = await delegate([{ write: "one.txt" }], { isolate: true });
 
-  const second = await delegate([{ write: "two.txt" }], { continueRunId: first.runId, check: false });
+  const second = await delegate([{ append: "stamp.txt" }], { continueRunId: first.runId, check: false });
 
-  assert.deepEqual(listed(second), ["added one.txt", "added two.txt"]);
+  assert.deepEqual([second.changes.fileCount, byCheck(second)], [3, ["coverage.txt"]]);
 });
 
 for (const isolate of [false, true]) {
   const kind = isolate ? "an isolated" : "an in-place";
-  test(`${kind} run is repaired in its own session, and the patch holds both rounds but not the check's files`, async (t) => {
+  test(`${kind} run is repaired in its own session, and the patch holds both rounds`, async (t) => {
     const { delegate } = withCheck(t, LITTERS + NEEDS_FIX);
     const spend = { emit: { type: "usage", input: 10, output: 1, cost: 0.25 } };
     const onRepair = [{ write: "fixed.txt" }, spend, { answer: "repaired" }];
@@ -46,7 +79,7 @@ for (const isolate of [false, true]) {
     const run = await delegate([{ write: "first.txt" }, spend, { onRepair }], { repairs: 2, isolate });
 
     assert.deepEqual([run.status, run.check.passed, run.check.rounds, run.answer], ["succeeded", true, 2, "repaired"]);
-    assert.deepEqual(listed(run), ["added first.txt", "added fixed.txt"]);
+    assert.deepEqual([run.changes.fileCount, byCheck(run)], [4, LITTER]);
     assert.deepEqual(run.usage, { inputTokens: 20, outputTokens: 2, costUsd: 0.5 });
   });
 }
@@ -57,16 +90,6 @@ function repaired(t, repo, first, repair) {
   const steps = [...first, { onRepair: [...repair, { write: "fixed" }] }];
   return finishedRun(t, repo, steps, { bridge, check: true, repairs: 1 });
 }
-
-test("a new file that the check then formatted can be undone", async (t) => {
-  const repo = makeRepo(t);
-  const bridge = withScripts(repo, { check: writes("new.txt", "formatted\n") });
-  const { undo } = await finishedRun(t, repo, [{ write: "new.txt" }], { bridge, check: true });
-
-  assertOk(await undo());
-
-  assert.equal(repo.has("new.txt"), false);
-});
 
 test("a file that an isolated check made, and a repair edited, arrives as a new file", async (t) => {
   const repo = makeRepo(t);
@@ -115,7 +138,7 @@ test("a file that a check made, one follow-up edited and the next deleted leaves
   const { followUp } = await finishedRun(t, repo, [], { bridge, isolate: true, check: true });
   assert.deepEqual(listed(await followUp([{ append: "snap" }])), ["added snap"]);
 
-  assert.deepEqual(listed(await followUp([{ remove: "snap" }])), []);
+  assert.deepEqual(listed(await followUp([{ remove: "snap" }], { check: false })), []);
 });
 
 test("a file that one turn unstages and the repair stages again is no change, and survives undo", async (t) => {
@@ -141,17 +164,17 @@ async function killedInCheck(t, repo, isolate) {
   return { bridge, runId };
 }
 
-test("what a check wrote before its server was killed stays out of a follow-up's patch", async (t) => {
+test("what a check wrote before its server was killed is in a follow-up's patch, as the check's", async (t) => {
   const { bridge, runId } = await killedInCheck(t, makeRepo(t), true);
 
-  const run = await bridge.call("delegate_task", { continueRunId: runId, task: "[]" });
+  const run = await bridge.call("delegate_task", { continueRunId: runId, task: "[]", check: false });
 
-  assert.deepEqual(listed(run), ["added new.txt"]);
-  assert.doesNotMatch(run.changes.patch, /formatted/);
+  assert.deepEqual([listed(run), byCheck(run)], [["added new.txt", "added report"], ["report"]]);
+  assert.match(run.changes.patch, /formatted/);
 });
 
-test("what a check wrote before its server was killed does not clash with undo", async (t) => {
+test("what a check wrote before its server was killed is undone", async (t) => {
   const { bridge, runId } = await killedInCheck(t, makeRepo(t), false);
 
-  assert.deepEqual(assertOk(await bridge.call("undo_run", { runId })).files, ["new.txt"]);
+  assert.deepEqual(assertOk(await bridge.call("undo_run", { runId })).files, ["new.txt", "report"]);
 });

@@ -97,6 +97,8 @@ test("a repair that fails ends the run, with everything it changed", async (t) =
   assert.deepEqual(listed(run), ["added a.txt", "added b.txt"]);
 });
 
+const WITH_LITTER = ["added coverage.txt", "added new.txt", "modified stamp.txt"];
+
 test("cancelling during the check ends it and keeps the evidence", async (t) => {
   const { repo, bridge, delegate } = withCheck(t, (repo) => LITTERS + hangs(repo));
   const { runId } = await delegate([{ write: "new.txt" }], { waitMs: 0 });
@@ -104,10 +106,10 @@ test("cancelling during the check ends it and keeps the evidence", async (t) => 
 
   const run = await bridge.call("cancel_run", { runId });
 
-  assert.deepEqual([run.status, listed(run), isAlive(pid)], ["cancelled", ["added new.txt"], false]);
+  assert.deepEqual([run.status, listed(run), isAlive(pid)], ["cancelled", WITH_LITTER, false]);
 });
 
-test("a server killed during the check leaves no check running, and only the worker's change", async (t) => {
+test("a server killed during the check leaves no check running, and keeps the evidence", async (t) => {
   const { repo, bridge, delegate } = withCheck(t, (repo) => LITTERS + hangs(repo));
   const { runId } = await delegate([{ write: "new.txt" }], { waitMs: 0 });
   const pid = await pidIn(repo.beside("pid"));
@@ -115,7 +117,7 @@ test("a server killed during the check leaves no check running, and only the wor
   bridge.child.kill("SIGKILL");
   const run = await startBridge(t, { home: bridge.home }).wait(runId);
 
-  assert.deepEqual([run.status, listed(run), isAlive(pid)], ["interrupted", ["added new.txt"], false]);
+  assert.deepEqual([run.status, listed(run), isAlive(pid)], ["interrupted", WITH_LITTER, false]);
 });
 
 test("the deadline covers the check", async (t) => {
