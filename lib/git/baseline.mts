@@ -58,7 +58,7 @@ export const savedFile = ({ data }: Baseline, saved: Saved): FileContent => ({
 });
 
 /** A checkout with nothing in it but a commit's files. */
-function baselineAt(head: string): Baseline {
+export function baselineAt(head: string): Baseline {
   const tracked = { signature: "none", gitlinks: [], unseen: [], muted: [], unusual: [] };
   const repositories = new Map([["", { head, listed: new Map(), tracked }]]);
   return { repositories, saved: new Map(), data: "", ignored: new Map(), unsaved: [], takenAt: 0 };

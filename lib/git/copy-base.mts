@@ -13,11 +13,19 @@ import type { Pair } from "./copy-repository.mts";
 import { PENDING } from "./position.mts";
 import { surveyAll } from "./repositories.mts";
 
-export async function resolveBase(checkout: Git, base: string): Promise<string> {
+export async function resolveBase(checkout: Git, base: string, argument = "base"): Promise<string> {
   const args = ["rev-parse", "-q", "--verify", "--end-of-options", `${base}^{commit}`];
   const commit = base.includes("\0") ? "" : (await tryGit(checkout, args)).stdout.toString().trim();
   if (/^\w+$/.test(commit)) return commit;
-  invalid(`${nameArgument("base")} "${oneLine(base)}" is not a commit, branch or tag in ${checkout.root}.`);
+  invalid(`${nameArgument(argument)} "${oneLine(base)}" is not a commit, branch or tag in ${checkout.root}.`);
+}
+
+/** The commit at which `start` left `diffBase`. */
+export async function findMergeBase(checkout: Git, diffBase: string, start: string): Promise<string> {
+  const found = await tryGit(checkout, ["merge-base", await resolveBase(checkout, diffBase, "diffBase"), start]);
+  if (found.exitCode === 0) return found.stdout.toString().trim();
+  const remedy = "If this clone is shallow, fetch more of it.";
+  invalid(`${nameArgument("diffBase")} "${oneLine(diffBase)}" shares no history with ${start}. ${remedy}`);
 }
 
 /** Takes a fresh copy, with the `nested` repositories in it, to `commit`. Returns what could not follow. */

@@ -3,11 +3,12 @@
 import { nameArgument, nameSwitch, nameTool } from "../basics/advice.mts";
 import { attempt, invalid, refuse } from "../basics/errors.mts";
 import { realPath } from "../basics/files.mts";
-import { fs, isAbsolute, MIB } from "../basics/runtime.mts";
+import { basename, dirname, fs, isAbsolute, MIB } from "../basics/runtime.mts";
 import { abortable, together } from "../basics/waits.mts";
 import { openRepo, type Repo, withoutLimits } from "../git/calls.mts";
-import { resolveBase } from "../git/copy-base.mts";
+import { findMergeBase, resolveBase } from "../git/copy-base.mts";
 import { isInsideWorker } from "../process-tree/process-table.mts";
+import { takesBrief } from "../workers/brief.mts";
 import {
   type Backend,
   type Config,
@@ -43,6 +44,8 @@ export type Order = {
   previous?: RunRecord;
   /** The commit that a copy starts from. */
   base?: string;
+  /** The commit that the worker's diff starts from, unless that is HEAD. */
+  mergeBase?: string;
   setup?: string;
   check?: string;
   /** The check is the caller's proposal, and not the user's own. */
@@ -75,14 +78,16 @@ export async function prepareOrder(
   const folder = previous && !fs.existsSync(cwd) ? previous.checkout.root : cwd; // The worker may have moved it.
   const [checkout, servers] = await together(openRepo(folder, { signal }), finding, lookUp, probing);
   turn.cwd = realPath(cwd) ?? cwd;
-  const workspace = findWorkspace(config, checkout, turn.cwd);
+  const workspace = findWorkspace(config, { ...checkout, commonDir: originalOf(checkout).commonDir }, turn.cwd);
   const check = chooseCheck(request, config, workspace);
   const hadLeave = previous?.run.gitBefore && previous.settings?.checkCommand === check;
   const checkNeedsLeave = check !== workspace.check && !isPerson && !hadLeave;
   // Once its changes are in the checkout, a follow-up goes on from there.
   const keptBase = previous?.state === "applied" ? undefined : previous?.base;
   const base = request.base === undefined ? keptBase : await resolveBase(checkout, request.base);
-  const commands = { setup: workspace.setup, check, checkNeedsLeave, asker: asker?.name };
+  const { diffBase = "HEAD" } = request;
+  const mergeBase = diffBase === "HEAD" ? undefined : await findMergeBase(checkout, diffBase, base ?? "HEAD");
+  const commands = { mergeBase, setup: workspace.setup, check, checkNeedsLeave, asker: asker?.name };
   return {
     request,
     config,
@@ -95,6 +100,12 @@ export async function prepareOrder(
     base,
     ...commands,
   };
+}
+
+/** A caller may name another run's copy, which has the settings and answers of the repository that it came from. */
+function originalOf(repo: Repo): Repo {
+  const maker = attempt(() => readRecord(basename(dirname(repo.root))));
+  return maker?.copy?.root === repo.root ? maker.checkout : repo;
 }
 
 function chooseCheck({ check, checkCommand }: Delegation, config: Config, workspace: Workspace): string | undefined {
@@ -148,6 +159,10 @@ function checkRequest(request: Delegation, backend: Backend, turn: Turn): void {
   if (Buffer.byteLength(task) > MIB) invalid("task is over 1 MiB. Put the material in a file and name that.");
   if (repairs && !check)
     invalid(`${nameArgument("repairs")} needs ${nameSwitch("check")} or ${nameArgument("checkCommand")}.`);
+  if (request.diffBase && !takesBrief(backend, true)) {
+    const remedy = `Leave ${nameArgument("diffBase")} out, or the user can add "brief": true to its entry.`;
+    refuse("unsupported", `${turn.backend} takes no brief, so it cannot be shown a diff. ${remedy}`);
+  }
   if (checkCommand && !check) invalid("checkCommand asks for a check, so check cannot be false.");
   if (checkCommand?.includes("\0")) invalid("checkCommand cannot hold a NUL character.");
   if (check && !mayWrite(request)) invalid("A check may write, so an in-place read-only run cannot have one.");

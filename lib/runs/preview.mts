@@ -17,7 +17,11 @@ type Preview = { store: Store; summary: Summary };
 const previews = new Map<string, Preview>();
 
 /** Writes to `store` the patch from a baseline, which `baselineAt` makes of any commit, to the files as they are. */
-async function writePreview(store: Store, baseline: Baseline, earlier: Partial<Evidence> = {}): Promise<Summary> {
+export async function writePreview(
+  store: Store,
+  baseline: Baseline,
+  earlier: Partial<Evidence> = {},
+): Promise<Summary> {
   return writePatch(store, (await findWork(store, baseline, earlier)).changes);
 }
 

@@ -97,7 +97,7 @@ async function askPerson(job: Job, request: string, leave: Leave, signal: AbortS
   };
   const known = unanswered();
   if (known) return known;
-  const heading = `${request} in ${record.worktree ? "a copy of " : ""}${showPlainly(record.workspacePath)}`;
+  const heading = `${request} in ${record.copy ? "a copy of " : ""}${showPlainly(record.workspacePath)}`;
   const question = { heading, leave, repository: order.workspace.repository };
   logAction(job, "asked", leave.text);
   setActivity(job, `Waiting for the user to allow: ${leave.text}`);

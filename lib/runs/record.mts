@@ -2,8 +2,9 @@
 // it is read, so a damaged one harms no other run.
 
 import { nameTool } from "../basics/advice.mts";
-import { fit, oneLine, RESULT_BYTES } from "../basics/budget.mts";
+import { type Cutters, cutText, fit, keepEnd, oneLine, RESULT_BYTES } from "../basics/budget.mts";
 import { asFailure, refuse } from "../basics/errors.mts";
+import { keepFailures } from "../basics/failures.mts";
 import { statePath, writeWhole } from "../basics/files.mts";
 import { fs, MIB } from "../basics/runtime.mts";
 import {
@@ -118,7 +119,10 @@ export const isOk = (record: RunRecord): boolean => isLive(record) || record.run
 export const runPath = (runId: string, ...names: string[]): string => statePath("runs", runId, ...names);
 export const rescuePath = (runId: string): string => runPath(runId, "rescued");
 export const storeOf = ({ run }: RunRecord, repo: Git): Store => ({ repo, folder: runPath(run.runId) });
-export const tailsOf = (record: RunRecord): string[] => (record.answerIsStdout ? ["answer"] : []);
+export const cuttersOf = ({ run, answerIsStdout }: RunRecord): Cutters => ({
+  answer: answerIsStdout ? keepEnd : cutText,
+  outputTail: run.check?.passed ? keepEnd : keepFailures,
+});
 
 const hex = (number: number, digits: number): string => Math.floor(number).toString(16).padStart(digits, "0");
 const checksum = (text: string): number => Buffer.from(text).reduce((sum, byte) => (sum * 31 + byte) % 65521);
@@ -140,7 +144,7 @@ export function readRecord(runId: string): RunRecord {
 }
 
 export function saveRecord(record: RunRecord): void {
-  const run = fit(record.run, RESULT_BYTES + 2000, tailsOf(record));
+  const run = fit(record.run, RESULT_BYTES + 2000, cuttersOf(record));
   writeWhole(runPath(run.runId, "record.json"), JSON.stringify({ ...record, run }));
 }
 

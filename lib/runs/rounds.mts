@@ -12,6 +12,7 @@ import { aFewPaths } from "../git/checkout-files.mts";
 import type { Survey } from "../git/status.mts";
 import { READ_ONLY, uses } from "../workers/configuration.mts";
 import type { Turn } from "../workers/invocation.mts";
+import { briefWorker } from "./briefing.mts";
 import { repairTask, runCheck } from "./checks.mts";
 import { noteLatestRun } from "./copies.mts";
 import { prepareCopy } from "./copy-making.mts";
@@ -24,7 +25,7 @@ import { prepareLaunch, runWorker } from "./turns.mts";
 export async function runRounds(job: Job): Promise<void> {
   const { record, order, stop } = job;
   const site = await prepareSite(job);
-  let { turn } = order;
+  let turn = await briefWorker(job, site);
   for (let round = 1; ; round++) {
     await takeTurn(job, site, turn);
     if (record.run.code || !order.check) return;
@@ -36,7 +37,7 @@ export async function runRounds(job: Job): Promise<void> {
     if (check.passed) return;
     stop.signal.throwIfAborted();
     if (!repairing) refuse("check_failed", `The check failed after ${plural(round, "round")}. See its output.`);
-    turn = { ...turn, task: repairTask(check), resume: true, session: record.run.sessionId };
+    turn = { ...order.turn, task: repairTask(check), resume: true, session: record.run.sessionId };
   }
 }
 
@@ -69,7 +70,7 @@ async function takeTurn(job: Job, site: Site, turn: Turn): Promise<void> {
   await takeEvidence(job, site);
   const { denials, mode, code } = record.run;
   if (denials && !code && !job.changed && mode !== READ_ONLY) {
-    refuse("denied", `The worker changed nothing, and was refused: ${aFew(denials)}. Use a mode that allows it.`);
+    refuse("denied", `The worker changed nothing, and was denied: ${aFew(denials)}`);
   }
 }
 

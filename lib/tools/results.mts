@@ -7,7 +7,7 @@ import { NAME } from "../basics/runtime.mts";
 import type { Data } from "../basics/values.mts";
 import { findQuestion } from "../runs/answers.mts";
 import { isUndecided } from "../runs/copies.mts";
-import { isLive, isOk, type RunRecord, tailsOf } from "../runs/record.mts";
+import { cuttersOf, isLive, isOk, type RunRecord } from "../runs/record.mts";
 import { READ_ONLY } from "../workers/configuration.mts";
 
 /** The least that a comparison or a listing needs. */
@@ -47,7 +47,7 @@ export function describeRun(record: RunRecord, bytes = RESULT_BYTES): Result {
       ? `Only the user can answer, here or in "${NAME} watch". ${suggestNext(record)}`
       : suggestNext(record),
   };
-  return fit(whole, bytes, tailsOf(record));
+  return fit(whole, bytes, cuttersOf(record));
 }
 
 /** A call that makes sense now. `how` follows the tool's name in a sentence, and `words` its terminal command. */

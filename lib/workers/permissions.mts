@@ -35,7 +35,7 @@ const alwaysLine = (repository: string, { kind, text }: Leave): string => JSON.s
 const readAlways = (): string => attempt(() => readWhole(fs.realpathSync(alwaysFile()), 16 * MIB).toString()) ?? "";
 
 /** The texts of one kind that the person has allowed for good. A line that cannot be read allows nothing. */
-function listAlways(repository: string, kind: Leave["kind"]): string[] {
+export function listAlways(repository: string, kind: Leave["kind"]): string[] {
   const lines = readAlways().split("\n").filter(Boolean);
   const entries = lines.map((line) => attempt(() => JSON.parse(line.trim())));
   return entries.flatMap((entry) => (entry?.repository === repository && entry[kind]) || []);

@@ -1,0 +1,52 @@
+// A run's first turn gets a brief if its backend takes one. Its diff is made as a patch is, so making it writes
+// nothing to the repository and runs none of its commands.
+
+import { readRange } from "../basics/files.mts";
+import { join, paths } from "../basics/runtime.mts";
+import { baselineAt, type Earlier } from "../git/baseline.mts";
+import { loadPatchIndex, NO_CHANGES, shownPatch } from "../git/patch.mts";
+import { withScratch } from "../git/store.mts";
+import { type Diff, takesBrief, writeBrief } from "../workers/brief.mts";
+import { READ_ONLY } from "../workers/configuration.mts";
+import type { Turn } from "../workers/invocation.mts";
+import { listAlways } from "../workers/permissions.mts";
+import { intoCopy } from "./copy-paths.mts";
+import type { Site } from "./evidence.mts";
+import type { Job } from "./job.mts";
+import { writePreview } from "./preview.mts";
+import { storeOf, warn } from "./record.mts";
+
+/** `section` is any further text for the worker. */
+export async function briefWorker(job: Job, site: Site, section?: string): Promise<Turn> {
+  const { record, order } = job;
+  const { backend, turn, workspace, check, request } = order;
+  if (!takesBrief(backend, request.diffBase !== undefined || section !== undefined)) return turn;
+  const cwd = join(site.repo.root, paths.relative(order.checkout.root, turn.cwd));
+  const allowed = [...(workspace.allow ?? []), ...listAlways(workspace.repository, "command")];
+  const briefing = { cwd, isCopy: record.copy !== undefined, check, allowed, section };
+  const write = (diff?: Diff): string =>
+    writeBrief(backend, { ...turn, task: intoCopy(job, turn.task) }, briefing, diff);
+  if (!request.diffBase && turn.mode !== READ_ONLY) return withBrief(turn, write());
+  const brief = await withScratch(storeOf(record, site.repo), async (folder) =>
+    write(await takeDiff(job, site, folder)),
+  );
+  if (!brief) warn(record, "The task is so long that the worker could not be shown the diff.");
+  return withBrief(turn, brief);
+}
+
+const withBrief = (turn: Turn, brief: string): Turn =>
+  brief ? { ...turn, task: `${brief}\n\nTask:\n${turn.task}` } : turn;
+
+async function takeDiff({ order }: Job, { repo, baseline }: Site, folder: string): Promise<Diff> {
+  const { mergeBase, request } = order;
+  const { head, listed } = baseline.repositories.get("") as Earlier;
+  const since = mergeBase ? `the merge base with ${request.diffBase} (${mergeBase.slice(0, 12)})` : "HEAD";
+  const mayDiffer = (mergeBase ?? head) !== head || listed.size > 0;
+  const summary = mayDiffer ? await writePreview({ repo, folder }, baselineAt(mergeBase ?? head)) : NO_CHANGES;
+  const parts = (summary.fileCount > 0 ? loadPatchIndex(folder) : []).map(({ path, start, end }) => {
+    const read = (most: number): string =>
+      readRange(shownPatch(folder), start, Math.min(most, end - start)).bytes.toString();
+    return { path, size: end - start, read };
+  });
+  return { since, parts };
+}
