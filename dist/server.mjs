@@ -1073,7 +1073,11 @@ async function unwrapScript(command) {
 }
 
 async function readShim(command) {
-  const text = attempt(() => readWhole(fs.realpathSync(command.file)).toString()) ?? "";
+  const script = attempt(() => readWhole(fs.realpathSync(command.file)).toString()) ?? "";
+  // Node's own npm.cmd and npx.cmd make the same call through variables.
+  const text = script.replace(/"%NODE_EXE%" "%(NP[MX])_CLI_JS%"/, (_call, tool) => {
+    return `node "%~dp0\\node_modules\\npm\\bin\\${tool.toLowerCase()}-cli.js"`;
+  });
   const [call, interpreter, flags = "", name = ""] = SHIM_CALL.exec(text) ?? [];
   const file = join(dirname(command.file), name);
   if (!call || file === command.file) return undefined;
@@ -1785,8 +1789,9 @@ const showPath = (path) => (isUtf8(path) && path[0] !== '"' ? fromBytes(path) : 
 const showInLine = (path) => (/[^ -~\x80-\xff]|^ | $/.test(path) ? quotePath(path) : showPath(path));
 const aFewPaths = (names) => aFew([...names].map(showPath));
 
+/** On Windows, some releases of Node get past 260 characters only with text. */
 const onDisk = (root, path) =>
-  isAscii(path) ? `${root}/${path}` : Buffer.concat([Buffer.from(`${root}/`), toBytes(path)]);
+  WINDOWS || isAscii(path) ? `${root}/${fromBytes(path)}` : Buffer.concat([Buffer.from(`${root}/`), toBytes(path)]);
 const parentOf = (path) => path.slice(0, Math.max(0, path.lastIndexOf("/")));
 const ancestorsOf = (path) => (parentOf(path) ? [...ancestorsOf(parentOf(path)), parentOf(path)] : []);
 const nameOf = (path) => path.slice(path.lastIndexOf("/") + 1);
@@ -3123,15 +3128,29 @@ function relocateLink(root, path, target, relocate) {
 
 const isPointer = (path) => POINTERS.some((pattern) => pattern.test(path));
 
-/** The text of a pointer file as the copy needs it, or undefined if it is right as it is or is not text. */
+/** The content of a pointer file as the copy needs it, or undefined if it is right as it is or cannot be changed. */
 function relocatePointer(place, relocate) {
+  if (`${place}`.endsWith(".exe")) return attempt(() => relocateLauncher(readWhole(place), relocate));
   const text = attempt(() => new TextDecoder("utf-8", { fatal: true, ignoreBOM: true }).decode(readWhole(place)));
   if (!text || text.includes("\0") || relocate(text) === text) return undefined;
+  if (WINDOWS && `${place}`.endsWith(".pth")) return relocate(text).replace(/^[a-z]:.*[^\0-\x7f].*/gim, appendInAscii);
   // The kernel would end the interpreter's name at a space in the copy's path.
   const [line, interpreter = ""] = /^#!(\/\S+)/.exec(text) ?? [];
   const needsQuotes = line && relocate(interpreter).includes(" ");
   return relocate(needsQuotes ? `#!/usr/bin/env -S "${interpreter}"${text.slice(line.length)}` : text);
 }
+
+/** On Windows, pip makes each script a program that holds a line naming its Python, and then a zip file. */
+function relocateLauncher(bytes, relocate) {
+  const text = bytes.toString("latin1");
+  const [line, python] = /#!"?([a-z]:\\[^"\n]+?\.exe)"?(?=[ -~]*\s+PK)/i.exec(text) ?? [];
+  const moved = python && Buffer.from(relocate(fromBytes(python))).toString("latin1");
+  return line && moved !== python ? toBytes(text.replace(line, () => `#!"${moved}"`)) : undefined;
+}
+
+/** Python before 3.12 reads a .pth file in the code page of Windows, which only agrees with UTF-8 on ASCII. */
+const appendInAscii = (folder) =>
+  `import sys; sys.path.append(${JSON.stringify(folder).replace(/[^ -~]/g, escapeCharacter)})`;
 
 function relocateVariables(env, relocate) {
   const entries = Object.entries(env).map(([name, value]) => [

@@ -35,8 +35,9 @@ export const showInLine = (path: Path): string =>
   /[^ -~\x80-\xff]|^ | $/.test(path) ? quotePath(path) : showPath(path);
 export const aFewPaths = (names: Iterable<Path>): string => aFew([...names].map(showPath));
 
+/** On Windows, some releases of Node get past 260 characters only with text. */
 export const onDisk = (root: string, path: Path): PathLike =>
-  isAscii(path) ? `${root}/${path}` : Buffer.concat([Buffer.from(`${root}/`), toBytes(path)]);
+  WINDOWS || isAscii(path) ? `${root}/${fromBytes(path)}` : Buffer.concat([Buffer.from(`${root}/`), toBytes(path)]);
 export const parentOf = (path: Path): Path => path.slice(0, Math.max(0, path.lastIndexOf("/")));
 export const ancestorsOf = (path: Path): Path[] =>
   parentOf(path) ? [...ancestorsOf(parentOf(path)), parentOf(path)] : [];

@@ -2,11 +2,12 @@
 // installer wrote down where it was. Nothing is rewritten in the checkout itself.
 
 import type { PathLike } from "node:fs";
+import { escapeCharacter } from "../basics/budget.mts";
 import { attempt } from "../basics/errors.mts";
 import { makeFolder, readWhole, realPath, writeWhole } from "../basics/files.mts";
 import { dirname, isAbsolute, join, paths, WINDOWS } from "../basics/runtime.mts";
 import type { Env } from "../basics/values.mts";
-import type { Path } from "./checkout-files.mts";
+import { fromBytes, type Path, toBytes } from "./checkout-files.mts";
 
 /** Each folder that was copied, in every spelling that is known, and where its copy is. */
 export type Relocations = Record<string, string>;
@@ -83,15 +84,29 @@ export function relocateLink(root: string, path: string, target: string, relocat
 
 export const isPointer = (path: Path): boolean => POINTERS.some((pattern) => pattern.test(path));
 
-/** The text of a pointer file as the copy needs it, or undefined if it is right as it is or is not text. */
-export function relocatePointer(place: PathLike, relocate: (text: string) => string): string | undefined {
+/** The content of a pointer file as the copy needs it, or undefined if it is right as it is or cannot be changed. */
+export function relocatePointer(place: PathLike, relocate: (text: string) => string): string | Buffer | undefined {
+  if (`${place}`.endsWith(".exe")) return attempt(() => relocateLauncher(readWhole(place), relocate));
   const text = attempt(() => new TextDecoder("utf-8", { fatal: true, ignoreBOM: true }).decode(readWhole(place)));
   if (!text || text.includes("\0") || relocate(text) === text) return undefined;
+  if (WINDOWS && `${place}`.endsWith(".pth")) return relocate(text).replace(/^[a-z]:.*[^\0-\x7f].*/gim, appendInAscii);
   // The kernel would end the interpreter's name at a space in the copy's path.
   const [line, interpreter = ""] = /^#!(\/\S+)/.exec(text) ?? [];
   const needsQuotes = line && relocate(interpreter).includes(" ");
   return relocate(needsQuotes ? `#!/usr/bin/env -S "${interpreter}"${text.slice(line.length)}` : text);
 }
+
+/** On Windows, pip makes each script a program that holds a line naming its Python, and then a zip file. */
+function relocateLauncher(bytes: Buffer, relocate: (text: string) => string): Buffer | undefined {
+  const text = bytes.toString("latin1");
+  const [line, python] = /#!"?([a-z]:\\[^"\n]+?\.exe)"?(?=[ -~]*\s+PK)/i.exec(text) ?? [];
+  const moved = python && Buffer.from(relocate(fromBytes(python))).toString("latin1");
+  return line && moved !== python ? toBytes(text.replace(line, () => `#!"${moved}"`)) : undefined;
+}
+
+/** Python before 3.12 reads a .pth file in the code page of Windows, which only agrees with UTF-8 on ASCII. */
+const appendInAscii = (folder: string): string =>
+  `import sys; sys.path.append(${JSON.stringify(folder).replace(/[^ -~]/g, escapeCharacter)})`;
 
 export function relocateVariables(env: Env, relocate: (text: string) => string): Env {
   const entries = Object.entries(env).map(([name, value]) => [

@@ -29,7 +29,11 @@ export async function unwrapScript(command: Command): Promise<Command> {
 }
 
 async function readShim(command: Command): Promise<Command | undefined> {
-  const text = attempt(() => readWhole(fs.realpathSync(command.file)).toString()) ?? "";
+  const script = attempt(() => readWhole(fs.realpathSync(command.file)).toString()) ?? "";
+  // Node's own npm.cmd and npx.cmd make the same call through variables.
+  const text = script.replace(/"%NODE_EXE%" "%(NP[MX])_CLI_JS%"/, (_call, tool) => {
+    return `node "%~dp0\\node_modules\\npm\\bin\\${tool.toLowerCase()}-cli.js"`;
+  });
   const [call, interpreter, flags = "", name = ""] = SHIM_CALL.exec(text) ?? [];
   const file = join(dirname(command.file), name);
   if (!call || file === command.file) return undefined;

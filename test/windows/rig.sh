@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds, in the folder $1, whatever is still missing of: Wine, Windows Node, PowerShell 7 and a native git.exe.
+# Builds, in the folder $1, whatever is still missing of: Wine, Windows Node, PowerShell 7, Python and a native git.exe.
 # Needs Debian 12, root and micromamba. The first time takes several minutes and 2.4 GB.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
@@ -15,6 +15,11 @@ install_packages() {
 install_node_and_powershell() {
   MAMBA_ROOT_PREFIX=$rig/mamba micromamba create -y -q -p "$rig/env" --platform win-64 -c conda-forge \
     nodejs=22.22.2 powershell=7.5.4
+}
+
+# Before 3.12, Python reads a .pth file in the system's code page.
+install_python() {
+  MAMBA_ROOT_PREFIX=$rig/mamba micromamba create -y -q -p "$rig/python" --platform win-64 -c conda-forge python=3.11
 }
 
 # PowerShell 7 goes where Windows keeps 5.1, so the product needs no test switch.
@@ -53,5 +58,6 @@ build_git() (
 
 install_packages wine wine64 iproute2
 [ -f "$rig/env/node.exe" ] || install_node_and_powershell
+[ -f "$rig/python/python.exe" ] || install_python
 [ -f "$rig/prefix/drive_c/windows/system32/WindowsPowerShell/v1.0/pwsh.exe" ] || make_prefix
 [ -f "$rig/git/mingw64/bin/git.exe" ] || build_git
