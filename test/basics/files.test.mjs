@@ -63,7 +63,7 @@ test("a path that fits in the checkout still works in a copy, for the bridge and
   repo.commit();
   const bridge = startBridge(t, { env: withShortPaths(t) });
 
-  const run = assertOk(await bridge.delegate(repo, `echo more >> ${name}`, { isolate: true }));
+  const run = assertOk(await bridge.delegate(repo, `echo more >> ${name} && git status`, { isolate: true }));
 
   assert.ok(join(run.isolatedPath, name).length > 260);
   assert.deepEqual(listed(run), [`modified ${name}`]);

@@ -5,7 +5,7 @@ import * as fs from "node:fs";
 import { join } from "node:path";
 import { describe, test } from "node:test";
 import { ENTRY, eventually, isAlive, makeHome, pidIn, startBridge, terminal } from "../support/bridge.mjs";
-import { assertOk, listed } from "../support/checkout.mjs";
+import { assertOk, filesIn, listed } from "../support/checkout.mjs";
 import { assertFailure, pathWith, runWhen, startHanging, startHeld, writeScript } from "../support/checks.mjs";
 import { onMacOS } from "../support/macos.mjs";
 import {
@@ -210,6 +210,27 @@ describe("a broken tool", IMITATED, () => {
 
     assertFailure(result, "system_error", "No developer tools", "Install Git");
   });
+});
+
+describe("a large ignored folder", IMITATED, () => {
+  for (const [how, cp] of [
+    ["is cloned by cp", ""],
+    ["is copied file by file if cp fails halfway", 'for last; do :; done; mkdir "$last"; : > "$last/0.js"; exit 1'],
+  ]) {
+    test(`${how}, with its links leading into the copy`, async (t) => {
+      const repo = makeRepo(t, { ".gitignore": "node_modules/\n", "packages/a/index.js": "" });
+      for (let number = 0; number < 200; number++) repo.write(`node_modules/${number}.js`, `${number}`);
+      fs.symlinkSync(join(repo.path, "packages/a"), join(repo.path, "node_modules/a"));
+      const env = onMacOS(t, { cp: `: > '${repo.beside("cloned")}'; ${cp}` });
+      const before = filesIn(repo.path);
+      const task = "cat node_modules/0.js node_modules/199.js | tee node_modules/1.js > node_modules/a/index.js";
+
+      const run = await startBridge(t, { env }).delegate(repo, task, { isolate: true });
+
+      assert.match(run.changes.patch, /packages\/a\/index.js\n@@.*\n\+0199$/m);
+      assert.deepEqual([filesIn(repo.path), repo.has("../cloned")], [before, true]);
+    });
+  }
 });
 
 describe("after the Mac has changed its name", IMITATED, () => {

@@ -28,7 +28,15 @@ const preload = (hostName) => `
   fs.openSync = (path, ...rest) => openSync(/^.proc./.test(path) ? "/no/proc" : path, ...rest);
   syncBuiltinESMExports();`;
 
-/** The environment for such a server. `ps` and `lsof` are shell lines that run before those tools do. */
+/** The options of Apple's cp(1). It knows no long ones, clones with -c, and with -R follows no link. */
+const CP = `flags=-P
+  while getopts acfHiLnPpRvXx flag; do
+    case $flag in c | X) ;; \\?) exit 64 ;; *) flags="$flags -$flag" ;; esac
+  done
+  shift $((OPTIND - 1))
+  exec /bin/cp $flags -- "$@"`;
+
+/** The environment for such a server. `ps`, `lsof` and `cp` are shell lines that run before those tools do. */
 export function onMacOS(t, { hostName = "mac.local", ...before } = {}) {
   if (process.platform !== "linux") return {};
   adopter ??= findAdopter();
@@ -37,6 +45,7 @@ export function onMacOS(t, { hostName = "mac.local", ...before } = {}) {
     const imitation = `NODE_OPTIONS= exec '${process.execPath}' '${TOOLS}' ${tool} ${adopter} "$@"`;
     writeScript(join(folder, tool), `${before[tool] ?? ""}\n${imitation}`);
   }
+  writeScript(join(folder, "cp"), `${before.cp ?? ""}\n${CP}`);
   // Through NODE_OPTIONS, so that the watchdog gets it too.
   fs.writeFileSync(join(folder, "darwin.mjs"), preload(hostName));
   return { ...pathWith(folder), NODE_OPTIONS: `--import=${JSON.stringify(join(folder, "darwin.mjs"))}` };
