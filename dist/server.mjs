@@ -13,7 +13,7 @@
  *   lib/workers         configuration, templates, settings, invocation, events, mcp-servers, workspaces, permissions,
  *                       conversation, acp-calls, acp, brief, claude
  *   lib/runs            migration, record, answers, order, copy-paths, moves, evidence, logs, trash, copies, locks,
- *                       recovery, job, preview, briefing, checks, copy-making, questions, retention, steering, usage,
+ *                       steering, recovery, job, preview, briefing, checks, copy-making, questions, retention, usage,
  *                       turns, rounds, lifecycle, transfer, decisions, detach
  *   lib/tools           elicitation, results, listing, pages, table, mcp
  *   lib/terminal        output, commands, prompt, command-line
@@ -4598,10 +4598,12 @@ function readEvents(backend, report, hear) {
     if (line === null) report.overflowed = true;
     if (event) report.understood = true;
     if (opens || line === null) hear(event);
+    else if (readsText) applyRules(backend, report, { stdout: text });
   };
   const readsJson = expectsJson(backend);
+  const readsText = backend.events?.some((rule) => rule.match?.stdout) ?? false;
   // A brace, or the white space or byte-order mark before one.
-  const mayBeJson = (first) => readsJson && [0x7b, 0x20, 0x09, 0xef].includes(first);
+  const mayBeJson = (first) => readsText || (readsJson && [0x7b, 0x20, 0x09, 0xef].includes(first));
   const onText = (line) => void (line && applyRules(backend, report, { stderr: line }));
   return {
     stdout: splitLines(LONGEST_EVENT, onJson, mayBeJson),
@@ -6410,6 +6412,73 @@ function lockOf({ root, gitDir }) {
 const describeHolder = ({ label, owner }) =>
   oneLine(owner ? `${label} (process ${owner.pid} of user ${owner.user} on ${owner.host})` : label, 120);
 
+// ==== lib/runs/steering.mts ====
+// A steering message is a file in the run's inbox, so any server can leave one. The inbox closes in one step that fails
+// while it holds a message, so each message is either refused, seen through by a turn, or named in a warning.
+
+const LONGEST_STEERING = 100_000;
+
+const inboxOf = ({ run }) => runPath(run.runId, "inbox");
+const hasMessages = (record) => listFolder(inboxOf(record)).length > 0;
+
+function postMessage(record, message) {
+  const { runId, backend } = record.run;
+  if (Buffer.byteLength(message) > LONGEST_STEERING)
+    invalid(`message is over ${LONGEST_STEERING} bytes. Put the material in a file and name that.`);
+  const name = `${process.hrtime.bigint()}`.padStart(24, "0");
+  const draft = runPath(runId, `message-${name}`);
+  if (isLive(record)) {
+    writeWhole(draft, message);
+    if (succeeds(() => rename(draft, join(inboxOf(record), name)))) return;
+    removeAll(draft);
+    if (!record.resumable || !record.run.sessionId)
+      refuse(
+        "unsupported",
+        `${backend} has no session in which to take a message. Cancel the run, or wait and start another.`,
+      );
+  }
+  invalid(
+    `Run ${runId} has finished its work, so the message was not given. Follow it up with ${nameArgument("continueRunId")}.`,
+  );
+}
+
+const takenOf = ({ run }) => runPath(run.runId, "taken");
+const readMessage = (path) => attempt(() => readWhole(path).toString()) ?? "";
+
+/** The waiting messages, oldest first. Each stays on disk until `forgetTaken`. */
+function takeFromInbox(record) {
+  return listFolder(inboxOf(record))
+    .sort()
+    .map((name) => {
+      makeFolder(takenOf(record));
+      rename(join(inboxOf(record), name), join(takenOf(record), name));
+      return readMessage(join(takenOf(record), name));
+    });
+}
+
+/** For when a turn has ended well. */
+function forgetTaken(record) {
+  if (exists(takenOf(record))) removeAll(takenOf(record));
+}
+
+/** False if a message is waiting, which then needs a turn. */
+const closeInbox = (record) =>
+  !exists(inboxOf(record)) || succeeds(() => fs.rmdirSync(inboxOf(record))) || !hasMessages(record);
+
+/** Closes the inbox of a run that can take no more, and names the messages that no turn saw through. */
+function abandonMessages(record) {
+  const closed = runPath(record.run.runId, "not-taken");
+  if (fs.existsSync(inboxOf(record))) attempt(() => rename(inboxOf(record), closed));
+  const fates = { [takenOf(record)]: "had finished with", [closed]: "could be given" };
+  for (const [folder, fate] of Object.entries(fates).filter(([path]) => fs.existsSync(path))) {
+    const texts = listFolder(folder)
+      .sort()
+      .map((name) => oneLine(readMessage(join(folder, name)), 600));
+    for (const text of texts) warn(record, `The worker ended before it ${fate} this message: ${text}`);
+    attempt(() => removeAll(folder));
+  }
+}
+
 // ==== lib/runs/recovery.mts ====
 // Every run is concluded once: by its server, else by that server's watchdog, else by whoever finds both dead.
 // A lock passes on from a dead owner only after that.
@@ -6422,6 +6491,7 @@ async function conclude(record, changed) {
   const { run, copy } = record;
   if (copy)
     await settleCopy(record, copy).catch((error) => warn(record, `The copy is left as it is: ${messageOf(error)}`));
+  abandonMessages(record);
   if (record.answerIsStdout) run.answer = tailOf(record, "stdout", 2 * RESULT_BYTES).text;
   const stderr = tailOf(record, "stderr", 2000);
   run.stderrTail = stderr.text;
@@ -6975,56 +7045,6 @@ async function expireCopy(record) {
   });
 }
 
-// ==== lib/runs/steering.mts ====
-// A steering message is a file in the run's inbox, so any server can leave one. The inbox closes in one step that fails
-// while it holds a message, so each message is either refused, given to the worker, or named in a warning.
-
-const LONGEST_STEERING = 100_000;
-
-const inboxOf = ({ run }) => runPath(run.runId, "inbox");
-const hasMessages = (record) => listFolder(inboxOf(record)).length > 0;
-
-function postMessage(record, message) {
-  const { runId, backend } = record.run;
-  if (Buffer.byteLength(message) > LONGEST_STEERING)
-    invalid(`message is over ${LONGEST_STEERING} bytes. Put the material in a file and name that.`);
-  const name = `${process.hrtime.bigint()}`.padStart(24, "0");
-  const draft = runPath(runId, `message-${name}`);
-  if (isLive(record)) {
-    writeWhole(draft, message);
-    if (succeeds(() => rename(draft, join(inboxOf(record), name)))) return;
-    removeAll(draft);
-    if (!record.resumable || !record.run.sessionId)
-      refuse(
-        "unsupported",
-        `${backend} has no session in which to take a message. Cancel the run, or wait and start another.`,
-      );
-  }
-  invalid(
-    `Run ${runId} has finished its work, so the message was not given. Follow it up with ${nameArgument("continueRunId")}.`,
-  );
-}
-
-/** Empties a folder of messages, oldest first. */
-function drainMessages(folder) {
-  return listFolder(folder)
-    .sort()
-    .map((name) => {
-      const message = attempt(() => readWhole(join(folder, name)).toString()) ?? "";
-      removeAll(join(folder, name));
-      return message;
-    });
-}
-
-/** Closes the inbox of a run that can take no more. */
-function abandonInbox(record) {
-  const closed = runPath(record.run.runId, "undelivered");
-  if (!fs.existsSync(inboxOf(record)) || !succeeds(() => rename(inboxOf(record), closed))) return;
-  for (const message of attempt(() => drainMessages(closed)) ?? [])
-    warn(record, `The worker ended before it could be given this message: ${oneLine(message)}`);
-  attempt(() => removeAll(closed));
-}
-
 // ==== lib/runs/usage.mts ====
 // A run's usage is its own, even where the CLI counts from the start of the session.
 
@@ -7113,7 +7133,7 @@ const canTakeTurn = ({ record, order }) =>
   record.resumable && (record.run.sessionId !== undefined || !namesSession(order.backend));
 
 function takeMessages(job) {
-  const messages = drainMessages(inboxOf(job.record));
+  const messages = takeFromInbox(job.record);
   for (const message of messages) logAction(job, "told", message);
   const leadIn = job.order.backend.brief && messages.length > 0 ? ["While you work on the task, the caller adds:"] : [];
   return intoCopy(job, [...leadIn, ...messages].join("\n\n"));
@@ -7124,7 +7144,7 @@ async function runWorker(job, first) {
   const { record, stop } = job;
   for (let launch = first; ; launch = await prepareLaunch(job, nextTurn(job), first.turn.root)) {
     await runTurn(job, launch);
-    if (!canTakeTurn(job)) abandonInbox(record);
+    if (!canTakeTurn(job)) abandonMessages(record);
     if (record.run.code || !hasMessages(record)) return;
     stop.signal.throwIfAborted();
   }
@@ -7146,6 +7166,7 @@ async function runTurn(job, launch) {
   });
   const failure = judge(worker, ending, readStderr().tail);
   if (failure) fail(record, failure);
+  else if (halt.signal.reason !== "steered") forgetTaken(record);
   record.run.exitCode = ending.exitCode;
   record.run.signal = ending.signal;
   addUsage(job, backend, launch.turn, report);
@@ -7241,8 +7262,8 @@ function watchWorker(worker) {
     const lost = `sent a message that was malformed or over ${LONGEST_EVENT / MIB} MiB, and then fell silent`;
     halt.abort(report.state === "done" ? "lingered" : new Failure("worker_failed", `${turn.backend} ${lost}.`));
   }
-  if (hasMessages(job.record)) interruptWorker(worker);
-  else worker.urgedAt = undefined;
+  if (!hasMessages(job.record)) worker.urgedAt = undefined;
+  else if (!halt.signal.aborted) attempt(() => interruptWorker(worker));
 }
 
 /** Without a conversation, or when it is not heeded, the tree is ended so that its session can be resumed. */
@@ -7267,7 +7288,7 @@ function keepReport({ job: { record }, turn, report, halt, dialect }) {
     );
   }
   if (dialect?.resumable === false) record.resumable = false;
-  record.answerIsStdout = answer === undefined && !understood;
+  record.answerIsStdout = answer === undefined && !understood && !dialect;
 }
 
 function judge(worker, ending, stderr) {
@@ -7304,18 +7325,21 @@ async function runRounds(job) {
   const { record, order, stop } = job;
   const site = await prepareSite(job);
   let turn = await briefWorker(job, site);
-  for (let round = 1; ; round++) {
+  for (let round = 1, repairs = order.request.repairs ?? 0; ; round++) {
     await takeTurn(job, site, turn);
-    if (record.run.code || !order.check) return;
-    const check = await runCheck(job, order.check, site.repo.root, round).finally(() => takeEvidence(job, site));
     if (record.run.code) return;
-    const resumable = record.run.sessionId || !uses(order.backend.resumeArgs, "session");
-    const repairing = !check.passed && resumable && round <= (order.request.repairs ?? 0);
-    if (!check.passed && !resumable && order.request.repairs) warn(record, "With no session, no repair was tried.");
-    if (check.passed) return;
+    const { root } = site.repo;
+    const check = order.check && (await runCheck(job, order.check, root, round).finally(() => takeEvidence(job, site)));
+    if (record.run.code) return;
+    const failed = check && !check.passed;
+    if (failed && repairs > 0 && !canTakeTurn(job)) warn(record, "With no session, no repair was tried.");
+    const repairing = failed && canTakeTurn(job) && repairs-- > 0;
+    // A steering message that came meanwhile gets a turn too, which costs no repair.
+    const isLast = !repairing && closeInbox(record);
+    if (isLast && !failed) return;
     stop.signal.throwIfAborted();
-    if (!repairing) refuse("check_failed", `The check failed after ${plural(round, "round")}. See its output.`);
-    turn = { ...order.turn, task: repairTask(check), resume: true, session: record.run.sessionId };
+    if (isLast) refuse("check_failed", `The check failed after ${plural(round, "round")}. See its output.`);
+    turn = nextTurn(job, repairing ? repairTask(check) : "");
   }
 }
 
@@ -7509,7 +7533,6 @@ async function execute(job) {
     fail(record, error);
   }
   clearInterval(ticker);
-  abandonInbox(record);
   await conclude(record, job.changed === true);
   void letGo(job, releases);
   seated.delete(job);

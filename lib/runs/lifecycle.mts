@@ -20,7 +20,7 @@ import { fail, isLive, newRunId, type Run, type RunRecord, readRecord, runPath, 
 import { conclude, recoverDeadOwners, recoverOwner, saveFinalRecord, takeLock } from "./recovery.mts";
 import { expireRuns } from "./retention.mts";
 import { runRounds } from "./rounds.mts";
-import { abandonInbox, inboxOf } from "./steering.mts";
+import { inboxOf } from "./steering.mts";
 import { sessionKey } from "./usage.mts";
 
 const MOST_WORKERS = 8;
@@ -142,7 +142,6 @@ async function execute(job: Job): Promise<void> {
     fail(record, error);
   }
   clearInterval(ticker);
-  abandonInbox(record);
   await conclude(record, job.changed === true);
   void letGo(job, releases);
   seated.delete(job);

@@ -36,6 +36,7 @@ import { baselineOf, giveUpMeasuring, measure } from "./evidence.mts";
 import { describeHolder, stateLock } from "./locks.mts";
 import { noteCut, tailOf } from "./logs.mts";
 import { fail, isLive, RUN_ID, type RunRecord, readRecord, runPath, saveRecord, warn } from "./record.mts";
+import { abandonMessages } from "./steering.mts";
 
 export const INTERRUPTED = new Failure(
   "interrupted",
@@ -48,6 +49,7 @@ export async function conclude(record: RunRecord, changed: boolean): Promise<voi
   const { run, copy } = record;
   if (copy)
     await settleCopy(record, copy).catch((error) => warn(record, `The copy is left as it is: ${messageOf(error)}`));
+  abandonMessages(record);
   if (record.answerIsStdout) run.answer = tailOf(record, "stdout", 2 * RESULT_BYTES).text;
   const stderr = tailOf(record, "stderr", 2000);
   run.stderrTail = stderr.text;

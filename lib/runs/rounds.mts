@@ -10,7 +10,7 @@ import { sleep } from "../basics/waits.mts";
 import { patient, type Repo, repin, withoutLimits } from "../git/calls.mts";
 import { aFewPaths } from "../git/checkout-files.mts";
 import type { Survey } from "../git/status.mts";
-import { READ_ONLY, uses } from "../workers/configuration.mts";
+import { READ_ONLY } from "../workers/configuration.mts";
 import type { Turn } from "../workers/invocation.mts";
 import { briefWorker } from "./briefing.mts";
 import { repairTask, runCheck } from "./checks.mts";
@@ -20,24 +20,28 @@ import { intoCopy } from "./copy-paths.mts";
 import { beginEvidence, giveUpMeasuring, measure, type Site } from "./evidence.mts";
 import { type Job, saveJob, setActivity } from "./job.mts";
 import { fail, type RunRecord, warn } from "./record.mts";
-import { prepareLaunch, runWorker } from "./turns.mts";
+import { closeInbox } from "./steering.mts";
+import { canTakeTurn, nextTurn, prepareLaunch, runWorker } from "./turns.mts";
 
 export async function runRounds(job: Job): Promise<void> {
   const { record, order, stop } = job;
   const site = await prepareSite(job);
   let turn = await briefWorker(job, site);
-  for (let round = 1; ; round++) {
+  for (let round = 1, repairs = order.request.repairs ?? 0; ; round++) {
     await takeTurn(job, site, turn);
-    if (record.run.code || !order.check) return;
-    const check = await runCheck(job, order.check, site.repo.root, round).finally(() => takeEvidence(job, site));
     if (record.run.code) return;
-    const resumable = record.run.sessionId || !uses(order.backend.resumeArgs, "session");
-    const repairing = !check.passed && resumable && round <= (order.request.repairs ?? 0);
-    if (!check.passed && !resumable && order.request.repairs) warn(record, "With no session, no repair was tried.");
-    if (check.passed) return;
+    const { root } = site.repo;
+    const check = order.check && (await runCheck(job, order.check, root, round).finally(() => takeEvidence(job, site)));
+    if (record.run.code) return;
+    const failed = check && !check.passed;
+    if (failed && repairs > 0 && !canTakeTurn(job)) warn(record, "With no session, no repair was tried.");
+    const repairing = failed && canTakeTurn(job) && repairs-- > 0;
+    // A steering message that came meanwhile gets a turn too, which costs no repair.
+    const isLast = !repairing && closeInbox(record);
+    if (isLast && !failed) return;
     stop.signal.throwIfAborted();
-    if (!repairing) refuse("check_failed", `The check failed after ${plural(round, "round")}. See its output.`);
-    turn = { ...order.turn, task: repairTask(check), resume: true, session: record.run.sessionId };
+    if (isLast) refuse("check_failed", `The check failed after ${plural(round, "round")}. See its output.`);
+    turn = nextTurn(job, repairing ? repairTask(check) : "");
   }
 }
 

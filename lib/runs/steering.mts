@@ -1,10 +1,10 @@
 // A steering message is a file in the run's inbox, so any server can leave one. The inbox closes in one step that fails
-// while it holds a message, so each message is either refused, given to the worker, or named in a warning.
+// while it holds a message, so each message is either refused, seen through by a turn, or named in a warning.
 
 import { nameArgument } from "../basics/advice.mts";
 import { oneLine } from "../basics/budget.mts";
 import { attempt, invalid, refuse, succeeds } from "../basics/errors.mts";
-import { listFolder, readWhole, removeAll, rename, writeWhole } from "../basics/files.mts";
+import { exists, listFolder, makeFolder, readWhole, removeAll, rename, writeWhole } from "../basics/files.mts";
 import { fs, join } from "../basics/runtime.mts";
 import { isLive, type RunRecord, runPath, warn } from "./record.mts";
 
@@ -34,22 +34,39 @@ export function postMessage(record: RunRecord, message: string): void {
   );
 }
 
-/** Empties a folder of messages, oldest first. */
-export function drainMessages(folder: string): string[] {
-  return listFolder(folder)
+const takenOf = ({ run }: RunRecord): string => runPath(run.runId, "taken");
+const readMessage = (path: string): string => attempt(() => readWhole(path).toString()) ?? "";
+
+/** The waiting messages, oldest first. Each stays on disk until `forgetTaken`. */
+export function takeFromInbox(record: RunRecord): string[] {
+  return listFolder(inboxOf(record))
     .sort()
     .map((name) => {
-      const message = attempt(() => readWhole(join(folder, name)).toString()) ?? "";
-      removeAll(join(folder, name));
-      return message;
+      makeFolder(takenOf(record));
+      rename(join(inboxOf(record), name), join(takenOf(record), name));
+      return readMessage(join(takenOf(record), name));
     });
 }
 
-/** Closes the inbox of a run that can take no more. */
-export function abandonInbox(record: RunRecord): void {
-  const closed = runPath(record.run.runId, "undelivered");
-  if (!fs.existsSync(inboxOf(record)) || !succeeds(() => rename(inboxOf(record), closed))) return;
-  for (const message of attempt(() => drainMessages(closed)) ?? [])
-    warn(record, `The worker ended before it could be given this message: ${oneLine(message)}`);
-  attempt(() => removeAll(closed));
+/** For when a turn has ended well. */
+export function forgetTaken(record: RunRecord): void {
+  if (exists(takenOf(record))) removeAll(takenOf(record));
+}
+
+/** False if a message is waiting, which then needs a turn. */
+export const closeInbox = (record: RunRecord): boolean =>
+  !exists(inboxOf(record)) || succeeds(() => fs.rmdirSync(inboxOf(record))) || !hasMessages(record);
+
+/** Closes the inbox of a run that can take no more, and names the messages that no turn saw through. */
+export function abandonMessages(record: RunRecord): void {
+  const closed = runPath(record.run.runId, "not-taken");
+  if (fs.existsSync(inboxOf(record))) attempt(() => rename(inboxOf(record), closed));
+  const fates = { [takenOf(record)]: "had finished with", [closed]: "could be given" };
+  for (const [folder, fate] of Object.entries(fates).filter(([path]) => fs.existsSync(path))) {
+    const texts = listFolder(folder)
+      .sort()
+      .map((name) => oneLine(readMessage(join(folder, name)), 600));
+    for (const text of texts) warn(record, `The worker ended before it ${fate} this message: ${text}`);
+    attempt(() => removeAll(folder));
+  }
 }

@@ -32,7 +32,7 @@ import { logSink } from "./logs.mts";
 import { askLeave } from "./questions.mts";
 import { fail, runPath, warn } from "./record.mts";
 import { STOPS } from "./recovery.mts";
-import { abandonInbox, drainMessages, hasMessages, inboxOf } from "./steering.mts";
+import { abandonMessages, forgetTaken, hasMessages, takeFromInbox } from "./steering.mts";
 import { addUsage } from "./usage.mts";
 
 const WORKER_WATCH_MS = 20;
@@ -86,18 +86,18 @@ export async function prepareLaunch(job: Job, planned: Turn, root: string): Prom
 }
 
 /** The turn that takes up the run's session. With no task, it brings only the steering messages. */
-const nextTurn = ({ record, order }: Job, task = ""): Turn => ({
+export const nextTurn = ({ record, order }: Job, task = ""): Turn => ({
   ...order.turn,
   task,
   resume: true,
   session: record.run.sessionId,
 });
 
-const canTakeTurn = ({ record, order }: Job): boolean =>
+export const canTakeTurn = ({ record, order }: Job): boolean =>
   record.resumable && (record.run.sessionId !== undefined || !namesSession(order.backend));
 
 function takeMessages(job: Job): string {
-  const messages = drainMessages(inboxOf(job.record));
+  const messages = takeFromInbox(job.record);
   for (const message of messages) logAction(job, "told", message);
   const leadIn = job.order.backend.brief && messages.length > 0 ? ["While you work on the task, the caller adds:"] : [];
   return intoCopy(job, [...leadIn, ...messages].join("\n\n"));
@@ -108,7 +108,7 @@ export async function runWorker(job: Job, first: Launch): Promise<void> {
   const { record, stop } = job;
   for (let launch = first; ; launch = await prepareLaunch(job, nextTurn(job), first.turn.root)) {
     await runTurn(job, launch);
-    if (!canTakeTurn(job)) abandonInbox(record);
+    if (!canTakeTurn(job)) abandonMessages(record);
     if (record.run.code || !hasMessages(record)) return;
     stop.signal.throwIfAborted();
   }
@@ -130,6 +130,7 @@ async function runTurn(job: Job, launch: Launch): Promise<void> {
   });
   const failure = judge(worker, ending, readStderr().tail);
   if (failure) fail(record, failure);
+  else if (halt.signal.reason !== "steered") forgetTaken(record);
   record.run.exitCode = ending.exitCode;
   record.run.signal = ending.signal;
   addUsage(job, backend, launch.turn, report);
@@ -225,8 +226,8 @@ function watchWorker(worker: Worker): void {
     const lost = `sent a message that was malformed or over ${LONGEST_EVENT / MIB} MiB, and then fell silent`;
     halt.abort(report.state === "done" ? "lingered" : new Failure("worker_failed", `${turn.backend} ${lost}.`));
   }
-  if (hasMessages(job.record)) interruptWorker(worker);
-  else worker.urgedAt = undefined;
+  if (!hasMessages(job.record)) worker.urgedAt = undefined;
+  else if (!halt.signal.aborted) attempt(() => interruptWorker(worker));
 }
 
 /** Without a conversation, or when it is not heeded, the tree is ended so that its session can be resumed. */
@@ -251,7 +252,7 @@ function keepReport({ job: { record }, turn, report, halt, dialect }: Worker): v
     );
   }
   if (dialect?.resumable === false) record.resumable = false;
-  record.answerIsStdout = answer === undefined && !understood;
+  record.answerIsStdout = answer === undefined && !understood && !dialect;
 }
 
 function judge(worker: Worker, ending: Ending, stderr: string): Failure | undefined {

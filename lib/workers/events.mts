@@ -122,10 +122,12 @@ export function readEvents(
     if (line === null) report.overflowed = true;
     if (event) report.understood = true;
     if (opens || line === null) hear(event);
+    else if (readsText) applyRules(backend, report, { stdout: text });
   };
   const readsJson = expectsJson(backend);
+  const readsText = backend.events?.some((rule) => rule.match?.stdout) ?? false;
   // A brace, or the white space or byte-order mark before one.
-  const mayBeJson = (first: number): boolean => readsJson && [0x7b, 0x20, 0x09, 0xef].includes(first);
+  const mayBeJson = (first: number): boolean => readsText || (readsJson && [0x7b, 0x20, 0x09, 0xef].includes(first));
   const onText = (line: string | null): void => void (line && applyRules(backend, report, { stderr: line }));
   return {
     stdout: splitLines(LONGEST_EVENT, onJson, mayBeJson),
