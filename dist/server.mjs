@@ -9,12 +9,13 @@
  *   lib/process-tree    programs, windows-scripts, spawning, owners, process-table, teardown, leaders, containment
  *   lib/git             checkout-files, calls, folders, ignored, status, repositories, store, baseline, candidates,
  *                       changes, commits, compare, relocation, copy-files, position, copy-repository, copy-base,
- *                       copy, patch, restore-files, restore-git
+ *                       copy, patch, restore-plan, restore-files, restore-git, restore-branch, restore-nested
  *   lib/workers         configuration, templates, settings, invocation, events, mcp-servers, workspaces, permissions,
  *                       conversation, acp-calls, acp, brief, claude
- *   lib/runs            migration, record, answers, order, copy-paths, moves, evidence, logs, trash, copies, locks,
- *                       steering, recovery, job, preview, briefing, checks, copy-making, questions, retention, usage,
- *                       turns, rounds, lifecycle, transfer, decisions, detach
+ *   lib/runs            migration, record, answers, order, copy-paths, moves, evidence, trash, copies, selection,
+ *                       footprints, courses, transfer-git, transfer, branch, logs, locks, steering, recovery, job,
+ *                       preview, briefing, checks, copy-making, questions, retention, usage, turns, rounds,
+ *                       lifecycle, decisions, detach
  *   lib/tools           elicitation, results, listing, pages, table, mcp
  *   lib/terminal        output, commands, prompt, command-line
  *   server.mts
@@ -2063,6 +2064,9 @@ const FOLDER_CHANGE = having({ path: TEXT, before: orNull(NUMBER), after: orNull
 // type FolderChange = TypeOf<typeof FOLDER_CHANGE>;
 // type Folders = Map<Path, number>;
 
+const permissionsOf = (stats) => (stats?.isDirectory() ? stats.mode & 0o777 : null);
+const foldersAround = (files) => new Set(unique(files.map(parentOf)).flatMap((folder) => ancestorsOf(`${folder}/`)));
+
 /** Every folder of a checkout, apart from those in `skipped`. */
 async function listFolders(root, skipped) {
   const [skip, queue, folders] = [new Set(skipped), [""], new Map()];
@@ -2083,8 +2087,7 @@ async function listFolders(root, skipped) {
 function compareFolders(root, then, now, changed) {
   if (!then) return [];
   const look = viewOf(root);
-  const leading = new Set(unique(changed.map(parentOf)).flatMap((folder) => ancestorsOf(`${folder}/`)));
-  const permissionsOf = (stats) => (stats?.isDirectory() ? stats.mode & 0o777 : null);
+  const leading = foldersAround(changed);
   return unique([...then.keys(), ...now.keys(), ...leading]).flatMap((path) => {
     const [before, after] = [then.get(path) ?? null, now.get(path) ?? permissionsOf(attempt(() => look(path)))];
     return before !== after || leading.has(path) ? { path, before, after } : [];
@@ -2379,11 +2382,15 @@ async function readFilters(repo, rows) {
   );
   const lossy = new Set([...trusted, ...repo.muted]);
   if (lossy.size === 0) return new Map();
-  const listing = await git(repo, ["check-attr", "-z", "--stdin", "filter"], {
-    input: terminated(rows.map(pathInRow)),
-  });
-  const filters = Array.from(listing.matchAll(/([^\0]+)\0filter\0([^\0]*)\0/g), (row) => [row[1], fromBytes(row[2])]);
+  const filters = await listFilters(repo, rows.map(pathInRow));
   return new Map(filters.filter(([, filter]) => lossy.has(filter)));
+}
+
+/** Those of the paths that have a filter, each with its name. */
+async function listFilters(repo, names, options) {
+  const listing = await git(repo, ["check-attr", "-z", "--stdin", "filter"], { ...options, input: terminated(names) });
+  const rows = Array.from(listing.matchAll(/([^\0]+)\0filter\0([^\0]*)\0/g), (row) => [row[1], fromBytes(row[2])]);
+  return rows.filter(([, filter]) => filter !== "unspecified" && filter !== "unset");
 }
 
 /** Git makes its index as it makes any file, so that shows which permissions are usual here. */
@@ -2818,11 +2825,18 @@ async function findCommits(repo, before, after, mark) {
 const parseCommits = (listing) =>
   [...fromBytes(listing).matchAll(/(\w+) ([^\n]*)\n/gy)].map(([, id, subject]) => ({ id, subject }));
 
-/** What the moved refs reach and the `known` commits do not, oldest first. */
-async function listNewCommits(repo, moved, known) {
-  const tips = [...moved.map(({ after }) => after), ...unique(known).map((id) => id && `^${id}`)].filter(Boolean);
+/** Oldest first. */
+async function listCommits(repo, revisions) {
   const walk = "rev-list --ignore-missing --reverse --topo-order --pretty=oneline --encoding=UTF-8 --stdin".split(" ");
-  return parseCommits(await git(repo, walk, { input: terminated(tips, "\n") }));
+  return parseCommits(await git(repo, walk, { input: terminated(revisions, "\n") }));
+}
+
+/** What the moved refs reach and the `known` commits do not. */
+function listNewCommits(repo, moved, known) {
+  return listCommits(
+    repo,
+    [...moved.map(({ after }) => after), ...unique(known).map((id) => id && `^${id}`)].filter(Boolean),
+  );
 }
 
 /** The commits that a run made, or may have: all the new ones, but for those that the last fetch accounts for. */
@@ -3836,42 +3850,66 @@ async function diffLarge(store, changes, scratch) {
   return readRange(join(scratch, "patch"), 0).bytes;
 }
 
-// ==== lib/git/restore-files.mts ====
-// Everything is planned and staged before a file changes. Whatever is replaced is saved first, nothing is written
-// through a link or over a file that the run did not know, and an interrupted call can be repeated.
+// ==== lib/git/restore-plan.mts ====
+// A plan is worked out from the files as they are now, around later edits, and changes nothing in the checkout.
+
+// /** A path that is to change. `routes` are the known ways from one version of it to another, the most exact first. */
+// type Course = {
+//   routes: Change[];
+//   /** Only a file that is just as a route has it may change. */
+//   exact?: boolean;
+//   /** A clash in text is then written with Git's markers, and this names the last route's side in them. */
+//   label?: string;
+// };
+// /** A step takes a file from what it is now to what it will be. For a path in `settled`, those are the same. */
+// type Plan = { steps: Change[]; settled: Change[]; clashes: Path[] };
 
 function reverse({ before, after, index, ...rest }) {
   return { ...rest, before: after, after: before, index: index && { before: index.after, after: index.before } };
 }
 
-/** Works out the steps that take the checkout, as it is now, from each change's before side to its after side. */
-async function planRestore(store, changes) {
-  const { root } = store.repo;
-  const wanted = changes.filter(changesFile).filter(isRestorable);
-  const look = viewOf(root, pathsOf(wanted));
-  const found = [];
-  await forEachGently(wanted, (change) => {
-    const { path } = change;
-    if (!isSafePath(path)) refuse("unreadable_run", `The run's record names the unsafe path ${quotePath(path)}.`);
-    found.push([change, keepFile(store, root, path, look(path))]);
-  });
-  const steps = [];
-  const clashes = [];
-  for (const [change, now] of found) {
-    const untouched = sameContent(now, change.before) || sameContent(now, change.after);
-    const content = untouched ? change.after : await merge(store, change, now);
-    const step = { path: change.path, before: now, after: withPermissions(content ?? null, change, now) };
-    if (content === undefined) clashes.push(change.path);
-    else if (changesFile(step)) steps.push(step);
-  }
-  const conflicts = [...clashes, ...findBlocked(root, steps)];
-  return conflicts.length > 0 ? refuseConflicts(conflicts) : steps;
+function refuseConflicts(conflicts, cause = "Later edits clash with the run", remedy = "") {
+  const details = { conflictCount: conflicts.length, conflicts: conflicts.sort().map(showPath) };
+  refuse("conflict", `${cause} in ${aFewPaths(conflicts)}. Nothing was changed. ${remedy}`.trim(), details);
 }
 
-function refuseConflicts(conflicts) {
-  const remedy = `Nothing was changed. Move those edits aside, or get the patch from ${nameTool("read_run")} and merge it by hand.`;
-  const details = { conflictCount: conflicts.length, conflicts: conflicts.sort().map(showPath) };
-  refuse("conflict", `Later edits clash with the run in ${aFewPaths(conflicts)}. ${remedy}`, details);
+async function planSteps(store, wanted, courseOf) {
+  const { root } = store.repo;
+  const look = viewOf(root, wanted);
+  const plan = { steps: [], settled: [], clashes: [] };
+  const edited = [];
+  await forEachGently(wanted, (path) => {
+    if (!isSafePath(path)) refuse("unreadable_run", `The run's record names the unsafe path ${quotePath(path)}.`);
+    const now = keepFile(store, root, path, look(path));
+    const route = courseOf(path).routes.find(
+      ({ before, after }) => sameContent(now, before) || sameContent(now, after),
+    );
+    if (route) addStep(plan, route, now, route.after);
+    else edited.push([path, now]);
+  });
+  for (const [path, now] of edited) await planMerge(store, plan, courseOf(path), now);
+  const blocked = new Set(findBlocked(root, plan.steps));
+  return {
+    ...plan,
+    steps: plan.steps.filter(({ path }) => !blocked.has(path)),
+    clashes: [...plan.clashes, ...blocked],
+  };
+}
+
+function addStep(plan, route, now, content) {
+  const step = { path: route.path, before: now, after: withPermissions(content, route, now) };
+  (changesFile(step) ? plan.steps : plan.settled).push(step);
+}
+
+async function planMerge(store, plan, { routes, exact, label }, now) {
+  for (const route of exact ? [] : routes) {
+    const merged = await mergeFile(store, route, now);
+    if (merged !== undefined) return addStep(plan, route, now, merged);
+  }
+  const last = routes[routes.length - 1];
+  const marked = label && (await mergeFile(store, last, now, label));
+  if (marked) addStep(plan, last, now, marked);
+  else plan.clashes.push(last.path);
 }
 
 /** Permissions that someone set since the run stay, apart from an executable bit that the run itself changed. */
@@ -3884,23 +3922,27 @@ function withPermissions(content, { before, after }, now) {
 }
 
 /** Merges a change around later edits to the same text file. Undefined means that they clash. */
-async function merge(store, { before, after }, now) {
-  if (before?.kind !== "file" || now?.kind !== "file" || after?.kind === "link") return undefined;
-  if (sameContent(before, after)) return now;
+async function mergeFile(store, { before, after }, now, label) {
+  if (now?.kind !== "file" || before?.kind === "link" || after?.kind === "link" || !(before || label)) return undefined;
+  if (sameContent(before, after)) return before ? now : undefined;
   const texts = [now, before, after].map((side) => (side ? getBytes(store, side.id).toString("latin1") : ""));
   if (texts.some((text) => text.includes("\0"))) return undefined;
   const differOnlyInEndings = unique(texts.map((text) => text.replaceAll("\r\n", "\n"))).length === 1;
   if (after && differOnlyInEndings) return { ...now, id: after.id };
   const [current, base, target] = alignLineEndings(texts);
   if (!after) return current === base ? null : undefined;
+  const merged = await mergeTexts(store, [current, base, target], label);
+  return merged && { ...now, id: putBytes(store, merged) };
+}
+
+function mergeTexts(store, texts, label) {
   return withScratch(store, async (scratch) => {
-    const files = [current, base, target].map((text, index) => {
-      fs.writeFileSync(join(scratch, `${index}`), text, "latin1");
-      return join(scratch, `${index}`);
-    });
-    const output = await tryGit(store.repo, ["merge-file", "-p", ...files]);
-    const merged = stdoutOf("merge-file", output, 127); // Its exit status counts the clashes.
-    return output.exitCode === 0 ? { ...now, id: putBytes(store, toBytes(merged)) } : undefined;
+    const files = texts.map((_, at) => join(scratch, `${at}`));
+    for (const [at, file] of files.entries()) fs.writeFileSync(file, texts[at], "latin1");
+    const labels = label ? ["-L", "checkout", "-L", "base", "-L", label] : [];
+    const output = await tryGit(store.repo, ["merge-file", "-p", ...labels, ...files]);
+    stdoutOf("merge-file", output, 127); // Its exit status counts the clashes.
+    return output.exitCode === 0 || label ? output.stdout : undefined;
   });
 }
 
@@ -3927,34 +3969,99 @@ function findBlocked(root, steps) {
   return pathsOf(steps.filter(({ before }) => !before)).filter((path) => !clears(obstacleOf(path)));
 }
 
+// ==== lib/git/restore-files.mts ====
+// Every new file is staged before any changes. Whatever is replaced is saved first, nothing is written through a link
+// or over a file that the plan did not know, and an interrupted call can be repeated.
+
+const reverseFolder = ({ path, before, after }) => ({
+  path,
+  before: after,
+  after: before,
+});
+
+/** A folder's permissions, or null if there is none. Folders come and go here, so no view is kept. */
+const folderAt = (root, path) => permissionsOf(isSafePath(path) ? viewOf(root)(path) : undefined);
+
+/**
+ * What becomes of the `known` folders and of those around the steps, outer ones first. A folder of which nothing is
+ * known goes when it is left empty, as with Git.
+ */
+function planFolders(root, steps, known = []) {
+  const [filled, emptied] = [steps.filter(({ after }) => after), steps.filter(({ after }) => !after)]
+    .map(pathsOf)
+    .map(foldersAround);
+  const routes = new Map(known.map((folder) => [folder.path, folder]));
+  const targetOf = (path, now) => {
+    const route = routes.get(path);
+    if (filled.has(path) && now === null) return route?.after ?? null;
+    if (!route || route.after === null) return filled.has(path) ? now : null;
+    return now === route.before ? route.after : now;
+  };
+  return unique([...filled, ...emptied, ...routes.keys()])
+    .sort()
+    .map((path) => {
+      const before = folderAt(root, path);
+      return { path, before, after: targetOf(path, before) };
+    });
+}
+
 /** New files are staged on the same disk and renamed into place. Each step that has been taken is added to `done`. */
-async function writeSteps(store, steps, done = []) {
+async function writeSteps(store, steps, folders = planFolders(store.repo.root, steps), done = []) {
   const { root } = store.repo;
   const staging = join(root, `.${NAME}-${basename(store.folder)}`);
-  const writes = steps.filter(({ after }) => after);
-  const staged = new Map(writes.map((step, at) => [step, join(staging, `${at}`)]));
-  removeAll(staging);
+  const [writes, removals] = [steps.filter(({ after }) => after), steps.filter(({ after }) => !after)];
+  const take = (step, act) => {
+    const { path, before } = step;
+    // Someone may have saved the file since it was planned for.
+    if (!sameContent(keepFile(store, root, path, lstat(root, path)), before)) refuseConflicts([path]);
+    act(onDisk(root, path));
+    done.push(step);
+  };
   try {
-    if (writes.length > 0) fs.mkdirSync(staging);
-    if (writes.length > 0) fs.writeFileSync(join(staging, ".gitignore"), "*\n");
-    await forEachGently(staged, ([{ after }, file]) => after && writeSide(store, after, file));
-    await forEachGently([...steps.filter(({ after }) => !after), ...writes], (step) => {
-      const [{ path, before }, file] = [step, staged.get(step)];
-      // Someone may have saved the file since it was planned for.
-      if (!sameContent(keepFile(store, root, path, lstat(root, path)), before)) refuseConflicts([path]);
-      if (file) placeFile(root, path, file);
-      else removeFile(root, path);
-      done.push(step);
+    await stageFiles(store, staging, writes);
+    await withFoldersOpen(root, folders, async () => {
+      await forEachGently(removals, (step) => take(step, fs.unlinkSync));
+      await placeFolders(root, folders);
+      await forEachGently(writes.entries(), ([at, step]) =>
+        take(step, () => placeFile(root, step.path, join(staging, `${at}`))),
+      );
     });
   } finally {
     removeAll(staging);
   }
 }
 
-/** Like Git, it also removes the folders that this leaves empty. */
-function removeFile(root, path) {
-  fs.unlinkSync(onDisk(root, path));
-  for (const folder of ancestorsOf(path).reverse()) if (!succeeds(() => fs.rmdirSync(onDisk(root, folder)))) break;
+async function stageFiles(store, staging, writes) {
+  removeAll(staging);
+  if (writes.length === 0) return;
+  fs.mkdirSync(staging, 0o700);
+  fs.writeFileSync(join(staging, ".gitignore"), "*\n");
+  await forEachGently(writes.entries(), ([at, { after }]) => after && writeSide(store, after, join(staging, `${at}`)));
+}
+
+/** A folder may be read-only before or after, so it is open to its owner meanwhile, and gets its permissions last. */
+async function withFoldersOpen(root, folders, work) {
+  const permit = (path, permissions) => {
+    const now = folderAt(root, path);
+    if (now === null || permissions === null || now === permissions) return;
+    const special = (lstat(root, path)?.mode ?? 0) & 0o7000;
+    attempt(() => fs.chmodSync(onDisk(root, path), special | permissions)); // It may be another user's.
+  };
+  await forEachGently(folders, ({ path, before }) => permit(path, before && before | 0o700));
+  await work().finally(() =>
+    forEachGently(folders.toReversed(), ({ path, before, after }) => permit(path, after ?? before)),
+  );
+}
+
+/** A folder that still holds something stays, and so does a file that is in the way of an empty one. */
+async function placeFolders(root, folders) {
+  await forEachGently(folders.toReversed(), ({ path, after }) => {
+    if (after === null && folderAt(root, path) !== null) attempt(() => fs.rmdirSync(onDisk(root, path)));
+  });
+  await forEachGently(folders, ({ path, after }) => {
+    const hasPlace = isSafePath(path) && (!parentOf(path) || folderAt(root, parentOf(path)) !== null);
+    if (after !== null && hasPlace && !lstat(root, path)) fs.mkdirSync(onDisk(root, path), after | 0o700);
+  });
 }
 
 function placeFile(root, path, staged) {
@@ -3963,10 +4070,10 @@ function placeFile(root, path, staged) {
     for (const name of namesIn(root, folder)) removeEmpty(`${folder}/${name}`);
     fs.rmdirSync(onDisk(root, folder));
   };
-  makeFolder(onDisk(root, parentOf(path)));
   const old = lstat(root, path);
   if (old?.isDirectory()) removeEmpty(path);
   if (old?.isFile()) attempt(() => fs.lchownSync(staged, old.uid, old.gid));
+  if (!old) makeFolder(onDisk(root, parentOf(path)));
   rename(staged, onDisk(root, path));
 }
 
@@ -3974,11 +4081,11 @@ function placeFile(root, path, staged) {
 // HEAD, its branches and the index move only from exactly where a run, or the last undo, left them. Each step can be
 // repeated, and what it would leave unreachable is packed into the run's store first.
 
-// /** `own` are the run's commits, as opposed to those that it fetched or merged. */
-// type Move = { from: Position; to: Position; changes: Change[]; own: string[] };
+// /** `path` leads to the repository from the top. `own` are the run's commits, not those that it fetched or merged. */
+// type Move = { path: Path; from: Position; to: Position; changes: Change[]; own: string[] };
 
-function reverseMove({ from, to, changes, own }) {
-  return { from: to, to: from, changes: changes.map(reverse), own };
+function reverseMove({ from, to, changes, ...rest }) {
+  return { ...rest, from: to, to: from, changes: changes.map(reverse) };
 }
 
 /** As revisions for Git: the commits that a move leaves behind. */
@@ -3994,20 +4101,33 @@ async function isPushed(repo, revisions, commits) {
   return commits.some((id) => all.has(id) && !local.has(id));
 }
 
-/** Says why a move must not happen, or else makes it safe. `resuming` allows for one that was cut short. */
+/** The branches that the repository's worktrees are on. */
+async function listCheckedOut(repo) {
+  return fromBytes(await git(repo, ["worktree", "list", "--porcelain"])).match(/(?<=^branch ).*/gm) ?? [];
+}
+
+// /** Why a move must not happen, or else the commits that it takes back. It has neither if Git is there already. */
+// type Readiness = { obstacle?: string; commits?: Commit[] };
+
+/** Makes a move safe, if it may happen. `resuming` allows for one that was cut short. */
 async function prepareMove(store, move, undoing, resuming) {
   const { repo } = store;
   const [found, refs] = await together(survey(repo), listRefs(repo));
   const now = await positionOf(repo, found, tipsOf(Object.keys(move.from.tips), refs));
-  if (!samePosition(now, move.from) && !(resuming && isHalfway(now, move))) return "they have changed since";
-  const worktrees = move.to.headRef === now.headRef ? "" : await git(repo, ["worktree", "list", "--porcelain"]);
-  if (fromBytes(worktrees).includes(`\nbranch ${move.to.headRef}\n`)) return "that branch is now in another worktree";
-  if (!undoing) return undefined;
+  if (samePosition(now, move.to)) return {};
+  if (!samePosition(now, move.from) && !(resuming && isHalfway(now, move)))
+    return { obstacle: "they have changed since" };
+  const isTaken = move.to.headRef !== now.headRef && (await listCheckedOut(repo)).includes(move.to.headRef);
+  if (isTaken) return { obstacle: "that branch is now in another worktree" };
+  if (!undoing) return { commits: [] };
   const left = commitsLeftBy(move);
-  if (left.length > 0 && (await isPushed(repo, left, move.own))) return "its commits are on a remote";
+  if (left.length > 0 && (await isPushed(repo, left, move.own))) return { obstacle: "its commits are on a remote" };
   const staged = move.changes.flatMap(({ index }) => index?.before ?? []);
-  await keepObjects(store, left, staged);
-  return undefined;
+  const [commits] = await together(
+    left.length > 0 ? listCommits(repo, left) : [],
+    keepObjects(store, move.path, left, staged),
+  );
+  return { commits };
 }
 
 /** The index moves before HEAD, so until HEAD has arrived the two may differ in any way. */
@@ -4018,8 +4138,12 @@ function isHalfway(now, { from, to }) {
   return tipsAre && headIs && (atAnEnd(({ staged }) => staged) || now.head !== to.head);
 }
 
+/** Each repository has packs of its own, so that none is given another's objects. */
+const packsOf = ({ folder }, path) => join(folder, path && `objects-${digest(path)}`, "pack");
+
 /** Packs commits and staged files into the run's store, out of the reach of `git gc`. */
-async function keepObjects({ repo, folder }, revisions, stages) {
+async function keepObjects(store, path, revisions, stages) {
+  const [{ repo }, folder] = [store, dirname(packsOf(store, path))];
   const blobs = stages.flatMap((entry) => /^1[02]0\d+ (\w+)/.exec(entry)?.[1] ?? []);
   if (revisions.length + blobs.length === 0) return;
   makeFolder(join(folder, "pack"));
@@ -4029,10 +4153,15 @@ async function keepObjects({ repo, folder }, revisions, stages) {
   await git(repo, ["pack-objects", ...flags], { ...privately(repo, folder, join(folder, "index")), input });
 }
 
-async function moveGit({ repo, folder }, { from, to, changes }) {
-  for (const name of listFolder(join(folder, "pack")).filter((file) => file.endsWith(".pack"))) {
-    await git(repo, ["unpack-objects", "-q"], { input: fs.createReadStream(join(folder, "pack", name)) });
+async function unpackObjects(store, path = "") {
+  for (const name of listFolder(packsOf(store, path)).filter((file) => file.endsWith(".pack"))) {
+    await git(store.repo, ["unpack-objects", "-q"], { input: fs.createReadStream(join(packsOf(store, path), name)) });
   }
+}
+
+async function moveGit(store, { path: place, from, to, changes }) {
+  const { repo, folder } = store;
+  await unpackObjects(store, place);
   const entries = changes.flatMap(({ path, index }) => (index ? [[path, index.after]] : []));
   await moveIndex(repo, entries);
   const logged = (command, ...args) => git(repo, [command, "-m", `${NAME}: restore ${basename(folder)}`, ...args]);
@@ -4058,9 +4187,9 @@ async function movePending(repo, from, to) {
 }
 
 /** Puts back the entries that a worker popped or dropped. Returns those that Git has since pruned. */
-async function restoreStash(repo, dropped) {
+async function restoreStash(repo, missing) {
   const lost = [];
-  for (const entry of dropped.length > 0 ? await missingFromStash(repo, dropped, await listRefs(repo)) : []) {
+  for (const entry of missing) {
     const store = ["update-ref", "--create-reflog", "-m", entry.subject || "restored", "--", "refs/stash", entry.id];
     if ((await tryGit(repo, store)).exitCode !== 0) lost.push(entry);
   }
@@ -4069,14 +4198,211 @@ async function restoreStash(repo, dropped) {
 
 async function moveIndex(repo, entries) {
   if (entries.length === 0) return;
-  const sparse = new Set(records(await git(repo, ["ls-files", "-z", "-t"])).filter((row) => row.startsWith("S ")));
+  const tracked = new Set(records(await git(repo, ["ls-files", "-z", "-t"])));
+  const sparse = new Set([...tracked].filter((row) => row.startsWith("S ")));
   await setIndex(repo, entries);
-  // Otherwise a path outside a sparse checkout would look deleted.
-  const outside = entries.filter(([path, stages]) => sparse.has(`S ${path}`) && stages.length === 1);
+  // Otherwise a path outside a sparse checkout would look deleted. A new one is known by its folder's absence.
+  const isOutside = (path) =>
+    sparse.has(`S ${path}`) || (sparse.size > 0 && !tracked.has(`H ${path}`) && !lstat(repo.root, parentOf(path)));
+  const outside = entries.filter(([path, stages]) => isOutside(path) && stages.length === 1);
   const input = terminated(outside.map(([path]) => path));
   if (input.length > 0) await git(repo, ["update-index", "--skip-worktree", "-z", "--stdin"], { input });
   // The new entries have no file times yet. If this fails, Git merely rereads those files.
   await tryGit(repo, ["update-index", "-q", "--unmerged", "--ignore-submodules", "--refresh"]);
+}
+
+// ==== lib/git/restore-branch.mts ====
+// A branch is built in a scratch folder and index, and comes into being with one last write. It holds none of the
+// user's uncommitted work, and the checkout's files, index and HEAD are never touched.
+
+// /** The `changes` go on top of `tip`, the last of the worker's commits since `base`. Either is "" before any commit. */
+// type BranchPlan = {
+//   base: string;
+//   tip: string;
+//   changes: Change[];
+//   /** The paths that were uncommitted before the run, and after it. */
+//   uncommitted: { before: Path[]; after: Path[] };
+//   nested: Path[];
+//   message: string;
+// };
+
+const NEEDS_UNCOMMITTED = "A branch cannot hold the uncommitted work that the run builds on";
+
+async function checkBranchName(repo, name) {
+  const ref = `refs/heads/${name}`;
+  const isPlain = !/^(-|@$|HEAD$)|\0/.test(name) && (await tryGit(repo, ["check-ref-format", ref])).exitCode === 0;
+  if (!isPlain) invalid(`"${oneLine(name)}" is not a name that Git allows for a branch.`);
+  // A branch with no commit yet has no ref, but making one would move that checkout's HEAD.
+  const [refs, checkedOut] = await together(listRefs(repo, "refs/heads"), listCheckedOut(repo));
+  const clashes = (other) => `${other}/`.startsWith(`${ref}/`) || ref.startsWith(`${other}/`);
+  const taken = [...parseRefs(refs).keys(), ...checkedOut].find(clashes)?.slice("refs/heads/".length);
+  if (taken) invalid(`Cannot make the branch ${name}, as the branch ${taken} already exists. Give another name.`);
+}
+
+/** Returns the branch's new commits, and the paths in which it differs from the base. */
+async function makeBranch(store, name, plan) {
+  const { repo } = store;
+  const { base, tip, message } = plan;
+  const tree = await withScratch(store, (scratch) => buildTree(store, plan, scratch));
+  const treeOf = (commit) => commit || objectId(repo, "tree");
+  const differing = async (commit) =>
+    records(await git(repo, ["diff-tree", "-r", "-z", "--name-only", treeOf(commit), tree]));
+  const [files, rest] = await together(differing(base), differing(tip));
+  if (tip === base && files.length === 0)
+    refuse("unsupported", "The run left nothing to commit, so no branch was made.");
+  const commit = ["commit-tree", ...(tip ? ["-p", tip] : []), tree];
+  const last = rest.length > 0 ? (await git(repo, commit, { input: Buffer.from(message) })).trim() : tip;
+  const commits = await listCommits(repo, since(base, last));
+  await git(repo, [
+    "update-ref",
+    "-m",
+    `${NAME}: branch of ${basename(store.folder)}`,
+    "--",
+    `refs/heads/${name}`,
+    last,
+    "",
+  ]);
+  return { commits, files };
+}
+
+const since = (base, tip) => (base ? [tip, `^${base}`] : [tip]);
+
+/** Every path that the worker's commits touch. They must not have swept up the user's work. */
+async function listCommitted(repo, { base, tip, uncommitted }) {
+  if (tip === base) return [];
+  const input = terminated(
+    (await listCommits(repo, since(base, tip))).map(({ id }) => id),
+    "\n",
+  );
+  const flags = ["--stdin", "--root", "-r", "-c", "-z", "--name-only", "--no-commit-id", "--ignore-submodules=none"];
+  const committed = unique(records(await git(repo, ["diff-tree", ...flags], { input })));
+  const swept = committed.filter(within(uncommitted.before));
+  const remedy = `Pass ${nameArgument("paths")} for one commit of the run's own changes, without the worker's commits.`;
+  return swept.length > 0
+    ? refuseConflicts(swept, "The worker's commits hold work that was uncommitted before the run", remedy)
+    : committed;
+}
+
+/** Writes the files that the commits do not hold to a folder that stands in for the checkout, and has Git add them. */
+async function buildTree(store, plan, scratch) {
+  const { base, tip, changes, uncommitted } = plan;
+  const repo = { ...store.repo, root: join(scratch, "files") };
+  const { env, settings = [] } = privately(repo, join(repo.commonDir, "objects"), join(scratch, "index"));
+  const options = { env, settings: settings.filter((setting) => !/fsync|Compression/.test(setting)) };
+  const withPaths = async (args, names) =>
+    names.length > 0 && git(repo, args, { ...options, input: terminated(names) });
+  makeFolder(repo.root);
+  const [committed] = await together(listCommitted(repo, plan), git(repo, ["read-tree", tip || "--empty"], options));
+  const [isCommitted, isLoose] = [within(committed), within(uncommitted.after)];
+  const rest = changes.filter(({ path }) => isLoose(path) || !isCommitted(path));
+  // What the worker committed and then changed back is not among the changes.
+  const reset = ["reset", "-q", base || objectId(repo, "tree"), "--pathspec-from-file=-", "--pathspec-file-nul"];
+  await withPaths(
+    reset,
+    committed.filter((path) => isLoose(path) && !plan.nested.includes(path)),
+  );
+  await writeRest({ ...store, repo }, plan, rest, options);
+  const look = viewOf(repo.root);
+  const isThere = (path) => look(path)?.isDirectory() === false;
+  await setIndex(
+    repo,
+    pathsOf(rest).flatMap((path) => (isThere(path) ? [] : [[path, []]])),
+    options,
+  );
+  await withPaths(["update-index", "--add", "--replace", "-z", "--stdin"], pathsOf(rest).filter(isThere));
+  return (await git(repo, ["write-tree", "--missing-ok"], options)).trim();
+}
+
+/** Where a file held the user's own edits, only the run's are merged into the committed version. */
+async function writeRest(store, plan, rest, options) {
+  const { repo } = store;
+  const filters = new Map(await listFilters(repo, pathsOf(rest), options));
+  refuseUncommittable(repo, plan, rest, filters);
+  const listed = new Set(plan.uncommitted.before);
+  // An index flag hides edits from Git's listing, so a file whose bytes were saved is in doubt, unless for its filter.
+  const mayBeEdited = ({ path, before }) => listed.has(path) || Boolean(before && !before.entry && !filters.has(path));
+  const [edited, tracked] = [rest.filter(mayBeEdited), await readIndex(repo, options)];
+  const input = terminated(pathsOf(edited).filter((path) => tracked.has(path)));
+  if (input.length > 0) await git(repo, ["checkout-index", "-z", "--stdin"], { ...options, input });
+  const routes = new Map(
+    rest.map((change) => [change.path, mayBeEdited(change) ? change : { ...change, before: null }]),
+  );
+  const { steps, clashes } = await planSteps(store, [...routes.keys()], (path) => ({
+    routes: [routes.get(path)],
+  }));
+  const remedy = `Apply the run to the checkout and commit there, or leave those files out of ${nameArgument("paths")}.`;
+  if (clashes.length > 0) refuseConflicts(clashes, NEEDS_UNCOMMITTED, remedy);
+  await writeSteps(store, steps);
+}
+
+/** Without its filter, a file that git-crypt guards would be committed as plain text. */
+function refuseUncommittable(repo, { nested }, rest, filters) {
+  const reasons = describeLists({
+    "These are in a submodule or nested repository": pathsOf(rest).filter(within(nested)).map(showPath),
+    "These need a filter that only the repository configures, which the bridge never runs": pathsOf(rest)
+      .filter((path) => repo.muted.includes(filters.get(path) ?? ""))
+      .map(showPath),
+  });
+  const remedy = `Apply the run and commit by hand, or leave them out of ${nameArgument("paths")}.`;
+  if (reasons.length > 0) refuse("unsupported", `No branch was made. ${reasons.join(" ")} ${remedy}`);
+}
+
+// ==== lib/git/restore-nested.mts ====
+// A nested repository is never deleted. Its `.git` is shelved in the run's folder, from where it can be put back.
+
+// /** The folder `path` of a checkout, and where its `.git` is while it is not there. */
+// type Shelving = { store: Store; path: Path; shelf: string };
+// /** What the evidence has of a `.git` that the run removed: its text if it was a file, and a copy of what is gone. */
+// type Leftovers = { gitDir?: string; gitFile?: string; kept?: string };
+
+const dotGitOf = ({ store, path }) => join(store.repo.root, fromBytes(path), ".git");
+
+function shelve(place) {
+  if (!viewOf(place.store.repo.root)(`${place.path}/.git`)) return;
+  removeAll(place.shelf);
+  moveAll(dotGitOf(place), place.shelf);
+}
+
+/** Says whether the folder then has a repository. One that is there already stays. */
+async function unshelve(place, { gitDir, gitFile, kept }) {
+  const { store, path, shelf } = place;
+  const dotGit = dotGitOf(place);
+  if (!isSafePath(path) || !viewOf(store.repo.root)(path)?.isDirectory()) return false;
+  if (exists(dotGit)) return true;
+  const home = paths.resolve(store.repo.root, gitDir ?? "");
+  if (exists(shelf)) moveAll(shelf, dotGit);
+  if (kept && !exists(home)) copyWhole(join(store.folder, basename(kept)), home);
+  if (gitFile && !exists(dotGit) && exists(home)) fs.writeFileSync(dotGit, gitFile, { flag: "wx" });
+  await pointBack(store.repo, dotGit);
+  return exists(dotGit);
+}
+
+/** A submodule's Git directory names its folder, which `git mv` changes. */
+async function pointBack(outer, dotGit) {
+  const link = attempt(() => /^gitdir: (.*)/.exec(readWhole(dotGit).toString())?.[1]);
+  if (!link) return;
+  const gitDir = paths.resolve(dirname(dotGit), link);
+  const setting = ["config", "--file", join(gitDir, "config"), "core.worktree"];
+  const folder = paths.relative(gitDir, dirname(dotGit)).replaceAll(paths.sep, "/");
+  if ((await tryGit(outer, setting)).exitCode === 0) await git(outer, [...setting, folder]);
+}
+
+function copyWhole(from, to) {
+  const draft = `${to}.new`;
+  makeFolder(dirname(to));
+  try {
+    copyAll(from, draft);
+    rename(draft, to);
+  } finally {
+    removeAll(draft);
+  }
+}
+
+/** The state folder may be on another disk. */
+function moveAll(from, to) {
+  if (succeeds(() => rename(from, to))) return;
+  copyWhole(from, to);
+  removeAll(from);
 }
 
 // ==== lib/workers/configuration.mts ====
@@ -5371,8 +5697,20 @@ function migrateRecord(stored) {
 /** Format 1 renewed its baseline after each worker, so what it had measured by then counts as carried over. */
 function migrateEvidence(stored) {
   if (!isData(stored) || stored.folders) return stored;
-  const work = { changes: stored.changes, ignored: [], folders: [], uncommitted: { before: [], after: [] } };
+  const changes = stored.changes;
+  const before = pathsOf(changes.filter((change) => change.before && !change.before.entry));
+  const work = { changes, ignored: [], folders: [], uncommitted: { before, after: pathsOf(changes) } };
   return { ...stored, ...work, carried: work, nested: [], unkept: [] };
+}
+
+/** Format 1 kept in its evidence what the last apply wrote. The run's other files were in the checkout already. */
+function migratePairs({ changes, applied }) {
+  return applied
+    ? compose(
+        changes.map(({ path, after }) => ({ path, before: after, after })),
+        applied,
+      )
+    : [];
 }
 
 /** Format 1 knew one repository. Those inside it stay out of the changes, as what was ignored does. */
@@ -5430,7 +5768,7 @@ const RECORD = having(
     /** From "working" on, a baseline is on disk and a worker may have started. */
     phase: oneOf("queued", "preparing", "working", "ended"),
     run: RUN,
-    state: oneOf("applied", "unapplied", "undone", "discarded"),
+    state: oneOf("applied", "partial", "unapplied", "undone", "discarded"),
     title: TEXT,
     createdAt: TIME,
     owner: OWNER,
@@ -5926,9 +6264,8 @@ async function measureNested(store, baseline, now, earlier) {
     if (measured?.commits) commits.push(labelCommits(measured.commits, showPath(was.path)));
   }
   const wasIgnored = within(baseline.ignored.keys());
-  for (const { path, repo, found } of now.filter(
-    (each) => !baseline.repositories.has(each.path) && !wasIgnored(each.path),
-  )) {
+  const stayed = new Set(["", ...pathsOf(nested.filter(({ end }) => end))]);
+  for (const { path, repo, found } of now.filter((each) => !stayed.has(each.path) && !wasIgnored(each.path))) {
     nested.push({
       path,
       start: null,
@@ -5995,10 +6332,6 @@ const EVIDENCE = having(
     generated: TEXTS,
     /** The warnings that the last measuring gave the run, and the next replaces. */
     warnings: TEXTS,
-    /** What the last apply really wrote, which is what an undo takes back. */
-    applied: listOf(CHANGE),
-    /** Set during an apply or undo, so that a repeat knows to finish it. */
-    restoring: BOOLEAN,
   },
 );
 // type Carried = TypeOf<typeof CARRIED>;
@@ -6030,9 +6363,10 @@ async function beginEvidence(record, { repo, admit, generated, ...outset }) {
   );
   admit?.(all[0].found);
   const keepStaged = async () => {
-    for (const { repo, found } of copy || run.mode === READ_ONLY ? [] : all) {
+    for (const { path, repo, found } of copy || run.mode === READ_ONLY ? [] : all) {
       await keepObjects(
         storeOf(record, repo),
+        path,
         [],
         stagedIn(found).flatMap(([, stages]) => stages),
       );
@@ -6182,80 +6516,19 @@ async function giveUpMeasuring(record, error) {
   if (exists(rescuePath(runId))) warn(record, `The uncommitted files from before the run are in ${rescuePath(runId)}.`);
 }
 
-// ==== lib/runs/logs.mts ====
-// A log is masked before it is stored, can be read while it grows, and keeps both ends of a stream that is too long.
-
-const LONGEST_LOG = 16 * MIB;
-const HALF_A_LOG = LONGEST_LOG / 2 - 100;
-// /** Once the log is full, its end goes round in `ring`, whose oldest byte is at `cursor`, and is stored now and then. */
-// type Log = { path: string; size: number; ring?: Buffer; cursor: number; settledAt?: number };
-let collectGarbage;
-let lastFullCollection = 0;
-
-function appendToLog(log, bytes) {
-  if (log.size + bytes.length > LONGEST_LOG) log.ring ??= readRange(log.path, -HALF_A_LOG).bytes;
-  if (log.ring) {
-    bytes.copy(log.ring, 0, bytes.copy(log.ring, log.cursor));
-    log.cursor = (log.cursor + bytes.length) % HALF_A_LOG;
-  } else {
-    fs.appendFileSync(log.path, bytes, { mode: 0o600 });
-  }
-  log.size += bytes.length;
-  if (Date.now() - (log.settledAt ?? 0) > 2000) settleLog(log);
-  if (log.size % (2 * MIB) < bytes.length) freeChunks();
+/** A run's renames, each as its old and new name, as results show them. */
+function listRenames(runId) {
+  const index = exists(runPath(runId, "patch.json")) ? loadPatchIndex(runPath(runId)) : [];
+  return index.flatMap(({ path, from }) => (from ? [[from, path]] : []));
 }
 
-/** In a flood of output, V8 would let tens of megabytes of spent chunks pile up, and grow its heap as well. */
-function freeChunks() {
-  if (!collectGarbage) require("node:v8").setFlagsFromString("--expose-gc --semi-space-growth-factor=1");
-  collectGarbage ??= require("node:vm").runInNewContext("gc");
-  if (Date.now() - lastFullCollection < 100) {
-    collectGarbage?.({ type: "minor" });
-  } else {
-    collectGarbage?.(); // Chunks that took long to read have grown too old for a minor collection.
-    lastFullCollection = Date.now();
-  }
-}
-
-function settleLog(log) {
-  const { path, size, ring, cursor } = log;
-  if (!ring) return;
-  const cut = `\n[log cut here: ${size - 2 * HALF_A_LOG} bytes left out]\n`;
-  log.settledAt = Date.now();
-  fs.truncateSync(path, HALF_A_LOG);
-  for (const part of [cut, ring.subarray(cursor), ring.subarray(0, cursor)]) fs.appendFileSync(path, part);
-}
-
-/** One stream's way into a log. A log that cannot be written costs a warning, not the run. */
-function logSink(record, log, onOutput = (_masked) => {}) {
-  const guarded = (write) => {
-    try {
-      write();
-    } catch (error) {
-      warn(record, `The ${basename(log.path)} log is incomplete (${codeOf(error)}).`);
-    }
-  };
-  const masking = maskStream((bytes) => {
-    guarded(() => appendToLog(log, bytes));
-    onOutput(bytes);
-  });
-  const flush = () => {
-    masking.flush();
-    guarded(() => settleLog(log));
-  };
-  return { write: masking.write, flush };
-}
-
-/** The last `bytes` of a log, less a character that the cut splits. */
-function tailOf({ run }, name, bytes) {
-  const path = runPath(run.runId, name);
-  const found = bytes > 0 && fs.existsSync(path) && attempt(() => readRange(path, -bytes));
-  if (!found) return { text: "", cut: false };
-  return { text: found.bytes.toString().replace(/^\ufffd{1,3}/, ""), cut: found.size > bytes };
-}
-
-function noteCut({ run }, field, isCut) {
-  run.truncated = [...run.truncated.filter((each) => each !== field), ...(isCut ? [field] : [])];
+/** The files whose uncommitted work a run removed or reverted, as opposed to moving or committing it. */
+function listTakenOut(runId, { changes, uncommitted, start, end }) {
+  const [was, is] = [new Set(uncommitted.before), new Set(uncommitted.after)];
+  const isReverted = ({ path, index }) => !is.has(path) && !(index && start.head !== end.head);
+  const gone = changes.filter((each) => was.has(each.path) && changesFile(each) && (!each.after || isReverted(each)));
+  const renamed = new Set(gone.length > 0 ? listRenames(runId).map(([from]) => from) : []);
+  return pathsOf(gone).filter((path) => !renamed.has(showPath(path)));
 }
 
 // ==== lib/runs/trash.mts ====
@@ -6394,6 +6667,660 @@ async function discardCopy(record, signal, force = false) {
   if (kept) refuse("conflict", kept, { runId: run.runId, state, files: [] });
   const others = [latest, ...includedIn(latest)].filter((other) => other.run.runId !== run.runId);
   for (const each of [record, ...others]) if (each.state === "unapplied") recordDecision(each, { state: "discarded" });
+}
+
+// ==== lib/runs/selection.mts ====
+// Which of a run's files a caller means by `paths`. A name that matches none of them is refused.
+
+/** The names that stand for a file: its own as results show it, and those of its folders. */
+const namesFor = (path) => [".", ...[...ancestorsOf(path), path].map(showPath)];
+
+/** A folder stands for the ignored files in it only if the run changed nothing else there. */
+function selectPaths({ run }, ordinary, ignored, given) {
+  if (given.length === 0 || given.includes(""))
+    invalid(`${nameArgument("paths")} must name files or folders, or be left out.`);
+  const names = new Set(given.map((name) => name.replace(/^(\.\/)+(?=.)|(?<=.)\/+$/g, "")));
+  const matched = new Set(ordinary.flatMap((path) => namesFor(path).filter((name) => names.has(name))));
+  const rest = new Set([...names].filter((name) => !matched.has(name) && name !== "."));
+  const named = ignored.filter((path) => names.has(showPath(path)) || namesFor(path).some((name) => rest.has(name)));
+  for (const name of named.flatMap(namesFor)) rest.delete(name);
+  if (rest.size > 0) {
+    const hint = `Give paths from the checkout's top, as ${nameTool("read_run")} lists them in the part "files".`;
+    invalid(`The run changed nothing at ${aFew([...rest].map((name) => oneLine(name)))}. ${hint}`);
+  }
+  const isAsked = (path) => namesFor(path).some((name) => names.has(name));
+  const renamed = otherNames(run.runId, new Set(ordinary.filter(isAsked).map(showPath)));
+  return new Set([...ordinary.filter((path) => isAsked(path) || renamed.has(showPath(path))), ...named]);
+}
+
+/** Half a rename would lose the file or double it. */
+const otherNames = (runId, asked) =>
+  new Set(listRenames(runId).flatMap((pair) => (pair.some((name) => asked.has(name)) ? pair : [])));
+
+// ==== lib/runs/footprints.mts ====
+// A footprint is what a run has left in one checkout. It lets apply and undo reverse each other exactly, and gives the
+// run its state. It never decides whether they act: the files do.
+
+const FOOTPRINT = having(
+  {
+    root: TEXT,
+    /** The paths that have the run's change. */
+    present: TEXTS,
+    /** Those that an undo found without it. Someone took it out, so it comes back only on request. */
+    declined: TEXTS,
+    /** A file as it last was here without the run and with it, where that is not as the run itself had it. */
+    pairs: listOf(CHANGE),
+    folders: listOf(FOLDER_CHANGE),
+  },
+  /** Set during an apply or undo, so that a repeat knows to finish it. */
+  { unfinished: BOOLEAN },
+);
+// type Footprint = TypeOf<typeof FOOTPRINT>;
+// /** A run with its footprints, and the one of those in the checkout at hand. */
+// type Traces = { record: RunRecord; evidence: Evidence; here: Footprint; elsewhere: Footprint[] };
+
+const footprintsPath = ({ run }) => runPath(run.runId, "footprints.json");
+const isTransferable = (change) => changesFile(change) && isRestorable(change);
+/** A checkout that is gone is taken to have moved to `root`. */
+const isOrMovedTo = (earlier, root) => earlier === root || !exists(earlier);
+
+/** What must be in a checkout for a run to count as applied. A copy's ignored files come only on request. */
+function essentialPaths(record, { changes, ignored }, root) {
+  const all = ranIn(record, root) ? [...changes, ...ignored] : changes;
+  return pathsOf(all.filter(isTransferable));
+}
+
+const ranIn = (record, root) => !record.copy && isOrMovedTo(record.checkout.root, root);
+
+function loadFootprints(record, evidence) {
+  if (exists(footprintsPath(record))) return readStored(footprintsPath(record), listOf(FOOTPRINT), LONGEST_LISTING);
+  if (record.state !== "applied") return [];
+  const root = record.appliedTo ?? record.checkout.root;
+  const present = essentialPaths(record, evidence, root);
+  return [{ root, present, declined: [], pairs: migratePairs(evidence), folders: evidence.folders }];
+}
+
+function loadTraces(record, root) {
+  const evidence = loadEvidence(record.run.runId);
+  const all = loadFootprints(record, evidence);
+  const here = all.find((each) => each.root === root) ?? all.find((each) => isOrMovedTo(each.root, root));
+  const blank = { present: [], declined: [], pairs: [], folders: [] };
+  return { record, evidence, here: { ...(here ?? blank), root }, elsewhere: all.filter((each) => each !== here) };
+}
+
+function saveTraces({ record, here, elsewhere }) {
+  writeWhole(footprintsPath(record), JSON.stringify([here, ...elsewhere]));
+}
+
+/** `isDone` says that an undo has just taken something out. A run that was never in keeps waiting for a decision. */
+function stateIn({ record, evidence, here }, present, isDone = false) {
+  const { state, appliedTo = here.root } = record;
+  if (present.size === 0)
+    return isDone || (/applied|partial/.test(state) && state !== "unapplied" && appliedTo === here.root)
+      ? "undone"
+      : state;
+  return essentialPaths(record, evidence, here.root).every((path) => present.has(path)) ? "applied" : "partial";
+}
+
+const includesRun = (later, { run }) => includedIn(later).some((each) => each.run.runId === run.runId);
+
+/** The runs that an isolated run includes, and those that include it. */
+function listRelatives(record) {
+  const { runId } = record.run;
+  const tag = tagOf(record.checkout.root);
+  const newer = record.copy ? listFolder(statePath("runs")).filter((id) => id > runId && id.includes(tag)) : [];
+  const later = newer.flatMap((id) => attempt(() => readRecord(id)) ?? []).filter((each) => includesRun(each, record));
+  return [...includedIn(record), ...later].filter((each) => !isLive(each) && each.run.changes);
+}
+
+/** An earlier run comes and goes with a follow-up that includes it, and a follow-up loses what is `takenOut` of it. */
+function updateRelatives(decided, takenOut) {
+  const { root } = decided.here;
+  const relatives = listRelatives(decided.record).map((record) => loadTraces(record, root));
+  const gone = new Set(takenOut);
+  for (const { record, here } of relatives) {
+    if (includesRun(record, decided.record)) here.present = here.present.filter((path) => !gone.has(path));
+  }
+  for (const traces of relatives) {
+    const present = new Set([decided, ...relatives].flatMap((other) => pathsBroughtBy(other, traces)));
+    const state = stateIn(traces, present);
+    saveTraces(traces);
+    if (state !== traces.record.state) recordDecision(traces.record, { state, appliedTo: root });
+  }
+}
+
+/** The paths of a run that are in the checkout by way of `other`. A follow-up that changed nothing holds the same work. */
+function pathsBroughtBy(other, { record, evidence, here }) {
+  if (other.record === record) return here.present;
+  const isSameWork = () => require("node:util").isDeepStrictEqual(other.evidence.changes, evidence.changes);
+  if (!includesRun(other.record, record) && !isSameWork()) return [];
+  const theirs = new Set(other.here.present);
+  const isWhole = theirs.size > 0 && stateIn(other, theirs) === "applied";
+  return essentialPaths(record, evidence, here.root).filter((path) => isWhole || theirs.has(path));
+}
+
+// ==== lib/runs/courses.mts ====
+// What an apply or undo means for each file of a run, given what the run and those before it have left in the checkout.
+
+// type Direction = { undoing: boolean; paths?: string[]; markers?: boolean };
+// /** The paths that an apply or undo is about. `optional` are ignored files, which never block it. */
+// type Scope = {
+//   wanted: Path[];
+//   unwanted: Path[];
+//   optional: Set<Path>;
+//   unsaved: Change[];
+//   isWhole: boolean;
+//   /** From without the run to with it, leaving out what earlier applies and undos found. */
+//   routesOf: (path: Path) => Change[];
+// };
+
+const byPath = (items) => new Map(items.map((item) => [item.path, item]));
+const labelOf = ({ run }) => `run ${run.runId}`;
+
+/** The changes that the earlier runs which this one includes have brought into the checkout by themselves. */
+function alreadyIn({ record, here: { root } }) {
+  return includedIn(record)
+    .reverse()
+    .flatMap((earlier) => {
+      const { evidence, here } = loadTraces(earlier, root);
+      const present = new Set(here.present);
+      return evidence.changes.filter((change) => present.has(change.path) && isTransferable(change));
+    });
+}
+
+function scopeOf(traces, { undoing, paths: given }) {
+  const { record, evidence, here } = traces;
+  const [own, earlier] = [
+    byPath([...evidence.ignored, ...evidence.changes].filter(isTransferable)),
+    byPath(alreadyIn(traces)),
+  ];
+  const ignored = new Set(pathsOf(evidence.ignored));
+  const known = unique([...own.keys(), ...earlier.keys(), ...pathsOf(here.pairs)]);
+  const ordinary = known.filter((path) => !ignored.has(path));
+  const named = given && selectPaths(record, [...ordinary, ...pathsOf(leftOut(evidence.changes))], [...ignored], given);
+  const unasked = ranIn(record, here.root) ? ignored : new Set(undoing ? here.present : []);
+  const declined = new Set(undoing ? [] : here.declined);
+  const comesUnasked = (path) => !declined.has(path) && (!ignored.has(path) || unasked.has(path));
+  const isWanted = (path) => (named ? named.has(path) : comesUnasked(path));
+  const [wanted, unwanted] = [known.filter(isWanted), known.filter((path) => !isWanted(path))];
+  const unsaved = leftOut([...evidence.changes, ...evidence.ignored]).filter(({ path }) => isWanted(path));
+  const routesOf = (path) => {
+    const [first, change] = [earlier.get(path), own.get(path)];
+    // A follow-up's changes leave out a file that it changed back.
+    const whole = change ?? (first && { path, before: first.before, after: first.before });
+    return whole ? (first ? [{ path, before: first.after, after: whole.after }, whole] : [whole]) : [];
+  };
+  const optional = new Set(named && !undoing ? [] : wanted.filter((path) => ignored.has(path)));
+  return {
+    wanted,
+    unwanted,
+    optional,
+    unsaved,
+    routesOf,
+    isWhole: !named || ordinary.every((path) => named.has(path)),
+  };
+}
+
+function holdsMarkers(store, record, side) {
+  return side?.kind === "file" && getBytes(store, side.id).includes(`>>>>>>> ${labelOf(record)}`);
+}
+
+function planFiles(store, { record, here }, scope, { undoing, markers }) {
+  const [pairs, present] = [byPath(here.pairs), new Set(markers ? here.present : [])];
+  return planSteps(store, scope.wanted, (path) => {
+    const [pair, exact] = [pairs.get(path), scope.optional.has(path)];
+    const routes = pair ? [pair, ...scope.routesOf(path)] : scope.routesOf(path);
+    if (undoing) return { routes: routes.map(reverse), exact };
+    // Markers are written once: what clashes with them is their resolution.
+    const isMarked = pair && present.has(path) && holdsMarkers(store, record, pair.after);
+    const label = markers && !isMarked ? labelOf(record) : undefined;
+    // A route that changes nothing merges with anything, so it comes last.
+    return { routes: [...routes.filter(changesFile), ...routes.filter((route) => !changesFile(route))], exact, label };
+  });
+}
+
+/** The files that hold the run's conflict markers once the plan is carried out. */
+function listMarked(store, { record, here }, { steps, settled }) {
+  const merged = new Set(pathsOf(here.pairs));
+  return pathsOf(
+    [...steps, ...settled].filter(({ path, after }) => merged.has(path) && holdsMarkers(store, record, after)),
+  );
+}
+
+/** Folders come and go with the files in them. One that leads to none of the run's files goes with the whole run. */
+function planFoldersOf({ evidence, here }, scope, steps, undoing) {
+  const [around, aside] = [pathsOf(steps), scope.unwanted].map(foldersAround);
+  const all = [...byPath([...evidence.folders, ...here.folders]).values()];
+  const known = all.filter(({ path }) => around.has(path) || (scope.isWhole && !aside.has(path)));
+  return planFolders(here.root, steps, undoing ? known.map(reverseFolder) : known);
+}
+
+/** The footprint that a plan leaves. A plan with no steps learns nothing of how the files are without the run. */
+function footprintAfter({ here }, scope, plan, folders, undoing) {
+  const [pairs, present, declined] = [byPath(here.pairs), new Set(here.present), new Set(here.declined)];
+  const note = (pair) => {
+    const [usual] = scope.routesOf(pair.path);
+    const isUsual =
+      usual &&
+      ![
+        { ...pair, after: usual.before },
+        { ...pair, before: usual.after },
+      ].some(changesFile);
+    return isUsual ? pairs.delete(pair.path) : pairs.set(pair.path, pair);
+  };
+  for (const step of plan.steps) note(undoing ? reverse(step) : step);
+  for (const found of plan.steps.length > 0 ? plan.settled : []) {
+    const { path } = found;
+    if (undoing && present.has(path) && changesFile(pairs.get(path) ?? scope.routesOf(path)[0])) declined.add(path);
+    // What an apply finds already in place is the user's own, and no undo takes it out.
+    if (!undoing && !present.has(path) && !pairs.has(path)) note(found);
+  }
+  for (const path of undoing ? pathsOf(plan.steps) : scope.wanted) declined.delete(path);
+  for (const path of scope.wanted) present[undoing ? "delete" : "add"](path);
+  const known = foldersAfter(here.folders, folders, undoing, plan.steps.length > 0);
+  return {
+    root: here.root,
+    present: [...present],
+    declined: [...declined],
+    pairs: [...pairs.values()],
+    folders: known,
+  };
+}
+
+function foldersAfter(earlier, planned, undoing, hasSteps) {
+  const known = byPath(earlier);
+  for (const folder of planned) {
+    const isNews = folder.before !== folder.after || (!undoing && hasSteps && !known.has(folder.path));
+    if (isNews) known.set(folder.path, undoing ? reverseFolder(folder) : folder);
+  }
+  return [...known.values()];
+}
+
+// ==== lib/runs/transfer-git.mts ====
+// Git's own state goes back and forth with an in-place run: in the checkout, and in each repository inside it. What has
+// moved on since stays as it is, and is named.
+
+// /** `takeBack` is also called after a `take` that failed halfway. */
+// type Reversible = { take: () => unknown; takeBack?: () => unknown };
+// /** What happens to Git before the files change, and after. `commits` are those that it takes back. */
+// type GitPlan = { first: Reversible[]; later: Reversible[]; commits: Commit[]; warnings: string[] };
+// type Planner = { store: Store; plan: GitPlan; undoing: boolean; resuming: boolean };
+
+const hasMoved = ({ start, end }) => !start || !end || !samePosition(start, end);
+const uncancellable = (store, repo) => ({ ...store, repo: { ...repo, signal: NEVER } });
+
+function onlyFiles(path, reason) {
+  const where = path && ` in ${showPath(path)}`;
+  return `Only files changed${where}. The branch, HEAD and the index stay as they are, because ${reason}.`;
+}
+
+async function planGit(store, traces, undoing, isWhole) {
+  const { record, evidence, here } = traces;
+  const plan = { first: [], later: [], commits: [], warnings: [] };
+  const top = { ...evidence, path: "" };
+  if (!ranIn(record, here.root)) return plan;
+  if (!isWhole) {
+    if ([top, ...evidence.nested].some(hasMoved)) plan.warnings.push(onlyFiles("", "only a part of the run was named"));
+    return plan;
+  }
+  const planner = { store, plan, undoing, resuming: here.unfinished === true };
+  // Someone may have staged or committed the run's files, which an undo must then say. That rewrites the index.
+  const mayBeStaged = undoing && (lstat(store.repo.gitDir, "index")?.mtimeMs ?? 0) > record.createdAt;
+  if (hasMoved(top) || top.dropped?.length || mayBeStaged) await planMove(planner, await repin(store.repo), top);
+  const moved = evidence.nested.filter((nested) => hasMoved(nested) || nested.dropped?.length);
+  await planNested(planner, moved);
+  const others = undoing ? otherRefsOf(record, evidence) : [];
+  plan.warnings.push(...describeLists({ "Undo leaves these other branches and tags as they are": others }));
+  return plan;
+}
+
+/** Where a run replaced one repository with another, the one must leave before the other arrives. */
+async function planNested(planner, all) {
+  const { store, plan, undoing } = planner;
+  const [from, to] = undoing ? ["end", "start"] : ["start", "end"];
+  const vacated = new Set();
+  for (const nested of all) {
+    const { path, [from]: position } = nested;
+    const repo = position && (await openNested(store.repo, path));
+    if (position && !repo && nested[to]) plan.warnings.push(onlyFiles(path, "it is no longer a repository"));
+    if (!repo) continue;
+    if (nested[to]) await planMove(planner, repo, nested);
+    else if (samePosition(await positionOf(repo, await survey(repo)), position))
+      vacated.add(planLeaving(planner, nested));
+    else plan.warnings.push(onlyFiles(path, "they have changed since"));
+  }
+  for (const nested of all.filter((each) => !each[from])) {
+    if (vacated.has(nested.path) || !lstat(store.repo.root, `${nested.path}/.git`)) planArriving(planner, nested);
+  }
+}
+
+function shelvingOf(store, { path, start }) {
+  const shelf = join(store.folder, `repository-${digest(path)}-${start ? "before" : "after"}`);
+  return { store: uncancellable(store, store.repo), path, shelf };
+}
+
+function planLeaving({ store, plan }, nested) {
+  const place = shelvingOf(store, nested);
+  plan.first.push({ take: () => shelve(place), takeBack: () => unshelve(place, {}) });
+  return nested.path;
+}
+
+function planArriving({ store, plan }, nested) {
+  const place = shelvingOf(store, nested);
+  const take = async () => {
+    if (!(await unshelve(place, nested))) plan.warnings.push(onlyFiles(nested.path, "its repository is gone"));
+  };
+  plan.later.push({ take, takeBack: () => shelve(place) });
+}
+
+async function planMove({ store, plan, undoing, resuming }, repo, history) {
+  const { path, start, end, changes, own = [], dropped = [] } = history;
+  const forward = {
+    path,
+    from: start,
+    to: end,
+    changes: changes.filter(({ index }) => index),
+    own,
+  };
+  const move = undoing ? reverseMove(forward) : forward;
+  const { obstacle, commits } = await prepareMove({ ...store, repo }, move, undoing, resuming);
+  const steady = uncancellable(store, repo);
+  if (obstacle) plan.warnings.push(onlyFiles(path, obstacle));
+  if (commits) {
+    const takeBack = () => moveGit(steady, reverseMove(move)).catch(() => {});
+    plan.later.push({ take: () => moveGit(steady, move), takeBack });
+    plan.commits.push(...commits.map((commit) => ({ ...commit, repository: showPath(path) || undefined })));
+  }
+  const missing = undoing && dropped.length > 0 ? await missingFromStash(repo, dropped, await listRefs(repo)) : [];
+  const take = async () => {
+    const pruned = (await restoreStash(steady.repo, missing)).map(({ id }) => id);
+    plan.warnings.push(
+      ...describeLists({
+        [`Git has pruned these stash entries, so only ${nameTool("apply_run")} brings back what was popped`]: pruned,
+      }),
+    );
+  };
+  if (missing.length > 0) plan.later.push({ take });
+}
+
+/** The branches and tags that moved during a run, apart from those that HEAD was on. */
+function otherRefsOf({ run }, { end }) {
+  const moved = run.commits?.refsChanged.flatMap(({ ref, repository }) => (repository ? [] : ref)) ?? [];
+  return moved.filter((ref) => /^refs\/(heads|tags)\//.test(ref) && !(ref in end.tips));
+}
+
+// ==== lib/runs/transfer.mts ====
+// One function serves apply and undo. It goes by the files, is all or nothing, and names whatever it leaves as it is.
+
+// type Outcome = { files: Path[]; warnings: string[]; commits?: Commit[]; conflicts?: Path[]; branch?: string };
+// type Transfer = Direction & { force?: boolean };
+// /** Everything that a transfer will write. */
+// type Writes = { steps: Change[]; folders: FolderChange[]; moves: GitPlan };
+
+const showCommit = ({ id, subject }) => `${id.slice(0, 10)} ${oneLine(subject, 60)}`.trim();
+
+async function transfer(record, checkout, request) {
+  const { undoing } = request;
+  const [traces, store] = [loadTraces(record, checkout.root), storeOf(record, checkout)];
+  const scope = scopeOf(traces, request);
+  const moves = await planGit(store, traces, undoing, scope.isWhole);
+  if (undoing && record.late && !request.force) refuseLate(moves.commits);
+  const plan = await planFiles(store, traces, scope, request);
+  refuseMisfit(traces, scope, plan, request);
+  const { steps } = plan;
+  const folders = planFoldersOf(traces, scope, steps, undoing);
+  const listExposed = await watchIgnored(checkout, steps);
+  checkout.signal.throwIfAborted();
+  const rescued = undoing ? await rescueOnlyCopies(store, traces, scope, plan) : [];
+  const next = { ...traces, here: footprintAfter(traces, scope, plan, folders, undoing) };
+  await carryOut(store, { steps, folders, moves }, traces, next, () => noteState(next, scope, steps, undoing));
+  attempt(() => updateRelatives(next, undoing ? pathsOf(steps) : []));
+  const conflicts = undoing ? [] : listMarked(store, next, plan);
+  const warnings = describeLists({
+    ...listRemarks(next, scope, plan, request),
+    "Resolve the conflict markers in": conflicts.map(showPath),
+    [`Undo cannot put these back, so they are in ${rescuePath(record.run.runId)}`]: rescued.map(showPath),
+    "These are no longer ignored, so take care not to commit them": (await listExposed()).map(showPath),
+  });
+  const isIdle = steps.length + moves.later.length + moves.first.length + plan.clashes.length === 0;
+  if (isIdle)
+    moves.warnings.unshift(
+      `The files already are as ${undoing ? "undo" : "apply"} would leave them, so nothing was changed.`,
+    );
+  const commits = undoing ? moves.commits : undefined;
+  return {
+    files: pathsOf(steps),
+    commits,
+    conflicts: undoing ? undefined : conflicts,
+    warnings: [...moves.warnings, ...warnings],
+  };
+}
+
+function refuseLate(commits) {
+  const cause =
+    "The evidence was taken some time after the server died, so it may hold edits and commits that are not the worker's.";
+  const named = describeLists({ "Undo would take back these commits": commits.map(showCommit) });
+  const remedy = `Nothing was changed. Review the patch, and pass ${nameSwitch("force")} to undo it.`;
+  refuse("conflict", [cause, ...named, remedy].join(" "), { commits });
+}
+
+/** Refuses a clash, and an undo in a checkout that has never had the run. */
+function refuseMisfit({ record, here }, scope, plan, { undoing, markers }) {
+  const clashes = plan.clashes.filter((path) => !scope.optional.has(path));
+  const byHand = `Move those edits aside, leave those files out of ${nameArgument("paths")}, or merge the patch by hand.`;
+  const byMarkers = markers
+    ? "Markers go only once into a text file that both sides have."
+    : `Pass ${nameSwitch("markers")} to merge text with conflict markers.`;
+  if (clashes.length > 0) refuseConflicts(clashes, undefined, undoing ? byHand : `${byMarkers} ${byHand}`);
+  const home = record.appliedTo ?? record.checkout.root;
+  if (undoing && plan.steps.length + here.present.length === 0 && !isOrMovedTo(home, here.root)) {
+    invalid(
+      `The run's changes are not in that checkout. Leave ${nameArgument("workspacePath")} out to undo it in ${home}.`,
+    );
+  }
+}
+
+function noteState(traces, { isWhole }, steps, undoing) {
+  const state =
+    isWhole && !undoing && traces.here.declined.length === 0
+      ? "applied"
+      : stateIn(traces, new Set(traces.here.present), undoing && steps.length > 0);
+  recordDecision(traces.record, { state, appliedTo: traces.here.root });
+}
+
+/** What a caller would not expect from the list of files. */
+function listRemarks({ record, evidence, here, elsewhere }, scope, plan, request) {
+  const [written, present] = [new Set(pathsOf(plan.steps)), new Set(here.present)];
+  const withheld =
+    request.paths || ranIn(record, here.root) ? [] : pathsOf(evidence.ignored.filter(({ after }) => after));
+  const ofApply = () => ({
+    "This takes out uncommitted work from before the run, which undo gives back": listTakenOut(
+      record.run.runId,
+      evidence,
+    )
+      .filter((path) => written.has(path))
+      .map(showPath),
+    [`Undo found these without the run's change, so they get it only when ${nameArgument("paths")} names them`]:
+      here.declined.map(showPath),
+    [`Ignored files are written only when ${nameArgument("paths")} names them`]: withheld
+      .filter((path) => !present.has(path))
+      .map(showPath),
+  });
+  const others = elsewhere.filter((each) => each.present.length > 0).map(({ root }) => root);
+  return {
+    "Cannot restore what was too large, unreadable or unsafely named": scope.unsaved.map(({ path }) => showPath(path)),
+    "These ignored files have changed again since, and stay as they are": plan.clashes.map(showPath),
+    ...(request.undoing ? { "The run is still in": others } : ofApply()),
+  };
+}
+
+/** Returns a way to list the ignored files that the steps bring into Git's sight. Only a `.gitignore` can do that. */
+async function watchIgnored(checkout, steps) {
+  if (!steps.some(({ path }) => /(^|\/)\.gitignore$/.test(path))) return async () => [];
+  const repo = { ...(await repin(checkout)), signal: NEVER };
+  const wasIgnored = within(fromTop(await surveyAll(repo), ({ found }) => found.ignored));
+  const written = new Set(pathsOf(steps));
+  return async () =>
+    fromTop(await surveyAll(repo), ({ found }) => found.listed.keys()).filter(
+      (path) => wasIgnored(path) && !written.has(path),
+    );
+}
+
+/** What an undo would otherwise lose: files that were moved in from out of Git's sight, and those it cannot restore. */
+async function rescueOnlyCopies(store, { record, evidence, here }, scope, { steps, clashes }) {
+  const [pairs, stuck] = [new Map(here.pairs.map((pair) => [pair.path, pair])), new Set(clashes)];
+  const changedAgain = evidence.ignored
+    .filter(({ path }) => stuck.has(path))
+    .map((change) => pairs.get(change.path) ?? change);
+  const lost = ranIn(record, here.root) ? [...listMovedIn(record, here.root, steps), ...scope.unsaved] : [];
+  const rescued = [];
+  await forEachGently([...changedAgain, ...lost], ({ path, before }) => {
+    if (before && rescue(record, path, before, () => storedContent(store, before.id))) rescued.push(path);
+  });
+  return rescued;
+}
+
+function listMovedIn({ run, createdAt }, root, steps) {
+  const old = steps.filter(({ path, after }) => !after && (lstat(root, path)?.birthtimeMs || NaN) < createdAt);
+  if (old.length === 0) return [];
+  const renamed = new Set(listRenames(run.runId).map(([, path]) => path));
+  const restored = new Set(steps.map(({ after }) => after?.id));
+  return old.filter(({ path, before }) => !renamed.has(showPath(path)) && !restored.has(before?.id));
+}
+
+/** All or nothing, so a cancel is ignored here. The footprint is saved first, so that a kill loses no part of it. */
+async function carryOut(store, { steps, folders, moves }, was, next, finish) {
+  const reversals = [];
+  const done = [];
+  const takeAll = async (actions) => {
+    for (const { take, takeBack } of actions) {
+      reversals.push(takeBack);
+      await take();
+    }
+  };
+  const files = {
+    take: () => writeSteps(store, steps, folders, done),
+    takeBack: () => writeSteps(store, done.map(reverse), folders.map(reverseFolder)),
+  };
+  saveTraces({ ...next, here: { ...next.here, unfinished: true } });
+  try {
+    await takeAll([...moves.first, files, ...moves.later]);
+    finish();
+  } catch (error) {
+    for (const takeBack of reversals.reverse()) await takeBack?.();
+    attempt(() => saveTraces(was));
+    const { code, message, details } = asFailure(error);
+    refuse(code, code === "conflict" ? message : `${message} Nothing was changed.`, details);
+  }
+  attempt(() => saveTraces(next));
+}
+
+// ==== lib/runs/branch.mts ====
+// A run becomes a branch, with the commits of the runs that it includes. Its state stays, as the checkout does.
+
+async function branchRun(record, checkout, name, given) {
+  const store = storeOf(record, checkout);
+  const chain = [record, ...includedIn(record)];
+  const evidence = loadEvidence(record.run.runId);
+  const base = loadEvidence(chain[chain.length - 1].run.runId).start.head;
+  const named = given && selectPaths(record, pathsOf(evidence.changes), [], given);
+  const all = evidence.changes.filter((change) => changesFile(change) && (!named || named.has(change.path)));
+  const created = chain
+    .toReversed()
+    .flatMap(({ run }) => run.commits?.created.filter((commit) => !commit.repository) ?? []);
+  // A worker that committed and went back has no changes: its commit is all its work.
+  const tip = named ? base : (all.length === 0 && created.at(-1)?.id) || evidence.end.head;
+  await checkBranchName(checkout, name);
+  await keepCommits(record, checkout);
+  for (const { run } of chain) await unpackObjects({ ...store, folder: runPath(run.runId) });
+  const { uncommitted, nested } = evidence;
+  const message = `${record.title}\n\nMade by ${record.run.backend} in run ${record.run.runId}.\n`;
+  const plan = { base, tip, changes: all.filter(isRestorable), uncommitted, nested: pathsOf(nested), message };
+  const { commits, files } = await makeBranch(store, name, plan);
+  const onBranch = new Set(commits.map(({ id }) => id));
+  const warnings = describeLists({
+    "The branch lacks what was too large, unreadable or unsafely named": pathsOf(leftOut(all)).map(showPath),
+    "These commits of the worker's are now in the repository, but not on the branch": created
+      .filter(({ id }) => !onBranch.has(id))
+      .map(showCommit),
+  });
+  return { files, commits, branch: name, warnings };
+}
+
+// ==== lib/runs/logs.mts ====
+// A log is masked before it is stored, can be read while it grows, and keeps both ends of a stream that is too long.
+
+const LONGEST_LOG = 16 * MIB;
+const HALF_A_LOG = LONGEST_LOG / 2 - 100;
+// /** Once the log is full, its end goes round in `ring`, whose oldest byte is at `cursor`, and is stored now and then. */
+// type Log = { path: string; size: number; ring?: Buffer; cursor: number; settledAt?: number };
+let collectGarbage;
+let lastFullCollection = 0;
+
+function appendToLog(log, bytes) {
+  if (log.size + bytes.length > LONGEST_LOG) log.ring ??= readRange(log.path, -HALF_A_LOG).bytes;
+  if (log.ring) {
+    bytes.copy(log.ring, 0, bytes.copy(log.ring, log.cursor));
+    log.cursor = (log.cursor + bytes.length) % HALF_A_LOG;
+  } else {
+    fs.appendFileSync(log.path, bytes, { mode: 0o600 });
+  }
+  log.size += bytes.length;
+  if (Date.now() - (log.settledAt ?? 0) > 2000) settleLog(log);
+  if (log.size % (2 * MIB) < bytes.length) freeChunks();
+}
+
+/** In a flood of output, V8 would let tens of megabytes of spent chunks pile up, and grow its heap as well. */
+function freeChunks() {
+  if (!collectGarbage) require("node:v8").setFlagsFromString("--expose-gc --semi-space-growth-factor=1");
+  collectGarbage ??= require("node:vm").runInNewContext("gc");
+  if (Date.now() - lastFullCollection < 100) {
+    collectGarbage?.({ type: "minor" });
+  } else {
+    collectGarbage?.(); // Chunks that took long to read have grown too old for a minor collection.
+    lastFullCollection = Date.now();
+  }
+}
+
+function settleLog(log) {
+  const { path, size, ring, cursor } = log;
+  if (!ring) return;
+  const cut = `\n[log cut here: ${size - 2 * HALF_A_LOG} bytes left out]\n`;
+  log.settledAt = Date.now();
+  fs.truncateSync(path, HALF_A_LOG);
+  for (const part of [cut, ring.subarray(cursor), ring.subarray(0, cursor)]) fs.appendFileSync(path, part);
+}
+
+/** One stream's way into a log. A log that cannot be written costs a warning, not the run. */
+function logSink(record, log, onOutput = (_masked) => {}) {
+  const guarded = (write) => {
+    try {
+      write();
+    } catch (error) {
+      warn(record, `The ${basename(log.path)} log is incomplete (${codeOf(error)}).`);
+    }
+  };
+  const masking = maskStream((bytes) => {
+    guarded(() => appendToLog(log, bytes));
+    onOutput(bytes);
+  });
+  const flush = () => {
+    masking.flush();
+    guarded(() => settleLog(log));
+  };
+  return { write: masking.write, flush };
+}
+
+/** The last `bytes` of a log, less a character that the cut splits. */
+function tailOf({ run }, name, bytes) {
+  const path = runPath(run.runId, name);
+  const found = bytes > 0 && fs.existsSync(path) && attempt(() => readRange(path, -bytes));
+  if (!found) return { text: "", cut: false };
+  return { text: found.bytes.toString().replace(/^\ufffd{1,3}/, ""), cut: found.size > bytes };
+}
+
+function noteCut({ run }, field, isCut) {
+  run.truncated = [...run.truncated.filter((each) => each !== field), ...(isCut ? [field] : [])];
 }
 
 // ==== lib/runs/locks.mts ====
@@ -7612,110 +8539,6 @@ function requestStop(record) {
   else if (isLive(record)) writeWhole(runPath(record.run.runId, "cancel"), "");
 }
 
-// ==== lib/runs/transfer.mts ====
-// One function serves apply and undo. It is all or nothing, and names whatever it has to leave as it is.
-
-// type Outcome = { files: string[]; warnings: string[] };
-// type Plan = { undoing: boolean; steps: Change[]; move?: Move; stash: Commit[] };
-// type Planned = { store: Store; plan: Plan; obstacle?: string };
-
-async function transfer(record, checkout, undoing) {
-  const evidence = loadEvidence(record.run.runId);
-  const { store, plan, obstacle } = await planTransfer(record, checkout, evidence, undoing);
-  const home = record.appliedTo ?? record.checkout.root;
-  if (undoing && plan.steps.length === 0 && checkout.root !== home && exists(home)) {
-    invalid(`The run's changes are not in that checkout, but in ${home}. Leave workspacePath out.`);
-  }
-  checkout.signal.throwIfAborted();
-  const undoingInPlace = undoing && !record.worktree;
-  const rescued = undoingInPlace ? await rescueOnlyCopies(record, store, evidence.changes, plan.steps) : [];
-  const pruned = await carryOut(record, store, evidence, plan);
-  const left = pathsOf(leftOut(evidence.changes)).map(showPath);
-  const warnings = describeLists({
-    "Cannot restore unsaved files, submodules or nested repositories": left,
-    [`Undo cannot put these back, so they are in ${rescuePath(record.run.runId)}`]: rescued.map(showPath),
-    [`Git has pruned these stash entries, so only ${nameTool("apply_run")} brings back what was popped`]: pruned.map(
-      ({ id }) => id,
-    ),
-    "Undo leaves these other branches and tags as they are": undoingInPlace ? otherRefsOf(record, evidence) : [],
-  });
-  const onlyFiles = `Only files changed. The branch, HEAD and the index stay as they are, because ${obstacle}.`;
-  return { files: pathsOf(plan.steps).map(showPath).sort(), warnings: obstacle ? [onlyFiles, ...warnings] : warnings };
-}
-
-async function planTransfer(record, checkout, evidence, undoing) {
-  const { start, end, own = [], dropped = [], applied, restoring = false } = evidence;
-  const changes = compose(alreadyApplied(record, checkout).map(reverse), evidence.changes);
-  const forward = { from: start, to: end, changes, own };
-  const move = undoing ? reverseMove(forward) : forward;
-  const gitMoved = !record.worktree && !samePosition(start, end);
-  // Someone may have staged or committed the run's files, which an undo must then say. That rewrites the index.
-  const mayBeStaged = undoing && !record.worktree && (lstat(checkout.gitDir, "index")?.mtimeMs ?? 0) > record.createdAt;
-  const store = storeOf(record, gitMoved || mayBeStaged ? await repin(checkout) : checkout);
-  const obstacle = gitMoved || mayBeStaged ? await prepareMove(store, move, undoing, restoring) : undefined;
-  const steps = await planRestore(store, (undoing && applied?.map(reverse)) || move.changes);
-  const stash = undoing && !record.worktree ? dropped : [];
-  return { store, obstacle, plan: { undoing, steps, stash, move: gitMoved && !obstacle ? move : undefined } };
-}
-
-/** The changes, oldest first, that the earlier runs which this one includes have really written to a checkout. */
-function alreadyApplied(record, { root }) {
-  const isHere = ({ state, appliedTo = root }) => state === "applied" && (appliedTo === root || !exists(appliedTo));
-  const runs = includedIn(record).filter(isHere).reverse();
-  return runs.flatMap(({ run }) => {
-    const { changes, applied = [] } = loadEvidence(run.runId);
-    const written = new Set(pathsOf(applied));
-    return changes.filter(({ path }) => written.has(path));
-  });
-}
-
-/** The branches and tags that moved during a run, apart from those that HEAD was on. */
-function otherRefsOf({ run }, { end }) {
-  const moved = run.commits?.refsChanged.map(({ ref }) => ref) ?? [];
-  return moved.filter((ref) => /^refs\/(heads|tags)\//.test(ref) && !(ref in end.tips));
-}
-
-/** What an undo would otherwise lose: files that were moved in from out of Git's sight, and those it cannot restore. */
-async function rescueOnlyCopies(record, store, changes, steps) {
-  const isOlderThanRun = (path) => (lstat(store.repo.root, path)?.birthtimeMs || NaN) < record.createdAt;
-  const old = steps.filter(({ path, after }) => !after && isOlderThanRun(path));
-  const index = old.length > 0 ? loadPatchIndex(store.folder) : [];
-  const renamed = new Set(index.flatMap(({ path, from }) => (from ? path : [])));
-  const restored = new Set(steps.map(({ after }) => after?.id));
-  const movedIn = old.filter(({ path, before }) => !renamed.has(showPath(path)) && !restored.has(before?.id));
-  const rescued = [];
-  await forEachGently([...movedIn, ...leftOut(changes)], ({ path, before }) => {
-    if (before && rescue(record, path, before, () => storedContent(store, before.id))) rescued.push(path);
-  });
-  return rescued;
-}
-
-/** All or nothing, so a cancel is ignored here. Returns the stash entries that could not be put back. */
-async function carryOut(record, { repo, folder }, evidence, plan) {
-  const [{ runId }, { undoing, steps, move, stash }] = [record.run, plan];
-  const store = { repo: { ...repo, signal: NEVER }, folder };
-  // What an apply wrote before it was killed needs no step now, but an undo must still take it back.
-  const planned = new Set(pathsOf(steps));
-  const written = evidence.restoring ? (evidence.applied ?? []).filter(({ path }) => !planned.has(path)) : [];
-  const applied = undoing ? evidence.applied : [...written, ...steps];
-  const done = [];
-  saveEvidence(runId, { ...evidence, applied, restoring: true });
-  try {
-    await writeSteps(store, steps, done);
-    if (move) await moveGit(store, move);
-    const pruned = await restoreStash(store.repo, stash);
-    recordDecision(record, { state: undoing ? "undone" : "applied", appliedTo: repo.root });
-    attempt(() => saveEvidence(runId, { ...evidence, applied, restoring: false }));
-    return pruned;
-  } catch (error) {
-    await writeSteps(store, done.map(reverse));
-    if (move && done.length === steps.length) await moveGit(store, reverseMove(move)).catch(() => {});
-    attempt(() => saveEvidence(runId, evidence));
-    const { code, message, details } = asFailure(error);
-    refuse(code, code === "conflict" ? message : `${message} Nothing was changed.`, details);
-  }
-}
-
 // ==== lib/runs/decisions.mts ====
 // Apply, undo and discard take turns, across servers, and a copy goes only when that loses nothing.
 
@@ -7744,28 +8567,36 @@ async function withDecision(runId, signal, work) {
   if (isLive(first)) refuse("busy", `Run ${runId} is still ${first.run.status}. Wait for it, or cancel it, first.`);
   return withLockSoon(runLock(first.copy?.name ?? runId), `a decision on run ${runId}`, signal, async () => {
     const record = await findRun(runId, signal);
-    const { files, warnings } = await work(record);
-    return { ok: true, runId, state: record.state, fileCount: files.length, files, warnings };
+    const { files, ...rest } = await work(record);
+    const conflicts = rest.conflicts?.map(showPath);
+    const counts = { fileCount: files.length, commitCount: rest.commits?.length, conflictCount: conflicts?.length };
+    return { ok: true, runId, state: record.state, ...counts, files: files.map(showPath).sort(), ...rest, conflicts };
   });
 }
 
-function transferRun(verb, { runId, workspacePath }, signal) {
+async function openTarget(record, workspacePath, signal) {
+  const checkout = await openRepo(workspacePath ?? record.appliedTo ?? record.checkout.root, { signal });
+  const isOwnCopy = record.copy && checkout.root === realPath(record.copy.root);
+  if (isOwnCopy) invalid(`${nameArgument("workspacePath")} is the run's own copy. Give the checkout.`);
+  if (checkout.hash !== record.checkout.hash) refuse("unsupported", "That checkout has another object format.");
+  return checkout;
+}
+
+function transferRun(verb, decision, signal) {
+  const { runId, workspacePath, branch, ...request } = decision;
+  if (branch && request.markers)
+    invalid(`Give ${nameArgument("branch")} or ${nameArgument("markers")}: markers are never committed.`);
   return withDecision(runId, signal, async (record) => {
-    const { run, state, copy, appliedTo } = record;
+    const { run } = record;
     const undoing = verb === "undo";
     if (run.mode === READ_ONLY) refuse("unsupported", `Run ${runId} was read-only, so it has nothing to ${verb}.`);
     if (!run.changes) refuse("unsupported", `Run ${runId} has no recorded changes to ${verb}: ${run.error}`);
-    const checkout = await openRepo(workspacePath ?? appliedTo ?? record.checkout.root, { signal });
-    if (undoing ? state !== "applied" : state === "applied") {
-      const how = undoing ? "not applied" : `already applied to ${appliedTo ?? record.checkout.root}`;
-      return { files: [], warnings: [`The run is ${how}, so nothing was changed.`] };
-    }
-    if (copy && checkout.root === realPath(copy.root))
-      invalid("workspacePath is the run's own copy. Give the checkout.");
-    if (checkout.hash !== record.checkout.hash) refuse("unsupported", "That checkout has another object format.");
-    const label = `${verb} of run ${runId}`;
-    const outcome = await withLockSoon(lockOf(checkout), label, signal, () => transfer(record, checkout, undoing));
-    const kept = !undoing && (await releaseCopy(record, checkout));
+    const checkout = await openTarget(record, workspacePath, signal);
+    // A branch touches no file, so it need not wait for whoever holds the checkout.
+    if (branch !== undefined) return branchRun(record, checkout, branch, request.paths);
+    const work = () => transfer(record, checkout, { ...request, undoing });
+    const outcome = await withLockSoon(lockOf(checkout), `${verb} of run ${runId}`, signal, work);
+    const kept = !undoing && record.state === "applied" && (await releaseCopy(record, checkout));
     return kept ? { ...outcome, warnings: [...outcome.warnings, kept] } : outcome;
   });
 }
@@ -7947,7 +8778,7 @@ function listNextSteps(record) {
     [limited, "delegate_task", handOff, `BACKEND TASK --continue-run-id ${runId}`],
     [decidable, "read_run", "to review the patch", runId],
     [decidable && state !== "applied", "apply_run", "to bring it in", runId],
-    [decidable && ["applied", "partial"].includes(state), "undo_run", "if it is wrong", runId],
+    [decidable && !record.late && ["applied", "partial"].includes(state), "undo_run", "if it is wrong", runId],
     [!editing && changedFiles && includes, "apply_run", `on the editing run before it, ${includes}`, includes],
     [isUndecided(record), "discard_run", "to drop it", runId],
     [canResume && !limited, "delegate_task", `${continuing} to follow up`],
@@ -8562,6 +9393,8 @@ function showListing(result) {
   return [...showRows(runs), ...(runCount > 0 ? ["", summary] : [])];
 }
 
+const showCommits = (commits) => showTable(commits.map(({ id, subject }) => ({ commit: id.slice(0, 10), subject })));
+
 function showFiles(files) {
   const rows = files.map(({ status, added, deleted, path, from, by }) => ({
     change: status,
@@ -8589,7 +9422,7 @@ function showRun(run) {
     showRows([run]),
     showAnswer(run),
     [...showFiles(changes?.files ?? []), ...showCut(run, "changes.files", "files")],
-    showTable((commits?.created ?? []).map(({ id, subject }) => ({ commit: id.slice(0, 10), subject }))),
+    showCommits(commits?.created ?? []),
     check && !check.passed
       ? [printable(withoutColours(check.outputTail).trim()), ...showCut(run, "check.outputTail", "check")]
       : [],
@@ -8609,11 +9442,26 @@ function showRuns(result) {
   return joinBlocks([[...showRows(runs), ...troubles], ...answers, commands]);
 }
 
+// type ShownDecision = {
+//   runId: string;
+//   state: string;
+//   files: string[];
+//   fileCount: number;
+//   branch?: string;
+//   commits?: Commit[];
+// };
+
 function showDecision(result) {
-  const { runId, state, files, fileCount } = result;
-  const heading = `Run ${runId} is ${state}${fileCount > 0 ? `: ${plural(fileCount, "file")} changed` : ""}.`;
+  const { runId, state, files, fileCount, branch, commits = [] } = result;
+  const outcome = branch ? `is on the new branch ${cell(branch)}` : `is ${state}`;
+  const heading = `Run ${runId} ${outcome}${fileCount > 0 ? `: ${plural(fileCount, "file")} changed` : ""}.`;
   const rest = fileCount > files.length ? [`and ${fileCount - files.length} more`] : [];
-  return [heading, ...[...files, ...rest].map((file) => `  ${cell(file)}`), ...showTroubles(result)];
+  return [
+    heading,
+    ...[...files, ...rest].map((file) => `  ${cell(file)}`),
+    ...showCommits(commits),
+    ...showTroubles(result),
+  ];
 }
 
 function showBackends(result) {

@@ -67,11 +67,18 @@ export async function findCommits(repo: Git, before: Heads, after: Heads, mark: 
 const parseCommits = (listing: string): Commit[] =>
   [...fromBytes(listing).matchAll(/(\w+) ([^\n]*)\n/gy)].map(([, id, subject]) => ({ id, subject }));
 
-/** What the moved refs reach and the `known` commits do not, oldest first. */
-async function listNewCommits(repo: Git, moved: Commits["refsChanged"], known: string[]): Promise<Commit[]> {
-  const tips = [...moved.map(({ after }) => after), ...unique(known).map((id) => id && `^${id}`)].filter(Boolean);
+/** Oldest first. */
+export async function listCommits(repo: Git, revisions: string[]): Promise<Commit[]> {
   const walk = "rev-list --ignore-missing --reverse --topo-order --pretty=oneline --encoding=UTF-8 --stdin".split(" ");
-  return parseCommits(await git(repo, walk, { input: terminated(tips, "\n") }));
+  return parseCommits(await git(repo, walk, { input: terminated(revisions, "\n") }));
+}
+
+/** What the moved refs reach and the `known` commits do not. */
+function listNewCommits(repo: Git, moved: Commits["refsChanged"], known: string[]): Promise<Commit[]> {
+  return listCommits(
+    repo,
+    [...moved.map(({ after }) => after), ...unique(known).map((id) => id && `^${id}`)].filter(Boolean),
+  );
 }
 
 /** The commits that a run made, or may have: all the new ones, but for those that the last fetch accounts for. */

@@ -10,8 +10,12 @@ import { ancestorsOf, isSafePath, lstat, onDisk, type Path, parentOf, under, vie
 
 /** Permissions, or null where there was no such folder. */
 export const FOLDER_CHANGE = having({ path: TEXT, before: orNull(NUMBER), after: orNull(NUMBER) });
-type FolderChange = TypeOf<typeof FOLDER_CHANGE>;
+export type FolderChange = TypeOf<typeof FOLDER_CHANGE>;
 export type Folders = Map<Path, number>;
+
+export const permissionsOf = (stats?: Stats): number | null => (stats?.isDirectory() ? stats.mode & 0o777 : null);
+export const foldersAround = (files: Path[]): Set<Path> =>
+  new Set(unique(files.map(parentOf)).flatMap((folder) => ancestorsOf(`${folder}/`)));
 
 /** Every folder of a checkout, apart from those in `skipped`. */
 export async function listFolders(root: string, skipped: Iterable<Path>): Promise<Folders> {
@@ -33,8 +37,7 @@ export async function listFolders(root: string, skipped: Iterable<Path>): Promis
 export function compareFolders(root: string, then: Folders | undefined, now: Folders, changed: Path[]): FolderChange[] {
   if (!then) return [];
   const look = viewOf(root);
-  const leading = new Set(unique(changed.map(parentOf)).flatMap((folder) => ancestorsOf(`${folder}/`)));
-  const permissionsOf = (stats?: Stats): number | null => (stats?.isDirectory() ? stats.mode & 0o777 : null);
+  const leading = foldersAround(changed);
   return unique([...then.keys(), ...now.keys(), ...leading]).flatMap((path) => {
     const [before, after] = [then.get(path) ?? null, now.get(path) ?? permissionsOf(attempt(() => look(path)))];
     return before !== after || leading.has(path) ? { path, before, after } : [];

@@ -5,7 +5,7 @@ import { attempt } from "../basics/errors.mts";
 import { exists } from "../basics/files.mts";
 import { join } from "../basics/runtime.mts";
 import { forEachGently, together } from "../basics/waits.mts";
-import { GITLINK, type Git, git, openRepo, records, terminated } from "./calls.mts";
+import { GITLINK, type Git, type GitOptions, git, openRepo, records, terminated } from "./calls.mts";
 import {
   fromBytes,
   lstat,
@@ -74,7 +74,7 @@ export async function surveyAll(repo: Git, options: Surveying = {}, path: Path =
 }
 
 /** The repository whose root is this folder, if there is one. It trusts no command that the outer one does not. */
-async function openNested(outer: Git, path: Path): Promise<Git | undefined> {
+export async function openNested(outer: Git, path: Path): Promise<Git | undefined> {
   if (!viewOf(outer.root)(`${path}/.git`)) return undefined;
   const root = join(outer.root, fromBytes(path));
   const repo = await openRepo(root, outer).catch(() => outer.signal.throwIfAborted());
@@ -109,14 +109,18 @@ async function readFilters(repo: Git, rows: string[]): Promise<Map<Path, string>
   );
   const lossy = new Set([...trusted, ...repo.muted]);
   if (lossy.size === 0) return new Map();
-  const listing = await git(repo, ["check-attr", "-z", "--stdin", "filter"], {
-    input: terminated(rows.map(pathInRow)),
-  });
-  const filters = Array.from(
-    listing.matchAll(/([^\0]+)\0filter\0([^\0]*)\0/g),
-    (row) => [row[1], fromBytes(row[2])] as const,
-  );
+  const filters = await listFilters(repo, rows.map(pathInRow));
   return new Map(filters.filter(([, filter]) => lossy.has(filter)));
+}
+
+/** Those of the paths that have a filter, each with its name. */
+export async function listFilters(repo: Git, names: Path[], options?: GitOptions): Promise<[Path, string][]> {
+  const listing = await git(repo, ["check-attr", "-z", "--stdin", "filter"], { ...options, input: terminated(names) });
+  const rows = Array.from(listing.matchAll(/([^\0]+)\0filter\0([^\0]*)\0/g), (row): [Path, string] => [
+    row[1],
+    fromBytes(row[2]),
+  ]);
+  return rows.filter(([, filter]) => filter !== "unspecified" && filter !== "unset");
 }
 
 /** Git makes its index as it makes any file, so that shows which permissions are usual here. */

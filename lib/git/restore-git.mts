@@ -2,23 +2,23 @@
 // repeated, and what it would leave unreachable is packed into the run's store first.
 
 import { listFolder, makeFolder, removeAll } from "../basics/files.mts";
-import { basename, fs, join, NAME } from "../basics/runtime.mts";
-import { type Dictionary, unique } from "../basics/values.mts";
+import { basename, dirname, fs, join, NAME } from "../basics/runtime.mts";
+import { type Dictionary, digest, unique } from "../basics/values.mts";
 import { together } from "../basics/waits.mts";
 import { type Git, git, privately, records, type Stages, setIndex, terminated, tryGit } from "./calls.mts";
 import type { Change } from "./changes.mts";
-import { fromBytes, isSafePath, onDisk, type Path, parentOf } from "./checkout-files.mts";
-import { type Commit, listRefs, missingFromStash } from "./commits.mts";
+import { fromBytes, isSafePath, lstat, onDisk, type Path, parentOf } from "./checkout-files.mts";
+import { type Commit, listCommits, listRefs } from "./commits.mts";
 import { PENDING, type Position, pendingRefsOf, positionOf, samePosition, tipsOf } from "./position.mts";
-import { reverse } from "./restore-files.mts";
+import { reverse } from "./restore-plan.mts";
 import { survey } from "./status.mts";
 import type { Store } from "./store.mts";
 
-/** `own` are the run's commits, as opposed to those that it fetched or merged. */
-export type Move = { from: Position; to: Position; changes: Change[]; own: string[] };
+/** `path` leads to the repository from the top. `own` are the run's commits, not those that it fetched or merged. */
+type Move = { path: Path; from: Position; to: Position; changes: Change[]; own: string[] };
 
-export function reverseMove({ from, to, changes, own }: Move): Move {
-  return { from: to, to: from, changes: changes.map(reverse), own };
+export function reverseMove({ from, to, changes, ...rest }: Move): Move {
+  return { ...rest, from: to, to: from, changes: changes.map(reverse) };
 }
 
 /** As revisions for Git: the commits that a move leaves behind. */
@@ -34,25 +34,33 @@ async function isPushed(repo: Git, revisions: string[], commits: string[]): Prom
   return commits.some((id) => all.has(id) && !local.has(id));
 }
 
-/** Says why a move must not happen, or else makes it safe. `resuming` allows for one that was cut short. */
-export async function prepareMove(
-  store: Store,
-  move: Move,
-  undoing: boolean,
-  resuming: boolean,
-): Promise<string | undefined> {
+/** The branches that the repository's worktrees are on. */
+export async function listCheckedOut(repo: Git): Promise<string[]> {
+  return fromBytes(await git(repo, ["worktree", "list", "--porcelain"])).match(/(?<=^branch ).*/gm) ?? [];
+}
+
+/** Why a move must not happen, or else the commits that it takes back. It has neither if Git is there already. */
+type Readiness = { obstacle?: string; commits?: Commit[] };
+
+/** Makes a move safe, if it may happen. `resuming` allows for one that was cut short. */
+export async function prepareMove(store: Store, move: Move, undoing: boolean, resuming: boolean): Promise<Readiness> {
   const { repo } = store;
   const [found, refs] = await together(survey(repo), listRefs(repo));
   const now = await positionOf(repo, found, tipsOf(Object.keys(move.from.tips), refs));
-  if (!samePosition(now, move.from) && !(resuming && isHalfway(now, move))) return "they have changed since";
-  const worktrees = move.to.headRef === now.headRef ? "" : await git(repo, ["worktree", "list", "--porcelain"]);
-  if (fromBytes(worktrees).includes(`\nbranch ${move.to.headRef}\n`)) return "that branch is now in another worktree";
-  if (!undoing) return undefined;
+  if (samePosition(now, move.to)) return {};
+  if (!samePosition(now, move.from) && !(resuming && isHalfway(now, move)))
+    return { obstacle: "they have changed since" };
+  const isTaken = move.to.headRef !== now.headRef && (await listCheckedOut(repo)).includes(move.to.headRef);
+  if (isTaken) return { obstacle: "that branch is now in another worktree" };
+  if (!undoing) return { commits: [] };
   const left = commitsLeftBy(move);
-  if (left.length > 0 && (await isPushed(repo, left, move.own))) return "its commits are on a remote";
+  if (left.length > 0 && (await isPushed(repo, left, move.own))) return { obstacle: "its commits are on a remote" };
   const staged = move.changes.flatMap(({ index }) => index?.before ?? []);
-  await keepObjects(store, left, staged);
-  return undefined;
+  const [commits] = await together(
+    left.length > 0 ? listCommits(repo, left) : [],
+    keepObjects(store, move.path, left, staged),
+  );
+  return { commits };
 }
 
 /** The index moves before HEAD, so until HEAD has arrived the two may differ in any way. */
@@ -63,8 +71,12 @@ function isHalfway(now: Position, { from, to }: Move): boolean {
   return tipsAre && headIs && (atAnEnd(({ staged }) => staged) || now.head !== to.head);
 }
 
+/** Each repository has packs of its own, so that none is given another's objects. */
+const packsOf = ({ folder }: Store, path: Path): string => join(folder, path && `objects-${digest(path)}`, "pack");
+
 /** Packs commits and staged files into the run's store, out of the reach of `git gc`. */
-export async function keepObjects({ repo, folder }: Store, revisions: string[], stages: Stages): Promise<void> {
+export async function keepObjects(store: Store, path: Path, revisions: string[], stages: Stages): Promise<void> {
+  const [{ repo }, folder] = [store, dirname(packsOf(store, path))];
   const blobs = stages.flatMap((entry) => /^1[02]0\d+ (\w+)/.exec(entry)?.[1] ?? []);
   if (revisions.length + blobs.length === 0) return;
   makeFolder(join(folder, "pack"));
@@ -74,10 +86,15 @@ export async function keepObjects({ repo, folder }: Store, revisions: string[], 
   await git(repo, ["pack-objects", ...flags], { ...privately(repo, folder, join(folder, "index")), input });
 }
 
-export async function moveGit({ repo, folder }: Store, { from, to, changes }: Move): Promise<void> {
-  for (const name of listFolder(join(folder, "pack")).filter((file) => file.endsWith(".pack"))) {
-    await git(repo, ["unpack-objects", "-q"], { input: fs.createReadStream(join(folder, "pack", name)) });
+export async function unpackObjects(store: Store, path: Path = ""): Promise<void> {
+  for (const name of listFolder(packsOf(store, path)).filter((file) => file.endsWith(".pack"))) {
+    await git(store.repo, ["unpack-objects", "-q"], { input: fs.createReadStream(join(packsOf(store, path), name)) });
   }
+}
+
+export async function moveGit(store: Store, { path: place, from, to, changes }: Move): Promise<void> {
+  const { repo, folder } = store;
+  await unpackObjects(store, place);
   const entries = changes.flatMap(({ path, index }): [Path, Stages][] => (index ? [[path, index.after]] : []));
   await moveIndex(repo, entries);
   const logged = (command: string, ...args: string[]): Promise<string> =>
@@ -104,9 +121,9 @@ async function movePending(repo: Git, from: Dictionary, to: Dictionary): Promise
 }
 
 /** Puts back the entries that a worker popped or dropped. Returns those that Git has since pruned. */
-export async function restoreStash(repo: Git, dropped: Commit[]): Promise<Commit[]> {
+export async function restoreStash(repo: Git, missing: Commit[]): Promise<Commit[]> {
   const lost: Commit[] = [];
-  for (const entry of dropped.length > 0 ? await missingFromStash(repo, dropped, await listRefs(repo)) : []) {
+  for (const entry of missing) {
     const store = ["update-ref", "--create-reflog", "-m", entry.subject || "restored", "--", "refs/stash", entry.id];
     if ((await tryGit(repo, store)).exitCode !== 0) lost.push(entry);
   }
@@ -115,10 +132,13 @@ export async function restoreStash(repo: Git, dropped: Commit[]): Promise<Commit
 
 async function moveIndex(repo: Git, entries: [Path, Stages][]): Promise<void> {
   if (entries.length === 0) return;
-  const sparse = new Set(records(await git(repo, ["ls-files", "-z", "-t"])).filter((row) => row.startsWith("S ")));
+  const tracked = new Set(records(await git(repo, ["ls-files", "-z", "-t"])));
+  const sparse = new Set([...tracked].filter((row) => row.startsWith("S ")));
   await setIndex(repo, entries);
-  // Otherwise a path outside a sparse checkout would look deleted.
-  const outside = entries.filter(([path, stages]) => sparse.has(`S ${path}`) && stages.length === 1);
+  // Otherwise a path outside a sparse checkout would look deleted. A new one is known by its folder's absence.
+  const isOutside = (path: Path): boolean =>
+    sparse.has(`S ${path}`) || (sparse.size > 0 && !tracked.has(`H ${path}`) && !lstat(repo.root, parentOf(path)));
+  const outside = entries.filter(([path, stages]) => isOutside(path) && stages.length === 1);
   const input = terminated(outside.map(([path]) => path));
   if (input.length > 0) await git(repo, ["update-index", "--skip-worktree", "-z", "--stdin"], { input });
   // The new entries have no file times yet. If this fails, Git merely rereads those files.

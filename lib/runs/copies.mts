@@ -70,7 +70,7 @@ async function listTips(repo: Git): Promise<string> {
 }
 
 /** Packs into a run's store whatever its copy's commits need and the checkout's refs do not reach. */
-async function keepCommits(record: RunRecord, checkout: Git): Promise<void> {
+export async function keepCommits(record: RunRecord, checkout: Git): Promise<void> {
   const { run, copy } = record;
   if (!copy || !exists(copy.root)) return;
   const { start, end, own = [] } = loadEvidence(run.runId);

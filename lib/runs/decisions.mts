@@ -1,12 +1,15 @@
 // Apply, undo and discard take turns, across servers, and a copy goes only when that loses nothing.
 
 import type { Lock } from "../../workspace-lock.mts";
+import { nameArgument } from "../basics/advice.mts";
 import type { Result } from "../basics/budget.mts";
 import { Failure, invalid, refuse } from "../basics/errors.mts";
 import { realPath } from "../basics/files.mts";
 import { withDeadline } from "../basics/waits.mts";
-import { openRepo } from "../git/calls.mts";
+import { type Git, openRepo } from "../git/calls.mts";
+import { showPath } from "../git/checkout-files.mts";
 import { READ_ONLY } from "../workers/configuration.mts";
+import { branchRun } from "./branch.mts";
 import { discardCopy, releaseCopy } from "./copies.mts";
 import { findRun } from "./lifecycle.mts";
 import { lockOf, runLock } from "./locks.mts";
@@ -43,32 +46,36 @@ async function withDecision(
   if (isLive(first)) refuse("busy", `Run ${runId} is still ${first.run.status}. Wait for it, or cancel it, first.`);
   return withLockSoon(runLock(first.copy?.name ?? runId), `a decision on run ${runId}`, signal, async () => {
     const record = await findRun(runId, signal);
-    const { files, warnings } = await work(record);
-    return { ok: true, runId, state: record.state, fileCount: files.length, files, warnings };
+    const { files, ...rest } = await work(record);
+    const conflicts = rest.conflicts?.map(showPath);
+    const counts = { fileCount: files.length, commitCount: rest.commits?.length, conflictCount: conflicts?.length };
+    return { ok: true, runId, state: record.state, ...counts, files: files.map(showPath).sort(), ...rest, conflicts };
   });
 }
 
-export function transferRun(
-  verb: "apply" | "undo",
-  { runId, workspacePath }: Decision,
-  signal: AbortSignal,
-): Promise<Result> {
+async function openTarget(record: RunRecord, workspacePath: string | undefined, signal: AbortSignal): Promise<Git> {
+  const checkout = await openRepo(workspacePath ?? record.appliedTo ?? record.checkout.root, { signal });
+  const isOwnCopy = record.copy && checkout.root === realPath(record.copy.root);
+  if (isOwnCopy) invalid(`${nameArgument("workspacePath")} is the run's own copy. Give the checkout.`);
+  if (checkout.hash !== record.checkout.hash) refuse("unsupported", "That checkout has another object format.");
+  return checkout;
+}
+
+export function transferRun(verb: "apply" | "undo", decision: Decision, signal: AbortSignal): Promise<Result> {
+  const { runId, workspacePath, branch, ...request } = decision;
+  if (branch && request.markers)
+    invalid(`Give ${nameArgument("branch")} or ${nameArgument("markers")}: markers are never committed.`);
   return withDecision(runId, signal, async (record) => {
-    const { run, state, copy, appliedTo } = record;
+    const { run } = record;
     const undoing = verb === "undo";
     if (run.mode === READ_ONLY) refuse("unsupported", `Run ${runId} was read-only, so it has nothing to ${verb}.`);
     if (!run.changes) refuse("unsupported", `Run ${runId} has no recorded changes to ${verb}: ${run.error}`);
-    const checkout = await openRepo(workspacePath ?? appliedTo ?? record.checkout.root, { signal });
-    if (undoing ? state !== "applied" : state === "applied") {
-      const how = undoing ? "not applied" : `already applied to ${appliedTo ?? record.checkout.root}`;
-      return { files: [], warnings: [`The run is ${how}, so nothing was changed.`] };
-    }
-    if (copy && checkout.root === realPath(copy.root))
-      invalid("workspacePath is the run's own copy. Give the checkout.");
-    if (checkout.hash !== record.checkout.hash) refuse("unsupported", "That checkout has another object format.");
-    const label = `${verb} of run ${runId}`;
-    const outcome = await withLockSoon(lockOf(checkout), label, signal, () => transfer(record, checkout, undoing));
-    const kept = !undoing && (await releaseCopy(record, checkout));
+    const checkout = await openTarget(record, workspacePath, signal);
+    // A branch touches no file, so it need not wait for whoever holds the checkout.
+    if (branch !== undefined) return branchRun(record, checkout, branch, request.paths);
+    const work = (): Promise<Outcome> => transfer(record, checkout, { ...request, undoing });
+    const outcome = await withLockSoon(lockOf(checkout), `${verb} of run ${runId}`, signal, work);
+    const kept = !undoing && record.state === "applied" && (await releaseCopy(record, checkout));
     return kept ? { ...outcome, warnings: [...outcome.warnings, kept] } : outcome;
   });
 }

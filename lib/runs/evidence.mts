@@ -3,7 +3,7 @@
 import { nameArgument, nameTool } from "../basics/advice.mts";
 import { asFailure, attempt, Failure, succeeds } from "../basics/errors.mts";
 import { exists, makeFolder, removeAll, writeWhole } from "../basics/files.mts";
-import { BOOLEAN, having, listOf, readStored, TEXTS, type TypeOf } from "../basics/shapes.mts";
+import { having, listOf, readStored, TEXTS, type TypeOf } from "../basics/shapes.mts";
 import { describeLists, isNotIn, unique } from "../basics/values.mts";
 import { forEachGently, together } from "../basics/waits.mts";
 import { type Baseline, loadBaseline, saveBaseline, savedFile } from "../git/baseline.mts";
@@ -24,10 +24,10 @@ import {
 import { listRefs } from "../git/commits.mts";
 import { compare, type Differences, findOutput } from "../git/compare.mts";
 import { compareFolders, composeFolders, FOLDER_CHANGE, listFolders } from "../git/folders.mts";
-import { writePatch } from "../git/patch.mts";
+import { loadPatchIndex, writePatch } from "../git/patch.mts";
 import { fromTop, type Surveyed, surveyAll } from "../git/repositories.mts";
-import { reverse } from "../git/restore-files.mts";
 import { keepObjects } from "../git/restore-git.mts";
+import { reverse } from "../git/restore-plan.mts";
 import { describeSurvey, type Survey, stagedIn } from "../git/status.mts";
 import type { Store } from "../git/store.mts";
 import { READ_ONLY } from "../workers/configuration.mts";
@@ -62,10 +62,6 @@ const EVIDENCE = having(
     generated: TEXTS,
     /** The warnings that the last measuring gave the run, and the next replaces. */
     warnings: TEXTS,
-    /** What the last apply really wrote, which is what an undo takes back. */
-    applied: listOf(CHANGE),
-    /** Set during an apply or undo, so that a repeat knows to finish it. */
-    restoring: BOOLEAN,
   },
 );
 type Carried = TypeOf<typeof CARRIED>;
@@ -77,7 +73,7 @@ export type Outset = { repo: Git; carried?: Carried; generated?: Path[]; admit?:
 
 export const loadEvidence = (runId: string): Evidence =>
   readStored(runPath(runId, "evidence.json"), EVIDENCE, LONGEST_LISTING, migrateEvidence);
-export const saveEvidence = (runId: string, evidence: Evidence): void =>
+const saveEvidence = (runId: string, evidence: Evidence): void =>
   writeWhole(runPath(runId, "evidence.json"), JSON.stringify(evidence));
 export const baselineOf = (runId: string): Baseline => loadBaseline(runPath(runId), migrateBaseline);
 
@@ -99,9 +95,10 @@ export async function beginEvidence(record: RunRecord, { repo, admit, generated,
   );
   admit?.(all[0].found);
   const keepStaged = async (): Promise<void> => {
-    for (const { repo, found } of copy || run.mode === READ_ONLY ? [] : all) {
+    for (const { path, repo, found } of copy || run.mode === READ_ONLY ? [] : all) {
       await keepObjects(
         storeOf(record, repo),
+        path,
         [],
         stagedIn(found).flatMap(([, stages]) => stages),
       );
@@ -258,4 +255,19 @@ export async function giveUpMeasuring(record: RunRecord, error: unknown): Promis
     if (file) rescue(record, path, file, () => savedFile(baseline, file));
   });
   if (exists(rescuePath(runId))) warn(record, `The uncommitted files from before the run are in ${rescuePath(runId)}.`);
+}
+
+/** A run's renames, each as its old and new name, as results show them. */
+export function listRenames(runId: string): [string, string][] {
+  const index = exists(runPath(runId, "patch.json")) ? loadPatchIndex(runPath(runId)) : [];
+  return index.flatMap(({ path, from }): [string, string][] => (from ? [[from, path]] : []));
+}
+
+/** The files whose uncommitted work a run removed or reverted, as opposed to moving or committing it. */
+export function listTakenOut(runId: string, { changes, uncommitted, start, end }: Evidence): Path[] {
+  const [was, is] = [new Set(uncommitted.before), new Set(uncommitted.after)];
+  const isReverted = ({ path, index }: Change): boolean => !is.has(path) && !(index && start.head !== end.head);
+  const gone = changes.filter((each) => was.has(each.path) && changesFile(each) && (!each.after || isReverted(each)));
+  const renamed = new Set(gone.length > 0 ? listRenames(runId).map(([from]) => from) : []);
+  return pathsOf(gone).filter((path) => !renamed.has(showPath(path)));
 }

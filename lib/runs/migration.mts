@@ -3,6 +3,7 @@
 import { statePath } from "../basics/files.mts";
 import { join } from "../basics/runtime.mts";
 import { isData } from "../basics/values.mts";
+import { type Change, compose, pathsOf } from "../git/changes.mts";
 
 export const RECORD_FORMAT = 2;
 
@@ -24,8 +25,20 @@ export function migrateRecord(stored: unknown): unknown {
 /** Format 1 renewed its baseline after each worker, so what it had measured by then counts as carried over. */
 export function migrateEvidence(stored: unknown): unknown {
   if (!isData(stored) || stored.folders) return stored;
-  const work = { changes: stored.changes, ignored: [], folders: [], uncommitted: { before: [], after: [] } };
+  const changes = stored.changes as Change[];
+  const before = pathsOf(changes.filter((change) => change.before && !change.before.entry));
+  const work = { changes, ignored: [], folders: [], uncommitted: { before, after: pathsOf(changes) } };
   return { ...stored, ...work, carried: work, nested: [], unkept: [] };
+}
+
+/** Format 1 kept in its evidence what the last apply wrote. The run's other files were in the checkout already. */
+export function migratePairs({ changes, applied }: { changes: Change[]; applied?: Change[] }): Change[] {
+  return applied
+    ? compose(
+        changes.map(({ path, after }) => ({ path, before: after, after })),
+        applied,
+      )
+    : [];
 }
 
 /** Format 1 knew one repository. Those inside it stay out of the changes, as what was ignored does. */

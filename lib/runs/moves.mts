@@ -7,7 +7,7 @@ import { having, listOf, type ObjectOf, orNull, TEXT, TEXTS, type TypeOf } from 
 import { together } from "../basics/waits.mts";
 import { type Baseline, type Earlier, identityOf } from "../git/baseline.mts";
 import { isSameRepository } from "../git/candidates.mts";
-import { CHANGE } from "../git/changes.mts";
+import { CHANGE, pathsOf } from "../git/changes.mts";
 import { lstat, showPath, within } from "../git/checkout-files.mts";
 import {
   COMMIT,
@@ -53,7 +53,7 @@ export const NESTED = having(
   },
 );
 type Moves = ObjectOf<typeof MOVES, typeof OUTCOME>;
-type Nested = TypeOf<typeof NESTED>;
+export type Nested = TypeOf<typeof NESTED>;
 
 export async function beginMoves({ repo, found }: Surveyed, refsAtStart: string): Promise<Moves> {
   const [start, reflogAtStart, stashAtStart] = await together(
@@ -111,9 +111,8 @@ export async function measureNested(
     if (measured?.commits) commits.push(labelCommits(measured.commits, showPath(was.path)));
   }
   const wasIgnored = within(baseline.ignored.keys());
-  for (const { path, repo, found } of now.filter(
-    (each) => !baseline.repositories.has(each.path) && !wasIgnored(each.path),
-  )) {
+  const stayed = new Set(["", ...pathsOf(nested.filter(({ end }) => end))]);
+  for (const { path, repo, found } of now.filter((each) => !stayed.has(each.path) && !wasIgnored(each.path))) {
     nested.push({
       path,
       start: null,

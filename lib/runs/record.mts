@@ -73,7 +73,7 @@ const RECORD = having(
     /** From "working" on, a baseline is on disk and a worker may have started. */
     phase: oneOf("queued", "preparing", "working", "ended"),
     run: RUN,
-    state: oneOf("applied", "unapplied", "undone", "discarded"),
+    state: oneOf("applied", "partial", "unapplied", "undone", "discarded"),
     title: TEXT,
     createdAt: TIME,
     owner: OWNER,

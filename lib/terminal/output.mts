@@ -5,6 +5,7 @@ import { escapeCharacter, UNSAFE } from "../basics/budget.mts";
 import { attempt } from "../basics/errors.mts";
 import { NAME, require } from "../basics/runtime.mts";
 import { type Data, type Dictionary, plural, unique } from "../basics/values.mts";
+import type { Commit } from "../git/commits.mts";
 import type { FileChange } from "../git/patch.mts";
 import type { Call } from "../runs/lifecycle.mts";
 import { type Run, readRecord } from "../runs/record.mts";
@@ -116,6 +117,9 @@ export function showListing(result: Data): string[] {
   return [...showRows(runs as ShownRun[]), ...(runCount > 0 ? ["", summary] : [])];
 }
 
+const showCommits = (commits: Commit[]): string[] =>
+  showTable(commits.map(({ id, subject }) => ({ commit: id.slice(0, 10), subject })));
+
 function showFiles(files: FileChange[]): string[] {
   const rows = files.map(({ status, added, deleted, path, from, by }) => ({
     change: status,
@@ -144,7 +148,7 @@ function showRun(run: ShownRun): string[] {
     showRows([run]),
     showAnswer(run),
     [...showFiles(changes?.files ?? []), ...showCut(run, "changes.files", "files")],
-    showTable((commits?.created ?? []).map(({ id, subject }) => ({ commit: id.slice(0, 10), subject }))),
+    showCommits(commits?.created ?? []),
     check && !check.passed
       ? [printable(withoutColours(check.outputTail).trim()), ...showCut(run, "check.outputTail", "check")]
       : [],
@@ -164,11 +168,26 @@ export function showRuns(result: Data): string[] {
   return joinBlocks([[...showRows(runs), ...troubles], ...answers, commands]);
 }
 
+type ShownDecision = {
+  runId: string;
+  state: string;
+  files: string[];
+  fileCount: number;
+  branch?: string;
+  commits?: Commit[];
+};
+
 export function showDecision(result: Data): string[] {
-  const { runId, state, files, fileCount } = result as Data & { files: string[]; fileCount: number };
-  const heading = `Run ${runId} is ${state}${fileCount > 0 ? `: ${plural(fileCount, "file")} changed` : ""}.`;
+  const { runId, state, files, fileCount, branch, commits = [] } = result as ShownDecision;
+  const outcome = branch ? `is on the new branch ${cell(branch)}` : `is ${state}`;
+  const heading = `Run ${runId} ${outcome}${fileCount > 0 ? `: ${plural(fileCount, "file")} changed` : ""}.`;
   const rest = fileCount > files.length ? [`and ${fileCount - files.length} more`] : [];
-  return [heading, ...[...files, ...rest].map((file) => `  ${cell(file)}`), ...showTroubles(result)];
+  return [
+    heading,
+    ...[...files, ...rest].map((file) => `  ${cell(file)}`),
+    ...showCommits(commits),
+    ...showTroubles(result),
+  ];
 }
 
 export function showBackends(result: Data): string[] {

@@ -69,7 +69,7 @@ export function listNextSteps(record: RunRecord): Step[] {
     [limited, "delegate_task", handOff, `BACKEND TASK --continue-run-id ${runId}`],
     [decidable, "read_run", "to review the patch", runId],
     [decidable && state !== "applied", "apply_run", "to bring it in", runId],
-    [decidable && ["applied", "partial"].includes(state), "undo_run", "if it is wrong", runId],
+    [decidable && !record.late && ["applied", "partial"].includes(state), "undo_run", "if it is wrong", runId],
     [!editing && changedFiles && includes, "apply_run", `on the editing run before it, ${includes}`, includes],
     [isUndecided(record), "discard_run", "to drop it", runId],
     [canResume && !limited, "delegate_task", `${continuing} to follow up`],

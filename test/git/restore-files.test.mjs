@@ -183,10 +183,10 @@ test("an edit hidden by skip-worktree is not the worker's, and survives undo", a
   assert.equal(repo.read("base.txt"), "mine\n");
 });
 
-test("undo rescues a file that the worker took out of an ignored folder", async (t) => {
-  const repo = makeRepo(t, { ".gitignore": "data/\n" });
-  repo.write("data/only.csv", "my only copy\n");
-  const finished = await finishedRun(t, repo, [{ rename: "data/only.csv", to: "only.csv" }, { write: "new.txt" }]);
+test("undo rescues a file that the worker took out of an ignored cache", async (t) => {
+  const repo = makeRepo(t, { ".gitignore": ".cache/\n" });
+  repo.write(".cache/only.csv", "my only copy\n");
+  const finished = await finishedRun(t, repo, [{ rename: ".cache/only.csv", to: "only.csv" }, { write: "new.txt" }]);
 
   const { warnings } = assertOk(await finished.undo());
 

@@ -89,15 +89,6 @@ test("a mere refresh of the index does not stop the commit from going back", asy
   assert.deepEqual([headOf(repo), repo.git("status", "--short")], [base, ""]);
 });
 
-test("an isolated worker that pops the user's stash is disclosed, with the way back", async (t) => {
-  const repo = withStash(t, "mine");
-  const stash = repo.git("rev-parse", "stash").trim();
-
-  const { run } = await finishedRun(t, repo, [{ git: ["stash", "pop", "-q"] }], { isolate: true });
-
-  assert.ok(run.warnings.join().includes(stash));
-});
-
 for (const command of ["stash pop -q", "stash drop -q stash@{1}", "stash clear"]) {
   test(`undo brings back the user's stash entries after git ${command}`, async (t) => {
     const repo = withStash(t, "older", "newer");

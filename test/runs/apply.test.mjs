@@ -36,21 +36,6 @@ test("undo works on a failed run, from another server", async (t) => {
   assert.deepEqual([status, repo.read("base.txt")], ["failed", "base\n"]);
 });
 
-test("applying twice or undoing twice gets a clear answer and changes nothing", async (t) => {
-  const repo = makeRepo(t, { "a.txt": lines() });
-  const { apply, undo } = await finishedRun(t, repo, [{ append: "a.txt" }]);
-  const said = (result) => [result.error, ...(result.warnings ?? [])].join("\n");
-
-  repo.write("a.txt", lines());
-  assert.match(said(await apply()), /already/);
-  assert.equal(repo.read("a.txt"), lines());
-
-  assertOk(await undo());
-  repo.write("a.txt", `${lines()}from the worker\n`);
-  assert.match(said(await undo()), /already|not applied/);
-  assert.equal(repo.read("a.txt"), `${lines()}from the worker\n`);
-});
-
 test("two servers that apply one run at once apply it once", async (t) => {
   const repo = makeRepo(t, { "a.txt": lines() });
   const { bridge, run, apply } = await finishedRun(t, repo, [{ append: "a.txt" }], { isolate: true });

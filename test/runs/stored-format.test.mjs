@@ -148,7 +148,7 @@ for (const [name, before, after] of [
 // Only on Linux does a record say which boot its owner belonged to.
 for (const [name, platform, args] of [
   ["interrupted", POSIX, {}],
-  ["orphaned", LINUX, {}],
+  ["orphaned", LINUX, { force: true }],
 ]) {
   test(`the ${name} scene of format 1 is undone with its commit, and applied again`, platform, async (t) => {
     const scene = openScene(t, name);

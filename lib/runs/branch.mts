@@ -1,0 +1,42 @@
+// A run becomes a branch, with the commits of the runs that it includes. Its state stays, as the checkout does.
+
+import { describeLists } from "../basics/values.mts";
+import type { Git } from "../git/calls.mts";
+import { changesFile, isRestorable, leftOut, pathsOf } from "../git/changes.mts";
+import { showPath } from "../git/checkout-files.mts";
+import { checkBranchName, makeBranch } from "../git/restore-branch.mts";
+import { unpackObjects } from "../git/restore-git.mts";
+import { includedIn, keepCommits } from "./copies.mts";
+import { loadEvidence } from "./evidence.mts";
+import { type RunRecord, runPath, storeOf } from "./record.mts";
+import { selectPaths } from "./selection.mts";
+import { type Outcome, showCommit } from "./transfer.mts";
+
+export async function branchRun(record: RunRecord, checkout: Git, name: string, given?: string[]): Promise<Outcome> {
+  const store = storeOf(record, checkout);
+  const chain = [record, ...includedIn(record)];
+  const evidence = loadEvidence(record.run.runId);
+  const base = loadEvidence(chain[chain.length - 1].run.runId).start.head;
+  const named = given && selectPaths(record, pathsOf(evidence.changes), [], given);
+  const all = evidence.changes.filter((change) => changesFile(change) && (!named || named.has(change.path)));
+  const created = chain
+    .toReversed()
+    .flatMap(({ run }) => run.commits?.created.filter((commit) => !commit.repository) ?? []);
+  // A worker that committed and went back has no changes: its commit is all its work.
+  const tip = named ? base : (all.length === 0 && created.at(-1)?.id) || evidence.end.head;
+  await checkBranchName(checkout, name);
+  await keepCommits(record, checkout);
+  for (const { run } of chain) await unpackObjects({ ...store, folder: runPath(run.runId) });
+  const { uncommitted, nested } = evidence;
+  const message = `${record.title}\n\nMade by ${record.run.backend} in run ${record.run.runId}.\n`;
+  const plan = { base, tip, changes: all.filter(isRestorable), uncommitted, nested: pathsOf(nested), message };
+  const { commits, files } = await makeBranch(store, name, plan);
+  const onBranch = new Set(commits.map(({ id }) => id));
+  const warnings = describeLists({
+    "The branch lacks what was too large, unreadable or unsafely named": pathsOf(leftOut(all)).map(showPath),
+    "These commits of the worker's are now in the repository, but not on the branch": created
+      .filter(({ id }) => !onBranch.has(id))
+      .map(showCommit),
+  });
+  return { files, commits, branch: name, warnings };
+}

@@ -1,0 +1,168 @@
+// What an apply or undo means for each file of a run, given what the run and those before it have left in the checkout.
+
+import { unique } from "../basics/values.mts";
+import { type Change, changesFile, leftOut, pathsOf } from "../git/changes.mts";
+import type { Path } from "../git/checkout-files.mts";
+import { type FolderChange, foldersAround } from "../git/folders.mts";
+import { planFolders, reverseFolder } from "../git/restore-files.mts";
+import { type Plan, planSteps, reverse } from "../git/restore-plan.mts";
+import { getBytes, type Side, type Store } from "../git/store.mts";
+import { includedIn } from "./copies.mts";
+import { type Footprint, isTransferable, loadTraces, ranIn, type Traces } from "./footprints.mts";
+import type { RunRecord } from "./record.mts";
+import { selectPaths } from "./selection.mts";
+
+export type Direction = { undoing: boolean; paths?: string[]; markers?: boolean };
+/** The paths that an apply or undo is about. `optional` are ignored files, which never block it. */
+export type Scope = {
+  wanted: Path[];
+  unwanted: Path[];
+  optional: Set<Path>;
+  unsaved: Change[];
+  isWhole: boolean;
+  /** From without the run to with it, leaving out what earlier applies and undos found. */
+  routesOf: (path: Path) => Change[];
+};
+
+const byPath = <T extends { path: Path }>(items: T[]): Map<Path, T> => new Map(items.map((item) => [item.path, item]));
+const labelOf = ({ run }: RunRecord): string => `run ${run.runId}`;
+
+/** The changes that the earlier runs which this one includes have brought into the checkout by themselves. */
+function alreadyIn({ record, here: { root } }: Traces): Change[] {
+  return includedIn(record)
+    .reverse()
+    .flatMap((earlier) => {
+      const { evidence, here } = loadTraces(earlier, root);
+      const present = new Set(here.present);
+      return evidence.changes.filter((change) => present.has(change.path) && isTransferable(change));
+    });
+}
+
+export function scopeOf(traces: Traces, { undoing, paths: given }: Direction): Scope {
+  const { record, evidence, here } = traces;
+  const [own, earlier] = [
+    byPath([...evidence.ignored, ...evidence.changes].filter(isTransferable)),
+    byPath(alreadyIn(traces)),
+  ];
+  const ignored = new Set(pathsOf(evidence.ignored));
+  const known = unique([...own.keys(), ...earlier.keys(), ...pathsOf(here.pairs)]);
+  const ordinary = known.filter((path) => !ignored.has(path));
+  const named = given && selectPaths(record, [...ordinary, ...pathsOf(leftOut(evidence.changes))], [...ignored], given);
+  const unasked = ranIn(record, here.root) ? ignored : new Set(undoing ? here.present : []);
+  const declined = new Set(undoing ? [] : here.declined);
+  const comesUnasked = (path: Path): boolean => !declined.has(path) && (!ignored.has(path) || unasked.has(path));
+  const isWanted = (path: Path): boolean => (named ? named.has(path) : comesUnasked(path));
+  const [wanted, unwanted] = [known.filter(isWanted), known.filter((path) => !isWanted(path))];
+  const unsaved = leftOut([...evidence.changes, ...evidence.ignored]).filter(({ path }) => isWanted(path));
+  const routesOf = (path: Path): Change[] => {
+    const [first, change] = [earlier.get(path), own.get(path)];
+    // A follow-up's changes leave out a file that it changed back.
+    const whole = change ?? (first && { path, before: first.before, after: first.before });
+    return whole ? (first ? [{ path, before: first.after, after: whole.after }, whole] : [whole]) : [];
+  };
+  const optional = new Set(named && !undoing ? [] : wanted.filter((path) => ignored.has(path)));
+  return {
+    wanted,
+    unwanted,
+    optional,
+    unsaved,
+    routesOf,
+    isWhole: !named || ordinary.every((path) => named.has(path)),
+  };
+}
+
+function holdsMarkers(store: Store, record: RunRecord, side: Side): boolean {
+  return side?.kind === "file" && getBytes(store, side.id).includes(`>>>>>>> ${labelOf(record)}`);
+}
+
+export function planFiles(
+  store: Store,
+  { record, here }: Traces,
+  scope: Scope,
+  { undoing, markers }: Direction,
+): Promise<Plan> {
+  const [pairs, present] = [byPath(here.pairs), new Set(markers ? here.present : [])];
+  return planSteps(store, scope.wanted, (path) => {
+    const [pair, exact] = [pairs.get(path), scope.optional.has(path)];
+    const routes = pair ? [pair, ...scope.routesOf(path)] : scope.routesOf(path);
+    if (undoing) return { routes: routes.map(reverse), exact };
+    // Markers are written once: what clashes with them is their resolution.
+    const isMarked = pair && present.has(path) && holdsMarkers(store, record, pair.after);
+    const label = markers && !isMarked ? labelOf(record) : undefined;
+    // A route that changes nothing merges with anything, so it comes last.
+    return { routes: [...routes.filter(changesFile), ...routes.filter((route) => !changesFile(route))], exact, label };
+  });
+}
+
+/** The files that hold the run's conflict markers once the plan is carried out. */
+export function listMarked(store: Store, { record, here }: Traces, { steps, settled }: Plan): Path[] {
+  const merged = new Set(pathsOf(here.pairs));
+  return pathsOf(
+    [...steps, ...settled].filter(({ path, after }) => merged.has(path) && holdsMarkers(store, record, after)),
+  );
+}
+
+/** Folders come and go with the files in them. One that leads to none of the run's files goes with the whole run. */
+export function planFoldersOf(
+  { evidence, here }: Traces,
+  scope: Scope,
+  steps: Change[],
+  undoing: boolean,
+): FolderChange[] {
+  const [around, aside] = [pathsOf(steps), scope.unwanted].map(foldersAround);
+  const all = [...byPath([...evidence.folders, ...here.folders]).values()];
+  const known = all.filter(({ path }) => around.has(path) || (scope.isWhole && !aside.has(path)));
+  return planFolders(here.root, steps, undoing ? known.map(reverseFolder) : known);
+}
+
+/** The footprint that a plan leaves. A plan with no steps learns nothing of how the files are without the run. */
+export function footprintAfter(
+  { here }: Traces,
+  scope: Scope,
+  plan: Plan,
+  folders: FolderChange[],
+  undoing: boolean,
+): Footprint {
+  const [pairs, present, declined] = [byPath(here.pairs), new Set(here.present), new Set(here.declined)];
+  const note = (pair: Change): unknown => {
+    const [usual] = scope.routesOf(pair.path);
+    const isUsual =
+      usual &&
+      ![
+        { ...pair, after: usual.before },
+        { ...pair, before: usual.after },
+      ].some(changesFile);
+    return isUsual ? pairs.delete(pair.path) : pairs.set(pair.path, pair);
+  };
+  for (const step of plan.steps) note(undoing ? reverse(step) : step);
+  for (const found of plan.steps.length > 0 ? plan.settled : []) {
+    const { path } = found;
+    if (undoing && present.has(path) && changesFile(pairs.get(path) ?? scope.routesOf(path)[0])) declined.add(path);
+    // What an apply finds already in place is the user's own, and no undo takes it out.
+    if (!undoing && !present.has(path) && !pairs.has(path)) note(found);
+  }
+  for (const path of undoing ? pathsOf(plan.steps) : scope.wanted) declined.delete(path);
+  for (const path of scope.wanted) present[undoing ? "delete" : "add"](path);
+  const known = foldersAfter(here.folders, folders, undoing, plan.steps.length > 0);
+  return {
+    root: here.root,
+    present: [...present],
+    declined: [...declined],
+    pairs: [...pairs.values()],
+    folders: known,
+  };
+}
+
+function foldersAfter(
+  earlier: FolderChange[],
+  planned: FolderChange[],
+  undoing: boolean,
+  hasSteps: boolean,
+): FolderChange[] {
+  const known = byPath(earlier);
+  for (const folder of planned) {
+    const isNews = folder.before !== folder.after || (!undoing && hasSteps && !known.has(folder.path));
+    if (isNews) known.set(folder.path, undoing ? reverseFolder(folder) : folder);
+  }
+  return [...known.values()];
+}
