@@ -16,6 +16,7 @@
  * IT RUNS, all through `startProcess`:
  *   - the backends, and in the system's shell the checks and setups, that the configuration names;
  *   - `git`, which may run the filters of the user's or the system's Git configuration, but no repository's;
+ *   - on a terminal `ps`, to learn whether it is in the foreground;
  *   - on Linux `perl` with REAPER; on macOS and BSD `ps` and `lsof`, and on macOS `cp`; on all `mkfifo`, and `/bin/sh`
  *     with GATE, WATCHDOG or REDIRECT;
  *   - on Windows, Node with LAUNCHER, PowerShell with ps1-runner.ps1 or a .ps1 backend, and cmd.exe for a .cmd one;

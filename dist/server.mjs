@@ -31,6 +31,7 @@
  * IT RUNS, all through `startProcess`:
  *   - the backends, and in the system's shell the checks and setups, that the configuration names;
  *   - `git`, which may run the filters of the user's or the system's Git configuration, but no repository's;
+ *   - on a terminal `ps`, to learn whether it is in the foreground;
  *   - on Linux `perl` with REAPER; on macOS and BSD `ps` and `lsof`, and on macOS `cp`; on all `mkfifo`, and `/bin/sh`
  *     with GATE, WATCHDOG or REDIRECT;
  *   - on Windows, Node with LAUNCHER, PowerShell with ps1-runner.ps1 or a .ps1 backend, and cmd.exe for a .cmd one;
@@ -7694,13 +7695,22 @@ async function briefWorker(job, site, section) {
   const write = (diff) => writeBrief(backend, { ...turn, task: intoCopy(job, turn.task) }, briefing, diff);
   if (!request.diffBase && turn.mode !== READ_ONLY) return withBrief(turn, write());
   const brief = await withScratch(storeOf(record, site.repo), async (folder) =>
-    write(await takeDiff(job, site, folder)),
+    write(await takeDiff(job, site, folder).catch((error) => doWithoutDiff(job, error))),
   );
   if (!brief) warn(record, "The task is so long that the worker could not be shown the diff.");
   return withBrief(turn, brief);
 }
 
 const withBrief = (turn, brief) => (brief ? { ...turn, task: `${brief}\n\nTask:\n${turn.task}` } : turn);
+
+/** A read-only run may have no use for the diff, unless it asked for one. */
+function doWithoutDiff({ record, order, stop }, error) {
+  stop.signal.throwIfAborted();
+  const [{ code, message }, trouble] = [asFailure(error), "The worker could not be shown the diff"];
+  if (order.request.diffBase)
+    refuse(code, `${trouble}. In a partial clone, fetch it with "git diff" first. ${message}`);
+  warn(record, `${trouble}: ${oneLine(message)}`);
+}
 
 async function takeDiff({ order }, { repo, baseline }, folder) {
   const { mergeBase, request } = order;
@@ -9637,14 +9647,24 @@ const PROMPT = "[d]eny, [o]nce or [a]lways? ";
 let prompting = false;
 
 /** Undefined where nobody could see or answer a question. A task from stdin leaves the keyboard free. */
-function terminalAsker(words) {
+async function terminalAsker(words) {
   const hasKeyboard = process.stderr.isTTY && (words.includes("-") || process.stdin.isTTY);
-  if (!hasKeyboard || isInsideWorker()) return undefined;
+  if (!hasKeyboard || isInsideWorker() || (await isInBackground())) return undefined;
   const ask = (question) => {
     if (!prompting) void prompt(question);
     return false;
   };
   return { name: nameAsker("terminal"), ask };
+}
+
+/** The system would stop a background job, and its run with it, for reading the keyboard. */
+async function isInBackground() {
+  if (WINDOWS) return false;
+  const state = helperCommand("ps", ["-o", "stat=", "-p", `${process.pid}`]).then(capture);
+  return state.then(
+    ({ exitCode, stdout }) => exitCode === 0 && !stdout.includes("+"),
+    () => false,
+  );
 }
 
 /** What was typed before a question, perhaps for an earlier one, is thrown away. */
@@ -9661,20 +9681,22 @@ async function prompt({ key, heading, leave }) {
   prompting = true;
   const text = paint("bold", showPlainly(leave.text), process.stderr);
   process.stderr.write(`\n${heading}:\n\n  ${text}\n\n${ANSWERS_MEAN}\n`);
-  const answer = await Promise.race([readAnswer(lineReader(keyboard)), untilClosed(key)]);
+  const answer = await Promise.race([readAnswer(keyboard).catch(() => "deny"), untilClosed(key)]);
   if (answer) answerQuestion(key, answer);
   process.stderr.write(answer ? "\n" : "(no longer asked)\n\n");
   keyboard.destroy();
   prompting = false;
 }
 
-async function readAnswer(nextLine) {
-  for (;;) {
-    process.stderr.write(PROMPT);
-    const typed = (await nextLine()).toLowerCase();
-    const found = TYPED_ANSWERS.find(([pattern]) => pattern.test(typed));
+/** The end of input, as by Ctrl-D, says no. */
+async function readAnswer(keyboard) {
+  process.stderr.write(PROMPT);
+  for await (const line of require("node:readline").createInterface({ input: keyboard })) {
+    const found = TYPED_ANSWERS.find(([pattern]) => pattern.test(line.trim().toLowerCase()));
     if (found) return found[1];
+    process.stderr.write(PROMPT);
   }
+  return "deny";
 }
 
 // ==== lib/terminal/command-line.mts ====
@@ -9738,7 +9760,8 @@ async function runTerminal([name, ...argv]) {
     if (!Object.hasOwn(commands, name)) throw usageFailure(`There is no command "${name}".`);
     const [, , , run, show] = commands[name];
     const progress = json ? () => {} : showProgress(() => prompting);
-    const asker = options.includes("--detach") ? undefined : terminalAsker(argv);
+    const follows = name === "watch" || (name === "run" && !options.includes("--detach"));
+    const asker = follows ? await terminalAsker(argv) : undefined;
     const call = { signal: shutdown.signal, progress, asker, isPerson: true };
     result = await run({ ...parseCommandLine(commands[name], argv), json, call });
     if (!json && (result.ok || result.status || result.runs)) return [show(result), result.ok ? 0 : 1];

@@ -1,6 +1,8 @@
 // A run's first turn gets a brief if its backend takes one. Its diff is made as a patch is, so making it writes
 // nothing to the repository and runs none of its commands.
 
+import { oneLine } from "../basics/budget.mts";
+import { asFailure, refuse } from "../basics/errors.mts";
 import { readRange } from "../basics/files.mts";
 import { join, paths } from "../basics/runtime.mts";
 import { baselineAt, type Earlier } from "../git/baseline.mts";
@@ -28,7 +30,7 @@ export async function briefWorker(job: Job, site: Site, section?: string): Promi
     writeBrief(backend, { ...turn, task: intoCopy(job, turn.task) }, briefing, diff);
   if (!request.diffBase && turn.mode !== READ_ONLY) return withBrief(turn, write());
   const brief = await withScratch(storeOf(record, site.repo), async (folder) =>
-    write(await takeDiff(job, site, folder)),
+    write(await takeDiff(job, site, folder).catch((error) => doWithoutDiff(job, error))),
   );
   if (!brief) warn(record, "The task is so long that the worker could not be shown the diff.");
   return withBrief(turn, brief);
@@ -36,6 +38,15 @@ export async function briefWorker(job: Job, site: Site, section?: string): Promi
 
 const withBrief = (turn: Turn, brief: string): Turn =>
   brief ? { ...turn, task: `${brief}\n\nTask:\n${turn.task}` } : turn;
+
+/** A read-only run may have no use for the diff, unless it asked for one. */
+function doWithoutDiff({ record, order, stop }: Job, error: unknown): undefined {
+  stop.signal.throwIfAborted();
+  const [{ code, message }, trouble] = [asFailure(error), "The worker could not be shown the diff"];
+  if (order.request.diffBase)
+    refuse(code, `${trouble}. In a partial clone, fetch it with "git diff" first. ${message}`);
+  warn(record, `${trouble}: ${oneLine(message)}`);
+}
 
 async function takeDiff({ order }: Job, { repo, baseline }: Site, folder: string): Promise<Diff> {
   const { mergeBase, request } = order;

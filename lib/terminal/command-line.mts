@@ -72,7 +72,8 @@ export async function runTerminal([name, ...argv]: string[]): Promise<[string[],
     if (!Object.hasOwn(commands, name)) throw usageFailure(`There is no command "${name}".`);
     const [, , , run, show] = commands[name];
     const progress = json ? () => {} : showProgress(() => prompting);
-    const asker = options.includes("--detach") ? undefined : terminalAsker(argv);
+    const follows = name === "watch" || (name === "run" && !options.includes("--detach"));
+    const asker = follows ? await terminalAsker(argv) : undefined;
     const call = { signal: shutdown.signal, progress, asker, isPerson: true };
     result = await run({ ...parseCommandLine(commands[name], argv), json, call });
     if (!json && (result.ok || result.status || result.runs)) return [show(result), result.ok ? 0 : 1];

@@ -123,6 +123,17 @@ test("a revision that is unknown, unrelated or an option is refused before anyth
   assert.deepEqual(storedRuns(bridge.home), []);
 });
 
+test("a diff that Git cannot make fails a run that asked for it", async (t) => {
+  const repo = makeRepo(t);
+  const blob = repo.git("rev-parse", "HEAD:base.txt").trim();
+  repo.write("base.txt", "edited\n");
+  repo.commit();
+  const { delegate } = briefed(t, repo);
+  fs.rmSync(join(repo.path, ".git", "objects", blob.slice(0, 2), blob.slice(2)));
+
+  assertFailure(await delegate({ ...REVIEW, diffBase: "HEAD~" }), "git_failed", "could not be shown the diff");
+});
+
 test("taking the diff runs none of the repository's commands", needs("a POSIX shell"), async (t) => {
   const repo = makeRepo(t, { "a.txt": "a\n", ".gitattributes": "* diff=own filter=own\n" });
   repo.write("a.txt", "edited\n");
