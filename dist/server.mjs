@@ -1910,18 +1910,24 @@ function* walkFolder(root, folder, skip = (_entry, _path) => false) {
 // They go to a pinned repository, and run no command that a repository or a worker configured.
 // A failed call throws: it is never read as "nothing changed".
 
-const REPO = having({
-  root: WORDS,
-  gitDir: WORDS,
-  commonDir: WORDS,
-  hash: oneOf("sha1", "sha256"),
-  /** The filter commands in the user's own Git configuration when the repository was opened. */
-  trusted: mapOf(TEXT),
-  /** Settings that pin those, and switch off every other filter and every hook that is defined in configuration. */
-  overrides: TEXTS,
-  /** The filters that are switched off. Files under them are saved and compared as they are on disk. */
-  muted: TEXTS,
-});
+const REPO = having(
+  {
+    root: WORDS,
+    gitDir: WORDS,
+    commonDir: WORDS,
+    hash: oneOf("sha1", "sha256"),
+    /** The filter commands in the user's own Git configuration when the repository was opened. */
+    trusted: mapOf(TEXT),
+    /** Settings that pin those, and switch off every other filter and every hook that is defined in configuration. */
+    overrides: TEXTS,
+    /** The filters that are switched off. Files under them are saved and compared as they are on disk. */
+    muted: TEXTS,
+  },
+  {
+    /** What the configuration's files were like when it was read, if that tells whether it has changed. */
+    stamp: TEXT,
+  },
+);
 // type Repo = TypeOf<typeof REPO>;
 // /** When to give up: as soon as `signal` aborts, and for clean-up, when one call has outlived `stop` for too long. */
 // type Limits = { signal: AbortSignal; stop?: AbortSignal };
@@ -1938,7 +1944,7 @@ const GIT_SETTINGS = `core.hooksPath=${WINDOWS ? "NUL" : "/dev/null"} core.fsmon
 const GIT_ENV = { GIT_ALLOW_PROTOCOL: "none", GIT_OPTIONAL_LOCKS: "0", GIT_LITERAL_PATHSPECS: "1", LC_ALL: "C" };
 /** Git LFS is a filter that runs further commands, which it too takes from Git's configuration. */
 const COMMAND_SECTIONS = "filter|hook|lfs\\.extension|lfs\\.customtransfer";
-const LIST_COMMANDS = ["config", "-z", "--show-scope", "--get-regexp", `^(${COMMAND_SECTIONS})\\..*\\.`];
+const LIST_COMMANDS = ["config", "-z", "--show-scope", "--get-regexp", `^((${COMMAND_SECTIONS})\\..*\\.|include)`];
 const RUNS_FILTERS = ["status", "diff-files", "update-index", "checkout-index", "reset", "add"];
 const GITLINK = "160000";
 const INTENT_TO_ADD = "intent";
@@ -1988,6 +1994,7 @@ const patient = (repo, stop) => ({ ...repo, signal: NEVER, stop });
 async function openRepo(folder, { signal, stop, trusted }) {
   if (!isAbsolute(folder) || folder.includes("\0")) invalid(`workspacePath must be an absolute path, not "${folder}".`);
   const questions = "--show-object-format --is-inside-work-tree --show-toplevel --git-dir --git-common-dir".split(" ");
+  const began = Date.now();
   const [place, commands] = await together(
     callGit(folder, ["rev-parse", "--path-format=absolute", ...questions], { signal, stop }),
     callGit(folder, LIST_COMMANDS, { signal, stop }),
@@ -2006,12 +2013,39 @@ async function openRepo(folder, { signal, stop, trusted }) {
     refuse("not_a_repository", `${folder} is not a folder in a usable Git checkout (${cause}). Check the path.`);
   }
   const [root, gitDir, commonDir] = folders.map((path) => fs.realpathSync.native(path));
-  return { root, gitDir, commonDir, hash: hash, ...pinCommands(commands, trusted), signal, stop };
+  const repo = { root, gitDir, commonDir, hash: hash, ...pinCommands(commands, trusted), signal, stop };
+  // Files that are included could be anywhere, and one that changed just now may have done so after it was read.
+  const isPlain =
+    !commands.stdout.includes("\0include") &&
+    configurationFiles(repo).every((stats) => !stats || stats.ctimeMs < began - 20);
+  return { ...repo, stamp: isPlain ? stampConfiguration(repo) : undefined };
 }
+
+function configurationFiles({ gitDir, commonDir }) {
+  const {
+    HOME = os().homedir(),
+    XDG_CONFIG_HOME,
+    GIT_CONFIG_GLOBAL,
+    GIT_CONFIG_SYSTEM = "/etc/gitconfig",
+  } = process.env;
+  const user = [
+    GIT_CONFIG_GLOBAL ?? join(HOME, ".gitconfig"),
+    join(XDG_CONFIG_HOME || join(HOME, ".config"), "git", "config"),
+  ];
+  const files = [GIT_CONFIG_SYSTEM, ...user, join(commonDir, "config"), join(gitDir, "config.worktree")];
+  return files.map((file) => attempt(() => fs.statSync(file, { throwIfNoEntry: false })));
+}
+
+const stampConfiguration = (repo) => configurationFiles(repo).map(signatureOf).join(" ");
 
 /** Switches off whatever has since been added to any Git configuration, as a worker may have done. */
 async function repin(repo) {
-  return { ...repo, ...pinCommands(await tryGit({ ...repo, overrides: [] }, LIST_COMMANDS), repo.trusted) };
+  if (repo.stamp === stampConfiguration(repo)) return repo;
+  return {
+    ...repo,
+    stamp: undefined,
+    ...pinCommands(await tryGit({ ...repo, overrides: [] }, LIST_COMMANDS), repo.trusted),
+  };
 }
 
 function pinCommands(listing, pinned) {
@@ -2116,10 +2150,10 @@ const IGNORED_CACHES = /(^|\/)(vendor|cache)$/;
 /** Files by which a folder of any name says that it is a cache or an environment. */
 const CACHE_MARKS = ["CACHEDIR.TAG", "pyvenv.cfg", "conda-meta"];
 const SETTINGS_WORDS =
-  /(?<![a-z])(env|envrc|secret|credential|token|password|key|pem|local|setting|config|id_[a-z\d]+)s?(?![a-z])[^/]*$|\.\w+rc$/i;
+  /(?<![a-z])(env|envrc|secret|credential|token|password|key|pem|local|setting|config|id_[a-z\d]+)s?(?![a-z])|\.\w+rc$/i;
 let cacheNames;
 
-const isSettingsFile = (path) => SETTINGS_WORDS.test(path);
+const isSettingsFile = (path) => SETTINGS_WORDS.test(nameOf(path));
 
 function hasCacheName(path) {
   cacheNames ??= RegExp(`(^|/)(${CACHES.trim().split(/\s+/).join("|")})(/|$)`);
@@ -2397,7 +2431,7 @@ async function listFilters(repo, names, options) {
 /** Git makes its index as it makes any file, so that shows which permissions are usual here. */
 async function readPermissions(repo, rows) {
   const usual = (lstat(repo.gitDir, "index")?.mode ?? 0) & 0o666;
-  const inspected = rows.length <= MOST_INSPECTED ? rows : rows.filter(isSettingsFile);
+  const inspected = rows.length <= MOST_INSPECTED ? rows : rows.filter((row) => isSettingsFile(pathInRow(row)));
   const unusual = [];
   await forEachGently(inspected, (row) => {
     const stats = attempt(() => lstat(repo.root, pathInRow(row)));
@@ -2792,6 +2826,14 @@ const MAKES_A_COMMIT = [
 
 const usesReftable = ({ commonDir }) => exists(join(commonDir, "reftable"));
 const listRefs = (repo, ...selection) => git(repo, ["for-each-ref", "--format=%(refname) %(objectname)", ...selection]);
+/** Changes whenever a ref does, and costs less than asking Git. */
+function stampRefs({ gitDir, commonDir }) {
+  const filesIn = (root) => ["packed-refs", ...walkFolder(root, "refs"), ...walkFolder(root, "reftable")];
+  return unique([gitDir, commonDir])
+    .flatMap((root) => filesIn(root).map((path) => path + signatureOf(lstat(root, path))))
+    .join();
+}
+
 const parseRefs = (refs) => new Map(records(fromBytes(refs), "\n").map((line) => line.split(" ")));
 
 /** About the last `entries` of HEAD's reflog, oldest first, each as "old new ...<tab>message". */
@@ -2877,6 +2919,8 @@ async function missingFromStash(repo, entries, refs) {
 // /** A path from the top, as the repository that had it at the baseline knows it, or else the one that has it now. */
 // type Suspect = Candidate & { source: Source };
 
+const UNSAVED = { kind: "unsaved", permissions: 0, id: "" };
+
 async function compare(store, baseline, now) {
   const sources = await listSources(baseline, now);
   const suspects = listSuspects(sources);
@@ -2902,18 +2946,14 @@ async function compare(store, baseline, now) {
     if (change) (isIgnored ? ignored : files).push(change);
   });
   if (files.length > 0) await withScratch(store, (scratch) => consultGit(comparison, files, suspects, scratch));
-  const lost = sources.filter((source) => source.lost).map(({ path }) => wentUnsaved(path, "repository"));
-  const gone = baseline.unsaved.filter((path) => !comparison.look(path)).map((path) => wentUnsaved(path, "unsaved"));
+  const lost = sources.filter((source) => source.lost).map(({ path }) => ({ path, before: UNSAVED, after: null }));
+  const gone = baseline.unsaved
+    .filter((path) => !comparison.look(path))
+    .map((path) => ({ path, before: UNSAVED, after: null }));
   const [top, ...inner] = sources.map(({ path, candidates }) => [path, listStaged(candidates)]);
   const changes = compose([...top[1], ...lost], files.filter(changesFile));
   return { changes, ignored: [...ignored, ...gone], hidden, staged: new Map(inner) };
 }
-
-const wentUnsaved = (path, kind) => ({
-  path,
-  before: { kind, permissions: 0, id: "" },
-  after: null,
-});
 
 const listStaged = (candidates) =>
   [...candidates].flatMap(([path, { index }]) =>
@@ -3038,7 +3078,7 @@ async function checkOutClean(store, { path: top, repo }, touched, files) {
   });
 }
 
-/** In a copy, new ignored files are work too. `unkept` are those past the budget. */
+/** In a copy, new ignored files are work too. What is past the budget is named, with an unsaved side. */
 async function findOutput(store, baseline, now) {
   const { root } = store.repo;
   const [look, wasUnsaved] = [viewOf(root), within(baseline.unsaved)];
@@ -3053,16 +3093,12 @@ async function findOutput(store, baseline, now) {
   const listed = new Set(fromTop(now, ({ found }) => found.listed.keys()));
   const ignored = [...fromTop(now, ({ found }) => found.ignored), ...deleted];
   const { chosen, passedOver } = await chooseIgnored(root, ignored, (path) => !listed.has(path) && isOutput(path));
-  const made = [];
-  await forEachGently(chosen, (path) => {
-    const existed = wasUnsaved(path) && (look(path)?.birthtimeMs ?? 0) <= baseline.takenAt;
-    made.push({
-      path,
-      before: existed ? wentUnsaved(path, "unsaved").before : null,
-      after: keepFile(store, root, path, look(path)),
-    });
-  });
-  return { made, unkept: passedOver };
+  const beforeOf = (path) => (wasUnsaved(path) && (look(path)?.birthtimeMs ?? 0) <= baseline.takenAt ? UNSAVED : null);
+  const made = passedOver.map((path) => ({ path, before: beforeOf(path), after: UNSAVED }));
+  await forEachGently(chosen, (path) =>
+    made.push({ path, before: beforeOf(path), after: keepFile(store, root, path, look(path)) }),
+  );
+  return made;
 }
 
 // ==== lib/git/relocation.mts ====
@@ -6322,7 +6358,7 @@ const EVIDENCE = having(
     nested: listOf(NESTED),
     /** Paths that the changes leave out for having been ignored. */
     hidden: TEXTS,
-    /** In a copy, the new ignored files and folders that were too much to keep. */
+    /** In a copy, the workers' ignored files and folders that were too much to keep. */
     unkept: TEXTS,
   },
   {
@@ -6338,7 +6374,7 @@ const EVIDENCE = having(
 // type Carried = TypeOf<typeof CARRIED>;
 // type Evidence = TypeOf<typeof EVIDENCE>;
 // /** Where a worker runs, and what its changes are measured against. */
-// type Site = { repo: Git; baseline: Baseline };
+// type Site = { repo: Git; baseline: Baseline; refsStamp?: string };
 // /** A place that is ready for a first worker. `admit` may refuse it, once Git has said what is uncommitted there. */
 // type Outset = { repo: Git; carried?: Carried; generated?: Path[]; admit?: (found: Survey) => void };
 
@@ -6358,6 +6394,7 @@ const carry = ({ changes, ignored, folders, uncommitted }) => ({
 async function beginEvidence(record, { repo, admit, generated, ...outset }) {
   const { run, copy } = record;
   const carried = outset.carried && carry(outset.carried);
+  const refsStamp = stampRefs(repo);
   const [all, refs] = await together(
     surveyAll(repo, { permissions: true, refresh: copy !== undefined }),
     listRefs(repo),
@@ -6388,7 +6425,7 @@ async function beginEvidence(record, { repo, admit, generated, ...outset }) {
   };
   saveEvidence(run.runId, { ...work, ...moves, nested, hidden: [], unkept: [], carried, generated });
   run.gitBefore = snapshot;
-  return { repo, baseline };
+  return { repo, baseline, refsStamp };
 }
 
 // type Found = Differences & Carried & { unkept: Path[]; own: Path[] };
@@ -6398,9 +6435,9 @@ async function beginEvidence(record, { repo, admit, generated, ...outset }) {
 async function findWork(store, baseline, earlier, finding = {}) {
   const [{ repo }, { carried, generated }] = [store, earlier];
   const now = finding.now ?? (await surveyAll(repo, { known: baseline.repositories }));
-  const [latest, { made, unkept }, foldersNow] = await together(
+  const [latest, made, foldersNow] = await together(
     compare(store, baseline, now),
-    finding.inCopy ? findOutput(store, baseline, now) : { made: [], unkept: [] },
+    finding.inCopy ? findOutput(store, baseline, now) : [],
     listFolders(repo.root, [...baseline.ignored.keys(), ...fromTop(now, ({ found }) => found.ignored)]),
   );
   const [isGenerated, isVisible] = [new Set(generated), new Set(latest.hidden)];
@@ -6414,6 +6451,7 @@ async function findWork(store, baseline, earlier, finding = {}) {
     unseen.filter(isNotIn(plain)),
   ];
   markChecked([...changes, ...ignored], [...(earlier.changes ?? []), ...(earlier.ignored ?? [])], finding.checking);
+  const unkept = finding.inCopy ? pathsOf(ignored.filter(({ after, by }) => !by && !isSaved(after))) : [];
   const hidden = latest.hidden.filter(isNotIn(pathsOf(plain)));
   const folders = composeFolders(carried?.folders ?? [], compareFolders(repo.root, baseline.folders, foldersNow, own));
   const uncommitted = { before: earlier.uncommitted?.before ?? [], after: listUncommitted(now) };
@@ -6434,7 +6472,10 @@ async function measure(record, site) {
   site.repo = await repin(site.repo);
   const { repo, baseline } = site;
   const [store, earlier] = [storeOf(record, repo), loadEvidence(run.runId)];
-  const [now, refs] = await together(surveyAll(repo, { known: baseline.repositories }), listRefs(repo));
+  const [now, refs] = await together(
+    surveyAll(repo, { known: baseline.repositories }),
+    site.refsStamp === stampRefs(repo) ? earlier.refsAtStart : listRefs(repo),
+  );
   const [{ staged, own, ...work }, top, inner, snapshot] = await together(
     findWork(store, baseline, earlier, { inCopy: copy !== undefined, checking, now }),
     measureMoves(now[0], earlier, refs),
@@ -6445,10 +6486,11 @@ async function measure(record, site) {
   const changed = own.some(isNotIn(pathsOf([...changes, ...ignored].filter(({ by }) => by))));
   const nested = inner.nested.map((each) => ({ ...each, changes: staged.get(each.path) ?? [] }));
   const evidence = { ...earlier, ...top.moves, ...work, nested };
-  const warnings = listWarnings(record, evidence, listVanished(site), changed);
+  const named = ignored.filter(({ by }) => !(copy && by)); // What a check builds in a copy is nobody's work.
+  const warnings = listWarnings(record, { ...evidence, ignored: named }, listVanished(site), changed);
   saveEvidence(run.runId, { ...evidence, warnings });
   const summary = await writePatch(store, changes);
-  run.changes = { ...summary, ignored: pathsOf(ignored).map(showPath), ignoredCount: ignored.length };
+  run.changes = { ...summary, ignored: pathsOf(named).map(showPath), ignoredCount: named.length };
   run.commits = joinCommits([top.commits ?? [], inner.commits].flat());
   run.git = snapshot;
   run.warnings = unique([...run.warnings.filter(isNotIn(earlier.warnings ?? [])), ...warnings]);
@@ -6470,7 +6512,7 @@ const listVanished = ({ repo: { root }, baseline: { ignored, saved, folders } })
   [...ignored.keys()].filter((path) => !saved.has(path) && !folders?.has(path) && !lstat(root, path));
 
 function listWarnings({ run, copy }, evidence, vanished, changed) {
-  const { changes, ignored, hidden, unkept, dropped = [] } = evidence;
+  const { changes, ignored, hidden, dropped = [] } = evidence;
   const names = (list) => pathsOf(list).map(showPath);
   const isHeld = ({ before, after }) => isSaved(copy ? after : before);
   const undo = run.mode === READ_ONLY ? "" : `, and ${nameTool("undo_run")} restores them`;
@@ -6480,10 +6522,10 @@ function listWarnings({ run, copy }, evidence, vanished, changed) {
   const wayBack = run.mode === READ_ONLY ? '"git stash store"' : nameTool("undo_run");
   const lists = describeLists({
     [held]: names(ignored.filter(isHeld)),
-    "Ignored files were changed or removed that are caches or too large to save, so the run cannot restore them": [
-      ...names(ignored.filter((each) => !isHeld(each))),
-      ...[...vanished, ...unkept].map(showPath),
-    ],
+    "Ignored files changed that were too much to save, so the run cannot restore them": names(
+      ignored.filter((each) => !isHeld(each)),
+    ),
+    "Caches or installed dependencies were moved or removed, and the run cannot restore them": vanished.map(showPath),
     "Over 100 MiB, unreadable or not a name for Git; the patch, apply and undo leave out": names(leftOut(changes)),
     "Ignored before the run and visible to Git now, so not in the patch": hidden.map(showPath),
     [`Entries left the checkout's stash, and ${wayBack} puts them back`]: (copy ? [] : dropped).map(({ id }) => id),

@@ -1,28 +1,35 @@
 // They go to a pinned repository, and run no command that a repository or a worker configured.
 // A failed call throws: it is never read as "nothing changed".
 
-import { Failure, invalid, refuse } from "../basics/errors.mts";
-import { crypto, fs, isAbsolute, join, WINDOWS } from "../basics/runtime.mts";
+import type { Stats } from "node:fs";
+import { attempt, Failure, invalid, refuse } from "../basics/errors.mts";
+import { crypto, fs, isAbsolute, join, os, WINDOWS } from "../basics/runtime.mts";
 import { having, mapOf, oneOf, TEXT, TEXTS, type TypeOf, WORDS } from "../basics/shapes.mts";
 import type { Dictionary, Env } from "../basics/values.mts";
 import { abortable, NEVER, together, withGrace } from "../basics/waits.mts";
 import { runContained } from "../process-tree/containment.mts";
 import { helperCommand } from "../process-tree/programs.mts";
 import { type Capture, capture, describeExit, type Input, type Output } from "../process-tree/spawning.mts";
-import { fromBytes, lstat, type Path, toBytes } from "./checkout-files.mts";
+import { fromBytes, lstat, type Path, signatureOf, toBytes } from "./checkout-files.mts";
 
-export const REPO = having({
-  root: WORDS,
-  gitDir: WORDS,
-  commonDir: WORDS,
-  hash: oneOf("sha1", "sha256"),
-  /** The filter commands in the user's own Git configuration when the repository was opened. */
-  trusted: mapOf(TEXT),
-  /** Settings that pin those, and switch off every other filter and every hook that is defined in configuration. */
-  overrides: TEXTS,
-  /** The filters that are switched off. Files under them are saved and compared as they are on disk. */
-  muted: TEXTS,
-});
+export const REPO = having(
+  {
+    root: WORDS,
+    gitDir: WORDS,
+    commonDir: WORDS,
+    hash: oneOf("sha1", "sha256"),
+    /** The filter commands in the user's own Git configuration when the repository was opened. */
+    trusted: mapOf(TEXT),
+    /** Settings that pin those, and switch off every other filter and every hook that is defined in configuration. */
+    overrides: TEXTS,
+    /** The filters that are switched off. Files under them are saved and compared as they are on disk. */
+    muted: TEXTS,
+  },
+  {
+    /** What the configuration's files were like when it was read, if that tells whether it has changed. */
+    stamp: TEXT,
+  },
+);
 export type Repo = TypeOf<typeof REPO>;
 /** When to give up: as soon as `signal` aborts, and for clean-up, when one call has outlived `stop` for too long. */
 type Limits = { signal: AbortSignal; stop?: AbortSignal };
@@ -39,7 +46,7 @@ const GIT_SETTINGS = `core.hooksPath=${WINDOWS ? "NUL" : "/dev/null"} core.fsmon
 const GIT_ENV = { GIT_ALLOW_PROTOCOL: "none", GIT_OPTIONAL_LOCKS: "0", GIT_LITERAL_PATHSPECS: "1", LC_ALL: "C" };
 /** Git LFS is a filter that runs further commands, which it too takes from Git's configuration. */
 const COMMAND_SECTIONS = "filter|hook|lfs\\.extension|lfs\\.customtransfer";
-const LIST_COMMANDS = ["config", "-z", "--show-scope", "--get-regexp", `^(${COMMAND_SECTIONS})\\..*\\.`];
+const LIST_COMMANDS = ["config", "-z", "--show-scope", "--get-regexp", `^((${COMMAND_SECTIONS})\\..*\\.|include)`];
 const RUNS_FILTERS = ["status", "diff-files", "update-index", "checkout-index", "reset", "add"];
 export const GITLINK = "160000";
 export const INTENT_TO_ADD = "intent";
@@ -96,6 +103,7 @@ export const patient = (repo: Repo, stop: AbortSignal): Git => ({ ...repo, signa
 export async function openRepo(folder: string, { signal, stop, trusted }: Limits & Partial<Repo>): Promise<Git> {
   if (!isAbsolute(folder) || folder.includes("\0")) invalid(`workspacePath must be an absolute path, not "${folder}".`);
   const questions = "--show-object-format --is-inside-work-tree --show-toplevel --git-dir --git-common-dir".split(" ");
+  const began = Date.now();
   const [place, commands] = await together(
     callGit(folder, ["rev-parse", "--path-format=absolute", ...questions], { signal, stop }),
     callGit(folder, LIST_COMMANDS, { signal, stop }),
@@ -114,12 +122,39 @@ export async function openRepo(folder: string, { signal, stop, trusted }: Limits
     refuse("not_a_repository", `${folder} is not a folder in a usable Git checkout (${cause}). Check the path.`);
   }
   const [root, gitDir, commonDir] = folders.map((path) => fs.realpathSync.native(path));
-  return { root, gitDir, commonDir, hash: hash as Repo["hash"], ...pinCommands(commands, trusted), signal, stop };
+  const repo = { root, gitDir, commonDir, hash: hash as Repo["hash"], ...pinCommands(commands, trusted), signal, stop };
+  // Files that are included could be anywhere, and one that changed just now may have done so after it was read.
+  const isPlain =
+    !commands.stdout.includes("\0include") &&
+    configurationFiles(repo).every((stats) => !stats || stats.ctimeMs < began - 20);
+  return { ...repo, stamp: isPlain ? stampConfiguration(repo) : undefined };
 }
+
+function configurationFiles({ gitDir, commonDir }: Repo): (Stats | undefined)[] {
+  const {
+    HOME = os().homedir(),
+    XDG_CONFIG_HOME,
+    GIT_CONFIG_GLOBAL,
+    GIT_CONFIG_SYSTEM = "/etc/gitconfig",
+  } = process.env;
+  const user = [
+    GIT_CONFIG_GLOBAL ?? join(HOME, ".gitconfig"),
+    join(XDG_CONFIG_HOME || join(HOME, ".config"), "git", "config"),
+  ];
+  const files = [GIT_CONFIG_SYSTEM, ...user, join(commonDir, "config"), join(gitDir, "config.worktree")];
+  return files.map((file) => attempt(() => fs.statSync(file, { throwIfNoEntry: false })));
+}
+
+const stampConfiguration = (repo: Repo): string => configurationFiles(repo).map(signatureOf).join(" ");
 
 /** Switches off whatever has since been added to any Git configuration, as a worker may have done. */
 export async function repin(repo: Git): Promise<Git> {
-  return { ...repo, ...pinCommands(await tryGit({ ...repo, overrides: [] }, LIST_COMMANDS), repo.trusted) };
+  if (repo.stamp === stampConfiguration(repo)) return repo;
+  return {
+    ...repo,
+    stamp: undefined,
+    ...pinCommands(await tryGit({ ...repo, overrides: [] }, LIST_COMMANDS), repo.trusted),
+  };
 }
 
 function pinCommands(listing: Output, pinned?: Dictionary): Pick<Repo, "trusted" | "overrides" | "muted"> {

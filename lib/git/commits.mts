@@ -7,7 +7,7 @@ import { having, listOf, NUMBER, TEXT, type TypeOf } from "../basics/shapes.mts"
 import { unique } from "../basics/values.mts";
 import { together } from "../basics/waits.mts";
 import { type Git, git, type Repo, records, terminated, tryGit } from "./calls.mts";
-import { fromBytes, LARGEST_FILE } from "./checkout-files.mts";
+import { fromBytes, LARGEST_FILE, lstat, type Path, signatureOf, walkFolder } from "./checkout-files.mts";
 
 /** The path of a submodule or nested repository, for what is not the top one's. */
 const INSIDE = { repository: TEXT };
@@ -32,6 +32,18 @@ const MAKES_A_COMMIT = [
 export const usesReftable = ({ commonDir }: Repo): boolean => exists(join(commonDir, "reftable"));
 export const listRefs = (repo: Git, ...selection: string[]): Promise<string> =>
   git(repo, ["for-each-ref", "--format=%(refname) %(objectname)", ...selection]);
+/** Changes whenever a ref does, and costs less than asking Git. */
+export function stampRefs({ gitDir, commonDir }: Repo): string {
+  const filesIn = (root: string): Path[] => [
+    "packed-refs",
+    ...walkFolder(root, "refs"),
+    ...walkFolder(root, "reftable"),
+  ];
+  return unique([gitDir, commonDir])
+    .flatMap((root) => filesIn(root).map((path) => path + signatureOf(lstat(root, path))))
+    .join();
+}
+
 export const parseRefs = (refs: string): Map<string, string> =>
   new Map(records(fromBytes(refs), "\n").map((line) => line.split(" ") as [string, string]));
 

@@ -50,6 +50,8 @@ type Comparison = { store: Store; baseline: Baseline; look: View; unusual: Map<P
 /** A path from the top, as the repository that had it at the baseline knows it, or else the one that has it now. */
 type Suspect = Candidate & { source: Source };
 
+const UNSAVED: Side = { kind: "unsaved", permissions: 0, id: "" };
+
 export async function compare(store: Store, baseline: Baseline, now: Surveyed[]): Promise<Differences> {
   const sources = await listSources(baseline, now);
   const suspects = listSuspects(sources);
@@ -75,18 +77,14 @@ export async function compare(store: Store, baseline: Baseline, now: Surveyed[])
     if (change) (isIgnored ? ignored : files).push(change);
   });
   if (files.length > 0) await withScratch(store, (scratch) => consultGit(comparison, files, suspects, scratch));
-  const lost = sources.filter((source) => source.lost).map(({ path }) => wentUnsaved(path, "repository"));
-  const gone = baseline.unsaved.filter((path) => !comparison.look(path)).map((path) => wentUnsaved(path, "unsaved"));
+  const lost = sources.filter((source) => source.lost).map(({ path }) => ({ path, before: UNSAVED, after: null }));
+  const gone = baseline.unsaved
+    .filter((path) => !comparison.look(path))
+    .map((path) => ({ path, before: UNSAVED, after: null }));
   const [top, ...inner] = sources.map(({ path, candidates }) => [path, listStaged(candidates)] as const);
   const changes = compose([...top[1], ...lost], files.filter(changesFile));
   return { changes, ignored: [...ignored, ...gone], hidden, staged: new Map(inner) };
 }
-
-const wentUnsaved = (path: Path, kind: "repository" | "unsaved"): Change => ({
-  path,
-  before: { kind, permissions: 0, id: "" },
-  after: null,
-});
 
 const listStaged = (candidates: Map<Path, Candidate>): Change[] =>
   [...candidates].flatMap(([path, { index }]) =>
@@ -224,12 +222,8 @@ async function checkOutClean(
   });
 }
 
-/** In a copy, new ignored files are work too. `unkept` are those past the budget. */
-export async function findOutput(
-  store: Store,
-  baseline: Baseline,
-  now: Surveyed[],
-): Promise<{ made: Change[]; unkept: Path[] }> {
+/** In a copy, new ignored files are work too. What is past the budget is named, with an unsaved side. */
+export async function findOutput(store: Store, baseline: Baseline, now: Surveyed[]): Promise<Change[]> {
   const { root } = store.repo;
   const [look, wasUnsaved] = [viewOf(root), within(baseline.unsaved)];
   const isOutput = (path: Path): boolean => {
@@ -243,14 +237,11 @@ export async function findOutput(
   const listed = new Set(fromTop(now, ({ found }) => found.listed.keys()));
   const ignored = [...fromTop(now, ({ found }) => found.ignored), ...deleted];
   const { chosen, passedOver } = await chooseIgnored(root, ignored, (path) => !listed.has(path) && isOutput(path));
-  const made: Change[] = [];
-  await forEachGently(chosen, (path) => {
-    const existed = wasUnsaved(path) && (look(path)?.birthtimeMs ?? 0) <= baseline.takenAt;
-    made.push({
-      path,
-      before: existed ? wentUnsaved(path, "unsaved").before : null,
-      after: keepFile(store, root, path, look(path)),
-    });
-  });
-  return { made, unkept: passedOver };
+  const beforeOf = (path: Path): Side =>
+    wasUnsaved(path) && (look(path)?.birthtimeMs ?? 0) <= baseline.takenAt ? UNSAVED : null;
+  const made = passedOver.map((path): Change => ({ path, before: beforeOf(path), after: UNSAVED }));
+  await forEachGently(chosen, (path) =>
+    made.push({ path, before: beforeOf(path), after: keepFile(store, root, path, look(path)) }),
+  );
+  return made;
 }

@@ -7,7 +7,17 @@ import { statePath } from "../basics/files.mts";
 import { join, MIB, paths } from "../basics/runtime.mts";
 import { unique } from "../basics/values.mts";
 import { forEachGently } from "../basics/waits.mts";
-import { ancestorsOf, fromBytes, lstat, type Path, parentOf, under, walkFolder, within } from "./checkout-files.mts";
+import {
+  ancestorsOf,
+  fromBytes,
+  lstat,
+  nameOf,
+  type Path,
+  parentOf,
+  under,
+  walkFolder,
+  within,
+} from "./checkout-files.mts";
 
 const IGNORED_BUDGET = { files: 2000, bytes: 64 * MIB };
 const CACHES = String.raw`
@@ -19,10 +29,10 @@ const IGNORED_CACHES = /(^|\/)(vendor|cache)$/;
 /** Files by which a folder of any name says that it is a cache or an environment. */
 const CACHE_MARKS = ["CACHEDIR.TAG", "pyvenv.cfg", "conda-meta"];
 const SETTINGS_WORDS =
-  /(?<![a-z])(env|envrc|secret|credential|token|password|key|pem|local|setting|config|id_[a-z\d]+)s?(?![a-z])[^/]*$|\.\w+rc$/i;
+  /(?<![a-z])(env|envrc|secret|credential|token|password|key|pem|local|setting|config|id_[a-z\d]+)s?(?![a-z])|\.\w+rc$/i;
 let cacheNames: RegExp | undefined;
 
-export const isSettingsFile = (path: Path): boolean => SETTINGS_WORDS.test(path);
+export const isSettingsFile = (path: Path): boolean => SETTINGS_WORDS.test(nameOf(path));
 
 function hasCacheName(path: Path): boolean {
   cacheNames ??= RegExp(`(^|/)(${CACHES.trim().split(/\s+/).join("|")})(/|$)`);

@@ -126,7 +126,7 @@ export async function listFilters(repo: Git, names: Path[], options?: GitOptions
 /** Git makes its index as it makes any file, so that shows which permissions are usual here. */
 async function readPermissions(repo: Git, rows: string[]): Promise<Pick<Tracked, "unusual" | "usual">> {
   const usual = (lstat(repo.gitDir, "index")?.mode ?? 0) & 0o666;
-  const inspected = rows.length <= MOST_INSPECTED ? rows : rows.filter(isSettingsFile);
+  const inspected = rows.length <= MOST_INSPECTED ? rows : rows.filter((row) => isSettingsFile(pathInRow(row)));
   const unusual: [Path, number][] = [];
   await forEachGently(inspected, (row) => {
     const stats = attempt(() => lstat(repo.root, pathInRow(row)));

@@ -21,7 +21,7 @@ import {
   parentOf,
   showPath,
 } from "../git/checkout-files.mts";
-import { listRefs } from "../git/commits.mts";
+import { listRefs, stampRefs } from "../git/commits.mts";
 import { compare, type Differences, findOutput } from "../git/compare.mts";
 import { compareFolders, composeFolders, FOLDER_CHANGE, listFolders } from "../git/folders.mts";
 import { loadPatchIndex, writePatch } from "../git/patch.mts";
@@ -51,7 +51,7 @@ const EVIDENCE = having(
     nested: listOf(NESTED),
     /** Paths that the changes leave out for having been ignored. */
     hidden: TEXTS,
-    /** In a copy, the new ignored files and folders that were too much to keep. */
+    /** In a copy, the workers' ignored files and folders that were too much to keep. */
     unkept: TEXTS,
   },
   {
@@ -67,7 +67,7 @@ const EVIDENCE = having(
 type Carried = TypeOf<typeof CARRIED>;
 export type Evidence = TypeOf<typeof EVIDENCE>;
 /** Where a worker runs, and what its changes are measured against. */
-export type Site = { repo: Git; baseline: Baseline };
+export type Site = { repo: Git; baseline: Baseline; refsStamp?: string };
 /** A place that is ready for a first worker. `admit` may refuse it, once Git has said what is uncommitted there. */
 export type Outset = { repo: Git; carried?: Carried; generated?: Path[]; admit?: (found: Survey) => void };
 
@@ -89,6 +89,7 @@ const carry = ({ changes, ignored, folders, uncommitted }: Carried): Carried => 
 export async function beginEvidence(record: RunRecord, { repo, admit, generated, ...outset }: Outset): Promise<Site> {
   const { run, copy } = record;
   const carried = outset.carried && carry(outset.carried);
+  const refsStamp = stampRefs(repo);
   const [all, refs] = await together(
     surveyAll(repo, { permissions: true, refresh: copy !== undefined }),
     listRefs(repo),
@@ -119,7 +120,7 @@ export async function beginEvidence(record: RunRecord, { repo, admit, generated,
   };
   saveEvidence(run.runId, { ...work, ...moves, nested, hidden: [], unkept: [], carried, generated });
   run.gitBefore = snapshot;
-  return { repo, baseline };
+  return { repo, baseline, refsStamp };
 }
 
 type Found = Differences & Carried & { unkept: Path[]; own: Path[] };
@@ -134,9 +135,9 @@ export async function findWork(
 ): Promise<Found> {
   const [{ repo }, { carried, generated }] = [store, earlier];
   const now = finding.now ?? (await surveyAll(repo, { known: baseline.repositories }));
-  const [latest, { made, unkept }, foldersNow] = await together(
+  const [latest, made, foldersNow] = await together(
     compare(store, baseline, now),
-    finding.inCopy ? findOutput(store, baseline, now) : { made: [], unkept: [] },
+    finding.inCopy ? findOutput(store, baseline, now) : [],
     listFolders(repo.root, [...baseline.ignored.keys(), ...fromTop(now, ({ found }) => found.ignored)]),
   );
   const [isGenerated, isVisible] = [new Set(generated), new Set(latest.hidden)];
@@ -150,6 +151,7 @@ export async function findWork(
     unseen.filter(isNotIn(plain)),
   ];
   markChecked([...changes, ...ignored], [...(earlier.changes ?? []), ...(earlier.ignored ?? [])], finding.checking);
+  const unkept = finding.inCopy ? pathsOf(ignored.filter(({ after, by }) => !by && !isSaved(after))) : [];
   const hidden = latest.hidden.filter(isNotIn(pathsOf(plain)));
   const folders = composeFolders(carried?.folders ?? [], compareFolders(repo.root, baseline.folders, foldersNow, own));
   const uncommitted = { before: earlier.uncommitted?.before ?? [], after: listUncommitted(now) };
@@ -174,7 +176,10 @@ export async function measure(record: RunRecord, site: Site): Promise<boolean> {
   site.repo = await repin(site.repo);
   const { repo, baseline } = site;
   const [store, earlier] = [storeOf(record, repo), loadEvidence(run.runId)];
-  const [now, refs] = await together(surveyAll(repo, { known: baseline.repositories }), listRefs(repo));
+  const [now, refs] = await together(
+    surveyAll(repo, { known: baseline.repositories }),
+    site.refsStamp === stampRefs(repo) ? earlier.refsAtStart : listRefs(repo),
+  );
   const [{ staged, own, ...work }, top, inner, snapshot] = await together(
     findWork(store, baseline, earlier, { inCopy: copy !== undefined, checking, now }),
     measureMoves(now[0], earlier, refs),
@@ -185,10 +190,11 @@ export async function measure(record: RunRecord, site: Site): Promise<boolean> {
   const changed = own.some(isNotIn(pathsOf([...changes, ...ignored].filter(({ by }) => by))));
   const nested = inner.nested.map((each) => ({ ...each, changes: staged.get(each.path) ?? [] }));
   const evidence = { ...earlier, ...top.moves, ...work, nested };
-  const warnings = listWarnings(record, evidence, listVanished(site), changed);
+  const named = ignored.filter(({ by }) => !(copy && by)); // What a check builds in a copy is nobody's work.
+  const warnings = listWarnings(record, { ...evidence, ignored: named }, listVanished(site), changed);
   saveEvidence(run.runId, { ...evidence, warnings });
   const summary = await writePatch(store, changes);
-  run.changes = { ...summary, ignored: pathsOf(ignored).map(showPath), ignoredCount: ignored.length };
+  run.changes = { ...summary, ignored: pathsOf(named).map(showPath), ignoredCount: named.length };
   run.commits = joinCommits([top.commits ?? [], inner.commits].flat());
   run.git = snapshot;
   run.warnings = unique([...run.warnings.filter(isNotIn(earlier.warnings ?? [])), ...warnings]);
@@ -210,7 +216,7 @@ const listVanished = ({ repo: { root }, baseline: { ignored, saved, folders } }:
   [...ignored.keys()].filter((path) => !saved.has(path) && !folders?.has(path) && !lstat(root, path));
 
 function listWarnings({ run, copy }: RunRecord, evidence: Evidence, vanished: Path[], changed: boolean): string[] {
-  const { changes, ignored, hidden, unkept, dropped = [] } = evidence;
+  const { changes, ignored, hidden, dropped = [] } = evidence;
   const names = (list: Change[]): string[] => pathsOf(list).map(showPath);
   const isHeld = ({ before, after }: Change): boolean => isSaved(copy ? after : before);
   const undo = run.mode === READ_ONLY ? "" : `, and ${nameTool("undo_run")} restores them`;
@@ -220,10 +226,10 @@ function listWarnings({ run, copy }: RunRecord, evidence: Evidence, vanished: Pa
   const wayBack = run.mode === READ_ONLY ? '"git stash store"' : nameTool("undo_run");
   const lists = describeLists({
     [held]: names(ignored.filter(isHeld)),
-    "Ignored files were changed or removed that are caches or too large to save, so the run cannot restore them": [
-      ...names(ignored.filter((each) => !isHeld(each))),
-      ...[...vanished, ...unkept].map(showPath),
-    ],
+    "Ignored files changed that were too much to save, so the run cannot restore them": names(
+      ignored.filter((each) => !isHeld(each)),
+    ),
+    "Caches or installed dependencies were moved or removed, and the run cannot restore them": vanished.map(showPath),
     "Over 100 MiB, unreadable or not a name for Git; the patch, apply and undo leave out": names(leftOut(changes)),
     "Ignored before the run and visible to Git now, so not in the patch": hidden.map(showPath),
     [`Entries left the checkout's stash, and ${wayBack} puts them back`]: (copy ? [] : dropped).map(({ id }) => id),
