@@ -1,7 +1,7 @@
 // `npm run demo`: the real server and real Git in a scratch repository. The workers are scripted: no model is involved.
 import assert from "node:assert/strict";
-import { SCRIPTED, startBridge } from "./support/bridge.mjs";
-import { assertOk, nodeCommand, stateOf } from "./support/checkout.mjs";
+import { AGENT, startBridge } from "./support/bridge.mjs";
+import { assertOk, stateOf } from "./support/checkout.mjs";
 import { makeRepo } from "./support/repo.mjs";
 
 const COMMITTED = `exports.currency = "USD";
@@ -16,15 +16,17 @@ exports.total = (items) => {
 };
 `;
 const MINE = COMMITTED.replace("USD", "EUR");
-const CHECK = `const total = require(process.cwd() + "/cart.js").total([{ price: 250, quantity: 2 }]);
+const CHECK = `const total = require("./cart.js").total([{ price: 250, quantity: 2 }]);
 console.log(total === 500 ? "2 x 250 is 500" : "2 x 250 should be 500, not " + total);
 process.exitCode = total === 500 ? 0 : 1;`;
 
-const edit = (sum) => ({ write: "cart.js", content: MINE.replace("item.price;", `${sum};`) });
+const changelog = (line) => ({ append: "CHANGELOG.md", content: `- ${line}\n` });
+const edit = (from, to) => ({ write: "cart.js", content: MINE.replace(from, to) });
+const TEST = "node test.js";
 const SCRIPTS = {
-  "scripted-a": [edit("item.price + item.quantity"), { write: "NOTES.md", content: "Fixed the total.\n" }],
-  "scripted-b": [edit("item.price * item.quantity")],
-  "scripted-c": [{ answer: "It looks fine to me." }],
+  "scripted-a": [edit("item.price;", "item.price + item.quantity;"), { run: "git push" }],
+  "scripted-b": [edit("item.price;", "item.price * item.quantity;"), { run: TEST }, changelog("Count quantities.")],
+  "scripted-c": [{ write: "README.md", content: "Prices are in cents.\n" }, changelog("Add a README.")],
 };
 
 const paint = (code, text) => (process.stdout.isTTY && !process.env.NO_COLOR ? `\x1b[${code}m${text}\x1b[0m` : text);
@@ -43,7 +45,7 @@ function showComparison(runs) {
     String(changes.fileCount),
     `+${changes.added} -${changes.deleted}`,
     `${(durationMs / 1000).toFixed(1)} s`,
-    `${check.passed ? paint(32, "passed") : paint(31, "failed")}: ${check.outputTail.trim()}`,
+    check ? `${check.passed ? paint(32, "passed") : paint(31, "failed")}: ${check.outputTail.trim()}` : "",
   ]);
   const widths = [12, 11, 7, 7, 7, 0];
   for (const row of [["worker", "status", "files", "lines", "time", "check"], ...rows]) {
@@ -53,42 +55,53 @@ function showComparison(runs) {
 
 async function tellStory(scope) {
   console.log("cli-agent-bridge demo: the real server and real Git, with scripted workers in place of models.");
-  const repo = makeRepo(scope, { "cart.js": COMMITTED });
-  const backends = Object.fromEntries(Object.keys(SCRIPTS).map((name) => [name, SCRIPTED]));
-  const workspaces = { [repo.path]: { check: nodeCommand(repo, "check", CHECK) } };
-  const bridge = startBridge(scope, { config: { backends, workspaces } });
+  const repo = makeRepo(scope, { "cart.js": COMMITTED, "test.js": CHECK, "CHANGELOG.md": "# Changes\n" });
+  const backends = Object.fromEntries(Object.keys(SCRIPTS).map((name) => [name, AGENT]));
+  const bridge = startBridge(scope, { config: { backends, workspaces: { [repo.path]: { allow: [TEST] } } } });
+  const delegate = async (backend, args) =>
+    assertOk(await bridge.delegate(repo, SCRIPTS[backend], { backend, isolate: true, waitMs: 0, ...args })).runId;
 
   heading("1. total() ignores quantities, and you have an uncommitted edit in the same file");
   repo.write("cart.js", MINE);
   showDiff(repo.git("diff"));
   const before = stateOf(repo);
 
-  heading("2. delegate_task, wait_runs: three workers try at once, each isolated and then checked");
-  const runIds = [];
-  for (const [backend, steps] of Object.entries(SCRIPTS)) {
-    runIds.push(assertOk(await bridge.delegate(repo, steps, { backend, isolate: true, check: true, waitMs: 0 })).runId);
-  }
+  heading("2. delegate_task, wait_runs: two workers try to fix it while a third writes docs, each in its own copy");
+  const checked = { checkCommand: TEST };
+  const runIds = [
+    await delegate("scripted-a", checked),
+    await delegate("scripted-b", checked),
+    await delegate("scripted-c"),
+  ];
+  const [wrong, fix, docs] = runIds;
   const { runs } = await bridge.call("wait_runs", { runIds });
   showComparison(runs);
   assert.deepEqual(
-    runs.map((run) => run.check.passed),
-    [false, true, false],
+    runs.map((run) => run.check?.passed),
+    [false, true, undefined],
   );
   assert.deepEqual(stateOf(repo), before);
-  const { runId, backend } = runs[1];
 
-  heading(`3. read_run: the patch of ${backend} holds its change, and not yours`);
-  const patch = await bridge.read(runId, "patch");
-  showDiff(patch);
-  assert.doesNotMatch(patch, /EUR/);
+  heading("3. read_run: a worker may run the test that you allowed, and nothing else unasked");
+  const actions = [await bridge.read(fix, "actions"), await bridge.read(wrong, "actions")].join("");
+  show(
+    actions
+      .match(/(allowed|denied)\t.*/g)
+      .filter((line) => !line.includes("settings"))
+      .join("\n"),
+  );
+  assert.match(actions, /allowed\tnode test.js \(it is the run's check.*denied\tgit push/s);
 
-  heading("4. apply_run: your checkout now has both");
-  assertOk(await bridge.call("apply_run", { runId }));
+  heading("4. apply_run: the fix goes in beside your edit; the docs clash with it in the changelog, and get markers");
+  assertOk(await bridge.call("discard_run", { runId: wrong }));
+  assertOk(await bridge.call("apply_run", { runId: fix }));
+  const { conflicts } = assertOk(await bridge.call("apply_run", { runId: docs, markers: true }));
   showDiff(repo.git("diff"));
-  assert.equal(repo.read("cart.js"), SCRIPTS[backend][0].content);
+  assert.deepEqual(conflicts, ["CHANGELOG.md"]);
+  assert.match(repo.read("cart.js"), /EUR.*item.price \* item.quantity/s);
 
-  heading("5. undo_run: the worker's change is gone, and your edit is intact");
-  assertOk(await bridge.call("undo_run", { runId }));
+  heading("5. undo_run: both runs are gone, and your edit is intact");
+  for (const runId of [docs, fix]) assertOk(await bridge.call("undo_run", { runId }));
   showDiff(repo.git("diff"));
   assert.deepEqual(stateOf(repo), before);
 }

@@ -56,7 +56,10 @@ type Step = { tool: ToolName; how: string; words?: string };
 export function listNextSteps(record: RunRecord): Step[] {
   const { run, copy, state, includes } = record;
   const editing = run.mode !== READ_ONLY;
-  const caution = editing && !copy ? "; until then do not edit this checkout, as that would count as the worker's" : "";
+  const caution =
+    editing && !copy
+      ? "; until then do not edit this checkout, as that would count as the worker's (isolate avoids this)"
+      : "";
   const { runId } = run;
   const wait: Step = { tool: "wait_runs", how: `with runIds ["${runId}"] for the result${caution}`, words: runId };
   if (isLive(record)) return [wait];

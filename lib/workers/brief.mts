@@ -9,7 +9,7 @@ import { type Backend, READ_ONLY, uses } from "./configuration.mts";
 import type { Turn } from "./invocation.mts";
 import { LONGEST_SHOWN, showPlainly } from "./permissions.mts";
 
-const LONGEST_BRIEF = 100_000;
+export const LONGEST_BRIEF = 100_000;
 /** Of the 32,767 characters of a Windows command line, some are for the other arguments. */
 const LONGEST_ON_WINDOWS = 28_000;
 /** For what joins the task later, and for the note of what was cut. */
@@ -28,8 +28,8 @@ type Briefing = {
   check?: string;
   /** The entries of the `allow` list, and the commands that the person has allowed for good. */
   allowed: string[];
-  /** Any further text, such as what an earlier worker did. It gets up to half of the room. */
-  section?: string;
+  /** What the earlier worker did. It gets up to half of the room. */
+  handOff?: string;
 };
 
 /** An entry of the user's own may be a shell, which would run the brief. One that holds a conversation is not. */
@@ -38,12 +38,12 @@ export const takesBrief = ({ brief, protocol }: Backend, isNeeded: boolean): boo
 
 /** Empty if the task leaves no room. */
 export function writeBrief(backend: Backend, turn: Turn, briefing: Briefing, diff?: Diff): string {
-  const { section = "" } = briefing;
+  const { handOff = "" } = briefing;
   const opening = [describePlace(briefing), describeCommands(turn, briefing)].join("\n");
   const room = roomBeside(backend, turn) - sizeOf(opening) - SPARE_BYTES;
   if (room < 0) return "";
-  const further = section && cutSaying(section, Math.max(100, room / 2));
-  const parts = [opening, further, diff && describeDiff(diff, room - sizeOf(further))];
+  const earlier = handOff && cutSaying(handOff, Math.max(100, room / 2));
+  const parts = [opening, earlier, diff && describeDiff(diff, room - sizeOf(earlier))];
   return parts.filter(Boolean).join("\n\n").replaceAll("\0", "");
 }
 

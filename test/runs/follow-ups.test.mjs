@@ -179,16 +179,23 @@ test("a follow-up is checked and repaired as its earlier run was, unless it says
   assert.equal(fixed.check.passed, true);
 });
 
-test("a hand-off starts a new session in the same copy, without the other CLI's model", async (t) => {
+test("a hand-off starts a new session in the same copy, shown the answer and patch, without the other CLI's model", async (t) => {
   const repo = makeRepo(t);
-  const recorder = makeRecorder(t, { modelArgs: ["<model>"] });
+  const recorder = makeRecorder(t, { modelArgs: ["<model>"], brief: true });
   const backends = { scripted: { ...SCRIPTED, modelArgs: ["<model>"] }, recorder: recorder.backend };
   const bridge = startBridge(t, { config: { backends } });
-  const first = await bridge.delegate(repo, [{ write: "half.txt" }], { isolate: true, model: "big" });
+  const first = await bridge.delegate(repo, [{ write: "half.txt" }, { answer: "Half is done." }], {
+    isolate: true,
+    model: "big",
+  });
 
   const run = assertOk(await follow(bridge, first, [], { backend: "recorder" }));
 
   assert.deepEqual([recorder.seen().args, recorder.seen().cwd], [[], first.isolatedPath]);
+  assert.match(
+    recorder.seen().stdin,
+    /<answer>\nHalf is done\..*<patch>.*\+from the worker\n<\/patch>\n\nTask:\n\[\]$/s,
+  );
   assert.deepEqual([run.backend, run.sessionId, listed(run)], ["recorder", "recorded-session", ["added half.txt"]]);
 });
 
@@ -213,4 +220,5 @@ test("after a usage limit, next names the hand-off, which needs no session", asy
   assertFailure(first, "rate_limited");
   assert.match(first.next, RegExp(`^Call delegate_task with continueRunId "${first.runId}", another backend`));
   assert.deepEqual(listed(run), ["added all.txt"]);
+  assert.match(run.warnings.join(), /sh was not shown the earlier answer/);
 });
