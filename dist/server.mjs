@@ -6100,7 +6100,7 @@ function followUp(request, previous, config) {
 function keptSettings(given, { settings = {} }, backend) {
   const { check, checkCommand, repairs, ...rest } = settings;
   if (given.check === false || !mayWrite(given)) return rest;
-  return { ...rest, check, checkCommand, repairs: canResume(backend) ? repairs : undefined };
+  return { ...rest, check: check || undefined, checkCommand, repairs: canResume(backend) ? repairs : undefined };
 }
 
 const mayWrite = ({ mode, isolate }) => mode !== READ_ONLY || isolate === true;
@@ -7914,7 +7914,8 @@ const lastQuestions = new WeakMap();
 /** Answers a worker's request. It never rejects, and its `reason` is a sentence for the model. */
 async function askLeave(job, leave, signal) {
   const { allowed, reason } = noteRuling(job, leave, await ruleOnWorker(job, leave, signal));
-  const advice = "Do not try another way to the same end. Go on without it, and say so in your answer.";
+  const advice =
+    "Do not work around this. Use only what is allowed, exactly as written, or go on without it and say so.";
   return { allowed, reason: allowed ? `Allowed, because ${reason}.` : `Denied, because ${reason}. ${advice}` };
 }
 

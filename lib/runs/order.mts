@@ -144,7 +144,7 @@ function followUp(request: Delegation, previous: RunRecord, config: Config): Del
 function keptSettings(given: Delegation, { settings = {} }: RunRecord, backend: Backend): Partial<Delegation> {
   const { check, checkCommand, repairs, ...rest } = settings;
   if (given.check === false || !mayWrite(given)) return rest;
-  return { ...rest, check, checkCommand, repairs: canResume(backend) ? repairs : undefined };
+  return { ...rest, check: check || undefined, checkCommand, repairs: canResume(backend) ? repairs : undefined };
 }
 
 const mayWrite = ({ mode, isolate }: Delegation): boolean => mode !== READ_ONLY || isolate === true;

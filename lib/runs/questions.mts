@@ -31,7 +31,8 @@ const lastQuestions = new WeakMap<Job, Promise<unknown>>();
 /** Answers a worker's request. It never rejects, and its `reason` is a sentence for the model. */
 export async function askLeave(job: Job, leave: Leave, signal: AbortSignal): Promise<Ruling> {
   const { allowed, reason } = noteRuling(job, leave, await ruleOnWorker(job, leave, signal));
-  const advice = "Do not try another way to the same end. Go on without it, and say so in your answer.";
+  const advice =
+    "Do not work around this. Use only what is allowed, exactly as written, or go on without it and say so.";
   return { allowed, reason: allowed ? `Allowed, because ${reason}.` : `Denied, because ${reason}. ${advice}` };
 }
 

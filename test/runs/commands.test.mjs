@@ -166,7 +166,7 @@ test("a check that the person allowed once may be run by the worker, and a follo
 test("a check that the person denies starts no worker, and a follow-up does not smuggle it in", SH, async (t) => {
   const { repo, home } = makeProject(t);
   const bridge = startAskingHost(t, { home });
-  const first = await bridge.delegate(repo, []);
+  const first = await bridge.delegate(repo, [], { check: false });
   const task = JSON.stringify([{ write: "new.txt" }]);
 
   const call = bridge.call("delegate_task", { continueRunId: first.runId, task, checkCommand: "touch ran" });
