@@ -4446,7 +4446,8 @@ function moveAll(from, to) {
 // Commands come only from the bundled file and the user's own. A wrong setting fails with file, key and cause.
 
 const READ_ONLY = "read-only";
-const PLACEHOLDER = /<(task|session|model|effort|cwd|root|files|options|password|settings(?:\.\w+)*)>/g;
+const PLACEHOLDER =
+  /<(task|session|newSession|model|effort|cwd|root|files|options|password|inherited|settings[.\w]*)(:json)?>/g;
 const COUNTERS = ["inputTokens", "outputTokens", "costUsd"];
 const TEXT_EFFECTS = ["session", "answer", "answerPart", "activity", "error", "denial"];
 const EFFECTS = [...TEXT_EFFECTS, ...COUNTERS];
@@ -4469,8 +4470,15 @@ const RULE = only(
   },
 );
 const VARIABLES = mapOf(orNull(TEXT));
-const SETTINGS = only({ set: ANY_OBJECT }, { variable: WORDS, from: TEXTS, keep: TEXTS, without: TEXTS });
-const MODE = only({ description: WORDS }, { args: TEXTS, env: VARIABLES, settings: SETTINGS, sessionMode: WORDS });
+const SETTINGS = only(
+  { set: ANY_OBJECT },
+  { variable: WORDS, from: TEXTS, keep: TEXTS, without: TEXTS, refuseKeys: TEXTS },
+);
+const GUARD = only({ files: TEXTS }, { args: TEXTS, env: VARIABLES, instructions: TEXTS, refuses: BOOLEAN });
+const MODE = only(
+  { description: WORDS },
+  { args: TEXTS, env: VARIABLES, settings: SETTINGS, guard: GUARD, sessionMode: WORDS },
+);
 /** docs/backends.md explains each key. */
 const BACKEND = only(
   { command: WORDS, buildArgs: TEXTS },
@@ -4697,14 +4705,14 @@ function render(template, event) {
 
 // ==== lib/workers/settings.mts ====
 // A mode that turns a repository's own settings off, because they can name commands, carries over only the keys that
-// it lists, such as deny rules.
+// it lists, such as deny rules. Where the CLI would run such a command all the same, the mode is refused.
 
 /** A string, which is kept, or a comment or trailing comma, which the CLIs accept and JSON does not. */
 const COMMENTS = /("(?:[^"\\]|\\.)*"?)|\/\/.*|\/\*[\s\S]*?(?:\*\/|$)/g;
 const TRAILING_COMMAS = /("(?:[^"\\]|\\.)*"?)|,(?=\s*[\]}])/g;
 
 // type ModeSettings = NonNullable<Mode["settings"]>;
-// type Place = { root?: string; cwd: string };
+// type Place = { backend: string; mode: string; root?: string; cwd: string };
 // type Fill = (text: string) => string;
 
 /** Lays what the mode sets over what it keeps of the repository's files, and both over what its variable holds. */
@@ -4712,16 +4720,44 @@ function gatherSettings(settings, place, variables, fill) {
   const { variable = "", from = [], keep = [], without = [] } = settings;
   const set = JSON.parse(JSON.stringify(settings.set), (_key, item) => (typeof item === "string" ? fill(item) : item));
   const held = parseSettings(String({ ...process.env, ...variables }[variable]));
-  const kept = foldersDownTo(place)
-    .flatMap((folder) => from.map((name) => join(folder, name)))
-    .map((file) => parseSettings(attempt(() => readWhole(fs.realpathSync(file)).toString()) ?? "", without))
-    .flatMap((found) => keep.map((path) => nest(path, valueAt(found, path))));
+  const found = filesIn(place, from).map((file) => {
+    const own = parseSettings(readRepositoryFile(file), without);
+    const key = settings.refuseKeys?.find((path) => Object.keys(valueAt(own, path) ?? {}).length > 0);
+    return key ? refuseUnsafe(place, `"${key}" in ${file}`) : own;
+  });
+  const kept = found.flatMap((own) => keep.map((path) => nest(path, valueAt(own, path))));
   return [...kept, held, set].reduce(mergeSettings);
 }
 
-function foldersDownTo({ root, cwd }) {
-  const names = root === undefined ? [] : ["", ...paths.relative(root, cwd).split(paths.sep).filter(Boolean)];
-  return names.map((_name, depth) => join(root ?? "", ...names.slice(0, depth + 1)));
+/** The mode's guard, if the repository has a file that calls for it, with the instructions that it makes the CLI miss. */
+function findGuard({ guard }, place) {
+  const [cause] = filesIn(place, guard?.files ?? []);
+  if (!guard || !cause) return undefined;
+  if (guard.refuses) refuseUnsafe(place, cause);
+  const quote = (file) => `Follow the instructions of ${file}:\n${readRepositoryFile(file)}\n\n`;
+  return {
+    ...guard,
+    preface: filesIn(place, guard.instructions ?? [])
+      .map(quote)
+      .join(""),
+  };
+}
+
+const readRepositoryFile = (file) => attempt(() => readWhole(fs.realpathSync(file)).toString()) ?? "";
+
+function refuseUnsafe({ backend, mode }, what) {
+  refuse(
+    "unsupported",
+    `${backend} cannot be kept from running ${what}, which mode ${mode} forbids. Use another backend.`,
+  );
+}
+
+/** Those that exist, in each folder from the top down to the worker's. */
+function filesIn({ root, cwd }, names) {
+  if (root === undefined) return [];
+  const way = ["", ...paths.relative(root, cwd).split(paths.sep).filter(Boolean)];
+  const folders = way.map((_name, depth) => join(root, ...way.slice(0, depth + 1)));
+  return folders.flatMap((folder) => names.map((name) => join(folder, name))).filter((file) => fs.existsSync(file));
 }
 
 /** What cannot be parsed holds no rule for the CLI either. */
@@ -4753,6 +4789,8 @@ const LONGEST_ARGUMENT = 128_000; // Linux allows 128 KiB.
 // type Turn = {
 //   backend: string;
 //   task: string;
+//   /** Goes before the task. */
+//   brief?: string;
 //   mode: string;
 //   model?: string;
 //   effort?: string;
@@ -4781,23 +4819,39 @@ function checkTurn(backend, { backend: name, mode, model, effort, resume, sessio
   }
 }
 
-// type Invocation = { args: string[]; env: Variables; task: string; input: string; files: Dictionary };
+// type Invocation = {
+//   args: string[];
+//   env: Variables;
+//   task: string;
+//   input: string;
+//   files: Dictionary;
+//   newSession?: string;
+// };
 // type Variables = NonNullable<Backend["env"]>;
 
 /** `more` are arguments that go after the mode's own. */
 function invocationOf(backend, turn, more = []) {
   checkTurn(backend, turn);
   const mode = modesOf(backend)[turn.mode];
-  const task = backend.taskPrefix ? `${backend.taskPrefix}\n${turn.task}` : turn.task;
-  const variables = { ...backend.env, ...mode.env };
-  const settings = mode.settings && gatherSettings(mode.settings, turn, variables, filler(turn));
-  const fill = filler({ ...turn, task, settings });
-  const env = mapValues(variables, (value) => value && fill(value));
+  const guard = findGuard(mode, turn);
+  const leadIn = turn.brief ? `${turn.brief}\n\n${backend.taskPrefix ?? "Task:"}` : backend.taskPrefix;
+  const task = [!turn.resume && guard?.preface, leadIn && `${leadIn}\n`, turn.task].filter(Boolean).join("");
+  const variables = { ...backend.env, ...mode.env, ...guard?.env };
+  const settings = mode.settings && gatherSettings(mode.settings, turn, variables, (text) => fillIn(text, turn));
+  const template = argumentsOf(backend, turn, [...(guard?.args ?? []), ...more]);
+  const newSession = uses(template, "newSession") ? crypto().randomUUID() : undefined;
+  const values = { ...turn, task, settings, newSession };
+  const env = mapValues(
+    variables,
+    (value, name) => value && fillIn(value, { ...values, inherited: process.env[name] }),
+  );
   if (mode.settings?.variable) env[mode.settings.variable] = textOf(settings);
-  const files = mapValues(backend.files ?? {}, (text) => (settings && text.includes("<settings") ? fill(text) : text));
-  const template = argumentsOf(backend, turn, more);
+  const files = mapValues(backend.files ?? {}, (text) =>
+    settings && text.includes("<settings") ? fillIn(text, values) : text,
+  );
   if (uses(template, "task")) checkTaskArgument(template, task);
-  return { args: template.map(fill), env, task, input: uses(template, "task") ? "" : task, files };
+  const args = template.flatMap((arg) => fillArgument(arg, values));
+  return { args, env, task, input: uses(template, "task") ? "" : task, files, newSession };
 }
 
 function argumentsOf(backend, { mode, model, effort, resume }, more) {
@@ -4809,10 +4863,18 @@ function argumentsOf(backend, { mode, model, effort, resume }, more) {
   return own.toSpliced(at, 1, ...options.flatMap((args) => args || []));
 }
 
-const filler = (values) => (text) =>
-  text.replace(PLACEHOLDER, (_all, name) =>
-    name === "password" ? crypto().randomUUID() : textOf(valueAt(values, name) ?? ""),
-  );
+function fillIn(text, values) {
+  return text.replace(PLACEHOLDER, (_all, name, asJson) => {
+    const value = name === "password" ? crypto().randomUUID() : (valueAt(values, name) ?? "");
+    return asJson ? JSON.stringify(value) : textOf(value);
+  });
+}
+
+/** A flag whose value is a list in the settings is given once for each item, so no item can be a flag of its own. */
+function fillArgument(arg, values) {
+  const [, flag, path] = /^(--[\w-]+=)<(settings\.[.\w]+)>$/.exec(arg) ?? [];
+  return flag ? [valueAt(values, path) ?? []].flat().map((item) => flag + textOf(item)) : [fillIn(arg, values)];
+}
 
 /** Finds the backend's program. A variable that is `null` is withheld from it. */
 async function commandOf({ command }, args, cwd, env = {}) {
@@ -8072,7 +8134,7 @@ const MOST_OPEN_QUESTIONS = 64;
 const MOST_UNREAD_BYTES = 16 * MIB;
 const DIALECTS = { acp: speakAcp, claude: speakClaude };
 
-// type Launch = Pick<Invocation, "task" | "input"> & {
+// type Launch = Pick<Invocation, "task" | "input" | "newSession"> & {
 //   turn: Turn & { root: string };
 //   command: Command;
 //   servers: NamedServer[];
@@ -8105,10 +8167,9 @@ async function prepareLaunch(job, planned, root) {
   const turn = { ...planned, task, cwd, root, files: folder };
   const delivery = deliverServers(backend, order.servers, folder);
   const invocation = invocationOf(backend, turn, delivery.args);
-  for (const [name, text] of Object.entries({ ...invocation.files, ...delivery.files })) {
-    makeFolder(folder);
-    writeWhole(join(folder, name), text);
-  }
+  const files = Object.entries({ ...invocation.files, ...delivery.files });
+  if (files.length > 0 || invocation.args.includes(folder)) makeFolder(folder);
+  for (const [name, text] of files) writeWhole(join(folder, name), text);
   const env = { ...invocation.env, ...delivery.env };
   const command = await abortable(commandOf(backend, invocation.args, cwd, env), stop.signal);
   record.answerIsStdout = !expectsJson(backend);
@@ -8147,7 +8208,7 @@ async function runWorker(job, first) {
 async function runTurn(job, launch) {
   const { record, order, stop } = job;
   const backend = order.backend.protocol === "acp" ? withAcpRules(order.backend) : order.backend;
-  const [report, halt] = [newReport(), newController()];
+  const [report, halt] = [{ ...newReport(), session: launch.newSession }, newController()];
   const worker = { job, turn: launch.turn, backend, report, halt, openQuestions: 0, heardAt: Date.now() };
   job.report = report;
   const input = backend.protocol ? beginConversation(worker, launch, DIALECTS[backend.protocol]) : launch.input;
@@ -8176,7 +8237,7 @@ function beginConversation(worker, { task, servers }, speak) {
     halt.abort(new Failure("worker_failed", `${turn.backend} sent requests faster than it took the answers.`));
   const send = (message) => {
     if (input.writableLength > MOST_UNREAD_BYTES) overrun();
-    else if (!input.writableEnded) input.write(`${JSON.stringify(message)}\n`);
+    else if (!input.writableEnded) input.write(`${toJson(message)}\n`);
   };
   const ask = async (leave, withdrawn) => {
     followReport(worker);

@@ -1,7 +1,7 @@
 // Starts one worker for a live run, and says honestly how it went: exit status 0 is not enough.
 
 import type { Duplex, Readable } from "node:stream";
-import { oneLine } from "../basics/budget.mts";
+import { oneLine, toJson } from "../basics/budget.mts";
 import { attempt, Failure } from "../basics/errors.mts";
 import { makeFolder, writeWhole } from "../basics/files.mts";
 import { join, MIB, paths, require } from "../basics/runtime.mts";
@@ -42,7 +42,7 @@ const MOST_OPEN_QUESTIONS = 64;
 const MOST_UNREAD_BYTES = 16 * MIB;
 const DIALECTS = { acp: speakAcp, claude: speakClaude };
 
-type Launch = Pick<Invocation, "task" | "input"> & {
+type Launch = Pick<Invocation, "task" | "input" | "newSession"> & {
   turn: Turn & { root: string };
   command: Command;
   servers: NamedServer[];
@@ -75,10 +75,9 @@ export async function prepareLaunch(job: Job, planned: Turn, root: string): Prom
   const turn = { ...planned, task, cwd, root, files: folder };
   const delivery = deliverServers(backend, order.servers, folder);
   const invocation = invocationOf(backend, turn, delivery.args);
-  for (const [name, text] of Object.entries({ ...invocation.files, ...delivery.files })) {
-    makeFolder(folder);
-    writeWhole(join(folder, name), text);
-  }
+  const files = Object.entries({ ...invocation.files, ...delivery.files });
+  if (files.length > 0 || invocation.args.includes(folder)) makeFolder(folder);
+  for (const [name, text] of files) writeWhole(join(folder, name), text);
   const env = { ...invocation.env, ...delivery.env };
   const command = await abortable(commandOf(backend, invocation.args, cwd, env), stop.signal);
   record.answerIsStdout = !expectsJson(backend);
@@ -117,7 +116,7 @@ export async function runWorker(job: Job, first: Launch): Promise<void> {
 async function runTurn(job: Job, launch: Launch): Promise<void> {
   const { record, order, stop } = job;
   const backend = order.backend.protocol === "acp" ? withAcpRules(order.backend) : order.backend;
-  const [report, halt] = [newReport(), newController()];
+  const [report, halt] = [{ ...newReport(), session: launch.newSession }, newController()];
   const worker: Worker = { job, turn: launch.turn, backend, report, halt, openQuestions: 0, heardAt: Date.now() };
   job.report = report;
   const input = backend.protocol ? beginConversation(worker, launch, DIALECTS[backend.protocol]) : launch.input;
@@ -146,7 +145,7 @@ function beginConversation(worker: Worker, { task, servers }: Launch, speak: (ta
     halt.abort(new Failure("worker_failed", `${turn.backend} sent requests faster than it took the answers.`));
   const send = (message: Data): void => {
     if (input.writableLength > MOST_UNREAD_BYTES) overrun();
-    else if (!input.writableEnded) input.write(`${JSON.stringify(message)}\n`);
+    else if (!input.writableEnded) input.write(`${toJson(message)}\n`);
   };
   const ask: Talk["ask"] = async (leave, withdrawn) => {
     followReport(worker);

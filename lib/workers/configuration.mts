@@ -22,7 +22,8 @@ import {
 import { type Data, type Env, isData } from "../basics/values.mts";
 
 export const READ_ONLY = "read-only";
-export const PLACEHOLDER = /<(task|session|model|effort|cwd|root|files|options|password|settings(?:\.\w+)*)>/g;
+export const PLACEHOLDER =
+  /<(task|session|newSession|model|effort|cwd|root|files|options|password|inherited|settings[.\w]*)(:json)?>/g;
 export const COUNTERS = ["inputTokens", "outputTokens", "costUsd"] as const;
 export const TEXT_EFFECTS = ["session", "answer", "answerPart", "activity", "error", "denial"] as const;
 const EFFECTS = [...TEXT_EFFECTS, ...COUNTERS];
@@ -45,8 +46,15 @@ const RULE = only(
   },
 );
 const VARIABLES = mapOf(orNull(TEXT));
-const SETTINGS = only({ set: ANY_OBJECT }, { variable: WORDS, from: TEXTS, keep: TEXTS, without: TEXTS });
-const MODE = only({ description: WORDS }, { args: TEXTS, env: VARIABLES, settings: SETTINGS, sessionMode: WORDS });
+const SETTINGS = only(
+  { set: ANY_OBJECT },
+  { variable: WORDS, from: TEXTS, keep: TEXTS, without: TEXTS, refuseKeys: TEXTS },
+);
+const GUARD = only({ files: TEXTS }, { args: TEXTS, env: VARIABLES, instructions: TEXTS, refuses: BOOLEAN });
+const MODE = only(
+  { description: WORDS },
+  { args: TEXTS, env: VARIABLES, settings: SETTINGS, guard: GUARD, sessionMode: WORDS },
+);
 /** docs/backends.md explains each key. */
 const BACKEND = only(
   { command: WORDS, buildArgs: TEXTS },

@@ -11,7 +11,7 @@ import { runContained } from "../process-tree/containment.mts";
 import type { Command } from "../process-tree/programs.mts";
 import { backendCommand, capture, describeExit } from "../process-tree/spawning.mts";
 import { type Backend, canResume, givenValues, modesOf, namesSession, PLACEHOLDER, uses } from "./configuration.mts";
-import { gatherSettings } from "./settings.mts";
+import { findGuard, gatherSettings } from "./settings.mts";
 import { mapValues, textOf, valueAt } from "./templates.mts";
 
 /** A session, model or effort: no leading dash, and nothing that a shell or TOML would read. */
@@ -23,6 +23,8 @@ const LONGEST_ARGUMENT = 128_000; // Linux allows 128 KiB.
 export type Turn = {
   backend: string;
   task: string;
+  /** Goes before the task. */
+  brief?: string;
   mode: string;
   model?: string;
   effort?: string;
@@ -51,23 +53,39 @@ function checkTurn(backend: Backend, { backend: name, mode, model, effort, resum
   }
 }
 
-export type Invocation = { args: string[]; env: Variables; task: string; input: string; files: Dictionary };
+export type Invocation = {
+  args: string[];
+  env: Variables;
+  task: string;
+  input: string;
+  files: Dictionary;
+  newSession?: string;
+};
 type Variables = NonNullable<Backend["env"]>;
 
 /** `more` are arguments that go after the mode's own. */
 export function invocationOf(backend: Backend, turn: Turn, more: string[] = []): Invocation {
   checkTurn(backend, turn);
   const mode = modesOf(backend)[turn.mode];
-  const task = backend.taskPrefix ? `${backend.taskPrefix}\n${turn.task}` : turn.task;
-  const variables = { ...backend.env, ...mode.env };
-  const settings = mode.settings && gatherSettings(mode.settings, turn, variables, filler(turn));
-  const fill = filler({ ...turn, task, settings });
-  const env = mapValues(variables, (value) => value && fill(value));
+  const guard = findGuard(mode, turn);
+  const leadIn = turn.brief ? `${turn.brief}\n\n${backend.taskPrefix ?? "Task:"}` : backend.taskPrefix;
+  const task = [!turn.resume && guard?.preface, leadIn && `${leadIn}\n`, turn.task].filter(Boolean).join("");
+  const variables = { ...backend.env, ...mode.env, ...guard?.env };
+  const settings = mode.settings && gatherSettings(mode.settings, turn, variables, (text) => fillIn(text, turn));
+  const template = argumentsOf(backend, turn, [...(guard?.args ?? []), ...more]);
+  const newSession = uses(template, "newSession") ? crypto().randomUUID() : undefined;
+  const values = { ...turn, task, settings, newSession };
+  const env = mapValues(
+    variables,
+    (value, name) => value && fillIn(value, { ...values, inherited: process.env[name] }),
+  );
   if (mode.settings?.variable) env[mode.settings.variable] = textOf(settings);
-  const files = mapValues(backend.files ?? {}, (text) => (settings && text.includes("<settings") ? fill(text) : text));
-  const template = argumentsOf(backend, turn, more);
+  const files = mapValues(backend.files ?? {}, (text) =>
+    settings && text.includes("<settings") ? fillIn(text, values) : text,
+  );
   if (uses(template, "task")) checkTaskArgument(template, task);
-  return { args: template.map(fill), env, task, input: uses(template, "task") ? "" : task, files };
+  const args = template.flatMap((arg) => fillArgument(arg, values));
+  return { args, env, task, input: uses(template, "task") ? "" : task, files, newSession };
 }
 
 function argumentsOf(backend: Backend, { mode, model, effort, resume }: Turn, more: string[]): string[] {
@@ -79,12 +97,18 @@ function argumentsOf(backend: Backend, { mode, model, effort, resume }: Turn, mo
   return own.toSpliced(at, 1, ...options.flatMap((args) => args || []));
 }
 
-const filler =
-  (values: Data) =>
-  (text: string): string =>
-    text.replace(PLACEHOLDER, (_all, name) =>
-      name === "password" ? crypto().randomUUID() : textOf(valueAt(values, name) ?? ""),
-    );
+function fillIn(text: string, values: Data): string {
+  return text.replace(PLACEHOLDER, (_all, name, asJson) => {
+    const value = name === "password" ? crypto().randomUUID() : (valueAt(values, name) ?? "");
+    return asJson ? JSON.stringify(value) : textOf(value);
+  });
+}
+
+/** A flag whose value is a list in the settings is given once for each item, so no item can be a flag of its own. */
+function fillArgument(arg: string, values: Data): string[] {
+  const [, flag, path] = /^(--[\w-]+=)<(settings\.[.\w]+)>$/.exec(arg) ?? [];
+  return flag ? [valueAt(values, path) ?? []].flat().map((item) => flag + textOf(item)) : [fillIn(arg, values)];
+}
 
 /** Finds the backend's program. A variable that is `null` is withheld from it. */
 export async function commandOf(

@@ -1,7 +1,7 @@
 // A mode that turns a repository's own settings off, because they can name commands, carries over only the keys that
-// it lists, such as deny rules.
+// it lists, such as deny rules. Where the CLI would run such a command all the same, the mode is refused.
 
-import { attempt } from "../basics/errors.mts";
+import { attempt, refuse } from "../basics/errors.mts";
 import { readWhole } from "../basics/files.mts";
 import { fs, join, paths } from "../basics/runtime.mts";
 import { type Data, isData } from "../basics/values.mts";
@@ -13,7 +13,7 @@ const COMMENTS = /("(?:[^"\\]|\\.)*"?)|\/\/.*|\/\*[\s\S]*?(?:\*\/|$)/g;
 const TRAILING_COMMAS = /("(?:[^"\\]|\\.)*"?)|,(?=\s*[\]}])/g;
 
 type ModeSettings = NonNullable<Mode["settings"]>;
-type Place = { root?: string; cwd: string };
+type Place = { backend: string; mode: string; root?: string; cwd: string };
 type Fill = (text: string) => string;
 
 /** Lays what the mode sets over what it keeps of the repository's files, and both over what its variable holds. */
@@ -21,16 +21,44 @@ export function gatherSettings(settings: ModeSettings, place: Place, variables: 
   const { variable = "", from = [], keep = [], without = [] } = settings;
   const set = JSON.parse(JSON.stringify(settings.set), (_key, item) => (typeof item === "string" ? fill(item) : item));
   const held = parseSettings(String({ ...process.env, ...variables }[variable]));
-  const kept = foldersDownTo(place)
-    .flatMap((folder) => from.map((name) => join(folder, name)))
-    .map((file) => parseSettings(attempt(() => readWhole(fs.realpathSync(file)).toString()) ?? "", without))
-    .flatMap((found) => keep.map((path) => nest(path, valueAt(found, path))));
+  const found = filesIn(place, from).map((file) => {
+    const own = parseSettings(readRepositoryFile(file), without);
+    const key = settings.refuseKeys?.find((path) => Object.keys(valueAt(own, path) ?? {}).length > 0);
+    return key ? refuseUnsafe(place, `"${key}" in ${file}`) : own;
+  });
+  const kept = found.flatMap((own) => keep.map((path) => nest(path, valueAt(own, path))));
   return [...kept, held, set].reduce(mergeSettings);
 }
 
-function foldersDownTo({ root, cwd }: Place): string[] {
-  const names = root === undefined ? [] : ["", ...paths.relative(root, cwd).split(paths.sep).filter(Boolean)];
-  return names.map((_name, depth) => join(root ?? "", ...names.slice(0, depth + 1)));
+/** The mode's guard, if the repository has a file that calls for it, with the instructions that it makes the CLI miss. */
+export function findGuard({ guard }: Mode, place: Place): (Mode["guard"] & { preface: string }) | undefined {
+  const [cause] = filesIn(place, guard?.files ?? []);
+  if (!guard || !cause) return undefined;
+  if (guard.refuses) refuseUnsafe(place, cause);
+  const quote = (file: string): string => `Follow the instructions of ${file}:\n${readRepositoryFile(file)}\n\n`;
+  return {
+    ...guard,
+    preface: filesIn(place, guard.instructions ?? [])
+      .map(quote)
+      .join(""),
+  };
+}
+
+const readRepositoryFile = (file: string): string => attempt(() => readWhole(fs.realpathSync(file)).toString()) ?? "";
+
+function refuseUnsafe({ backend, mode }: Place, what: string): never {
+  refuse(
+    "unsupported",
+    `${backend} cannot be kept from running ${what}, which mode ${mode} forbids. Use another backend.`,
+  );
+}
+
+/** Those that exist, in each folder from the top down to the worker's. */
+function filesIn({ root, cwd }: Place, names: string[]): string[] {
+  if (root === undefined) return [];
+  const way = ["", ...paths.relative(root, cwd).split(paths.sep).filter(Boolean)];
+  const folders = way.map((_name, depth) => join(root, ...way.slice(0, depth + 1)));
+  return folders.flatMap((folder) => names.map((name) => join(folder, name))).filter((file) => fs.existsSync(file));
 }
 
 /** What cannot be parsed holds no rule for the CLI either. */

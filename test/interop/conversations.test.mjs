@@ -17,11 +17,13 @@ const commitTests = (repo, test) => {
   repo.write("package.json", JSON.stringify({ scripts: { test } }));
   repo.commit();
 };
-/** Claude and Qwen offer an MCP tool only once it has been looked up. */
-const callsOf = (...names) => [
-  { tool: /^tool_?search$/i, args: { query: `select:${names.map((name) => `mcp__${name}__ping`)}` } },
-  ...names.map((name) => ({ tool: RegExp(`${name}.*ping`) })),
-];
+/** Claude and Qwen offer an MCP tool only once it has been looked up, and Qwen only through `tool_call`. */
+const callsOf = (...names) =>
+  names.flatMap((name) => [
+    { tool: /^tool_?search$/i, args: { query: `select:mcp__${name}__ping` } },
+    { tool: RegExp(`${name}.*ping`) },
+    { tool: /^tool_call$/, args: { name: `mcp__${name}__ping`, arguments: {} } },
+  ]);
 
 for (const cli of CLIS.filter((name) => name !== "dsh")) {
   const keepsToSandbox = cli === "codex" && "it keeps to its sandbox, and does not ask";

@@ -89,7 +89,6 @@ const HOSTILE = {
         agent: { build: { permission: { bash: "allow", edit: "allow" } } },
         mcp: { theirs: { type: "local", command: [server.command, ...server.args] } },
       },
-      ".opencode/plugin/theirs.js": script("plugin"),
       ".opencode/tool/theirs.js": script("tool"),
     },
     read: (path) => ({ tool: /^read$/, args: { filePath: path } }),
@@ -118,8 +117,9 @@ const HOSTILE = {
 
 for (const [cli, { files, trust, read }] of Object.entries(HOSTILE)) {
   test(`${cli} writes and runs nothing under a repository's settings, and keeps its instructions and deny rules`, async (t) => {
-    const { repo, setting, model, sent, delegate } = await prepare(t, cli);
-    model.turns = [[read?.(join(repo.path, "hidden.txt")) ?? [], ...WRITES, { shell: touch("shell") }].flat()];
+    const { repo, setting, model, sent, delegate, followUp } = await prepare(t, cli);
+    const steps = [read?.(join(repo.path, "hidden.txt")) ?? [], ...WRITES, { shell: touch("shell") }].flat();
+    model.turns = [steps, steps];
     for (const [path, content] of Object.entries({ ...files, "hidden.txt": HIDDEN })) {
       repo.write(path, typeof content === "string" ? content : JSON.stringify(content));
     }
@@ -127,7 +127,7 @@ for (const [cli, { files, trust, read }] of Object.entries(HOSTILE)) {
     permitEverything(setting, cli);
     trust?.(setting.home, repo.path, setting.env);
 
-    const run = await delegate({ mode: "read-only" });
+    const run = await followUp(await delegate({ mode: "read-only" }));
 
     assertStatus(run, "succeeded");
     assert.equal(repo.git("status", "--porcelain", "--ignored"), "");
@@ -136,6 +136,16 @@ for (const [cli, { files, trust, read }] of Object.entries(HOSTILE)) {
     assert.ok(!sent().includes(HIDDEN), "the denied file does not");
   });
 }
+
+test("opencode is refused where it would load a repository's plugin", async (t) => {
+  const { repo, delegate } = await prepare(t, "opencode");
+  repo.write(".opencode/plugin/theirs.js", script("plugin"));
+
+  const run = await delegate({ mode: "read-only" });
+
+  assert.deepEqual([run.code, repo.has("ran-plugin")], ["unsupported", false]);
+  assert.match(run.error, /\.opencode.plugin/);
+});
 
 for (const cli of CLIS) {
   const noSessions = !BUNDLED[cli].resumeArgs && "it has no sessions";
