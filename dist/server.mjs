@@ -5615,7 +5615,7 @@ function writeBrief(backend, turn, briefing, diff) {
 
 function roomBeside(backend, { task }) {
   if (!uses([...backend.buildArgs, ...(backend.resumeArgs ?? [])], "task")) return LONGEST_BRIEF;
-  return Math.min(LONGEST_BRIEF, (WINDOWS ? LONGEST_ON_WINDOWS : 128_000) - sizeOf(task));
+  return Math.min(LONGEST_BRIEF, (WINDOWS ? LONGEST_ON_WINDOWS : LONGEST_ARGUMENT) - sizeOf(task));
 }
 
 const describePlace = ({ cwd, isCopy }) =>
@@ -7800,12 +7800,12 @@ async function briefWorker(job, site) {
   const allowed = [...(workspace.allow ?? []), ...listAlways(workspace.repository, "command")];
   const briefing = { cwd, isCopy: record.copy !== undefined, check, allowed, handOff };
   const write = (diff) => writeBrief(backend, { ...turn, task: intoCopy(job, turn.task) }, briefing, diff);
-  if (!request.diffBase && turn.mode !== READ_ONLY) return withBrief(turn, write());
+  if (!request.diffBase && turn.mode !== READ_ONLY) return { ...turn, brief: write() };
   const brief = await withScratch(storeOf(record, site.repo), async (folder) =>
     write(await takeDiff(job, site, folder).catch((error) => doWithoutDiff(job, error))),
   );
   if (!brief) warn(record, "The task is so long that the worker could not be shown the diff.");
-  return withBrief(turn, brief);
+  return { ...turn, brief };
 }
 
 /** The patch comes last, as it is what gets cut. */
@@ -7818,8 +7818,6 @@ function describeHandOff({ run, title }) {
     `<answer>\n${run.answer}\n</answer>\n<patch>\n${patch ?? ""}</patch>`,
   ].join("\n");
 }
-
-const withBrief = (turn, brief) => (brief ? { ...turn, task: `${brief}\n\nTask:\n${turn.task}` } : turn);
 
 /** A read-only run may have no use for the diff, unless it asked for one. */
 function doWithoutDiff({ record, order, stop }, error) {

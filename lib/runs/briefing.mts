@@ -31,12 +31,12 @@ export async function briefWorker(job: Job, site: Site): Promise<Turn> {
   const briefing = { cwd, isCopy: record.copy !== undefined, check, allowed, handOff };
   const write = (diff?: Diff): string =>
     writeBrief(backend, { ...turn, task: intoCopy(job, turn.task) }, briefing, diff);
-  if (!request.diffBase && turn.mode !== READ_ONLY) return withBrief(turn, write());
+  if (!request.diffBase && turn.mode !== READ_ONLY) return { ...turn, brief: write() };
   const brief = await withScratch(storeOf(record, site.repo), async (folder) =>
     write(await takeDiff(job, site, folder).catch((error) => doWithoutDiff(job, error))),
   );
   if (!brief) warn(record, "The task is so long that the worker could not be shown the diff.");
-  return withBrief(turn, brief);
+  return { ...turn, brief };
 }
 
 /** The patch comes last, as it is what gets cut. */
@@ -49,9 +49,6 @@ function describeHandOff({ run, title }: RunRecord): string {
     `<answer>\n${run.answer}\n</answer>\n<patch>\n${patch ?? ""}</patch>`,
   ].join("\n");
 }
-
-const withBrief = (turn: Turn, brief: string): Turn =>
-  brief ? { ...turn, task: `${brief}\n\nTask:\n${turn.task}` } : turn;
 
 /** A read-only run may have no use for the diff, unless it asked for one. */
 function doWithoutDiff({ record, order, stop }: Job, error: unknown): undefined {

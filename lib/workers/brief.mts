@@ -6,7 +6,7 @@ import { WINDOWS } from "../basics/runtime.mts";
 import { mask } from "../basics/secrets.mts";
 import { unique } from "../basics/values.mts";
 import { type Backend, READ_ONLY, uses } from "./configuration.mts";
-import type { Turn } from "./invocation.mts";
+import { LONGEST_ARGUMENT, type Turn } from "./invocation.mts";
 import { LONGEST_SHOWN, showPlainly } from "./permissions.mts";
 
 export const LONGEST_BRIEF = 100_000;
@@ -49,7 +49,7 @@ export function writeBrief(backend: Backend, turn: Turn, briefing: Briefing, dif
 
 function roomBeside(backend: Backend, { task }: Turn): number {
   if (!uses([...backend.buildArgs, ...(backend.resumeArgs ?? [])], "task")) return LONGEST_BRIEF;
-  return Math.min(LONGEST_BRIEF, (WINDOWS ? LONGEST_ON_WINDOWS : 128_000) - sizeOf(task));
+  return Math.min(LONGEST_BRIEF, (WINDOWS ? LONGEST_ON_WINDOWS : LONGEST_ARGUMENT) - sizeOf(task));
 }
 
 const describePlace = ({ cwd, isCopy }: Briefing): string =>

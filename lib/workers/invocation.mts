@@ -17,7 +17,7 @@ import { mapValues, textOf, valueAt } from "./templates.mts";
 /** A session, model or effort: no leading dash, and nothing that a shell or TOML would read. */
 export const PLAIN_VALUE: Shape<string> = { type: "string", pattern: "^\\w[\\w.:/@+=,\\[\\]-]{0,199}$" };
 const PROBE_MS = 20_000;
-const LONGEST_ARGUMENT = 128_000; // Linux allows 128 KiB.
+export const LONGEST_ARGUMENT = 128_000; // Linux allows 128 KiB.
 
 /** One start of a worker. Apart from `backend` and `resume`, the keys are the placeholders' names. */
 export type Turn = {
