@@ -4180,13 +4180,14 @@ const packsOf = ({ folder }, path) => join(folder, path && `objects-${digest(pat
 
 /** Packs commits and staged files into the run's store, out of the reach of `git gc`. */
 async function keepObjects(store, path, revisions, stages) {
-  const [{ repo }, folder] = [store, dirname(packsOf(store, path))];
+  const [{ repo }, folder] = [store, packsOf(store, path)];
   const blobs = stages.flatMap((entry) => /^1[02]0\d+ (\w+)/.exec(entry)?.[1] ?? []);
   if (revisions.length + blobs.length === 0) return;
-  makeFolder(join(folder, "pack"));
+  makeFolder(folder);
   // A partial clone lacks objects that its remote still has.
-  const flags = ["-q", "--revs", "--missing=allow-any", "--window=0", "--compression=1", join(folder, "pack", "pack")];
+  const flags = ["-q", "--revs", "--missing=allow-any", "--window=0", "--compression=1", join(folder, "pack")];
   const input = terminated([...revisions, ...blobs], "\n");
+  // Git is not shown the earlier packs: a repeat replaces one, which Windows refuses while it is open.
   await git(repo, ["pack-objects", ...flags], { ...privately(repo, folder, join(folder, "index")), input });
 }
 
@@ -6717,7 +6718,8 @@ async function keepCommits(record, checkout) {
   const input = terminated([start.head, end.head, ...own, ...known].filter(Boolean), "\n");
   const stores = [join(copy.root, ".git"), checkout.commonDir].map((folder) => JSON.stringify(join(folder, "objects")));
   const env = {
-    GIT_OBJECT_DIRECTORY: runPath(run.runId),
+    // So that Git does not open the run's packs: a repeat replaces one, which Windows refuses while it is open.
+    GIT_OBJECT_DIRECTORY: runPath(run.runId, "pack"),
     GIT_ALTERNATE_OBJECT_DIRECTORIES: stores.join(paths.delimiter),
   };
   makeFolder(runPath(run.runId, "pack"));
@@ -6784,7 +6786,8 @@ const namesFor = (path) => [".", ...[...ancestorsOf(path), path].map(showPath)];
 function selectPaths({ run }, ordinary, ignored, given) {
   if (given.length === 0 || given.includes(""))
     invalid(`${nameArgument("paths")} must name files or folders, or be left out.`);
-  const names = new Set(given.map((name) => name.replace(/^(\.\/)+(?=.)|(?<=.)\/+$/g, "")));
+  const slashed = WINDOWS ? given.map((name) => name.replaceAll("\\", "/")) : given;
+  const names = new Set(slashed.map((name) => name.replace(/^(\.\/)+(?=.)|(?<=.)\/+$/g, "")));
   const matched = new Set(ordinary.flatMap((path) => namesFor(path).filter((name) => names.has(name))));
   const rest = new Set([...names].filter((name) => !matched.has(name) && name !== "."));
   const named = ignored.filter((path) => names.has(showPath(path)) || namesFor(path).some((name) => rest.has(name)));

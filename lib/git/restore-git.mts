@@ -2,7 +2,7 @@
 // repeated, and what it would leave unreachable is packed into the run's store first.
 
 import { listFolder, makeFolder, removeAll } from "../basics/files.mts";
-import { basename, dirname, fs, join, NAME } from "../basics/runtime.mts";
+import { basename, fs, join, NAME } from "../basics/runtime.mts";
 import { type Dictionary, digest, unique } from "../basics/values.mts";
 import { together } from "../basics/waits.mts";
 import { type Git, git, privately, records, type Stages, setIndex, terminated, tryGit } from "./calls.mts";
@@ -76,13 +76,14 @@ const packsOf = ({ folder }: Store, path: Path): string => join(folder, path && 
 
 /** Packs commits and staged files into the run's store, out of the reach of `git gc`. */
 export async function keepObjects(store: Store, path: Path, revisions: string[], stages: Stages): Promise<void> {
-  const [{ repo }, folder] = [store, dirname(packsOf(store, path))];
+  const [{ repo }, folder] = [store, packsOf(store, path)];
   const blobs = stages.flatMap((entry) => /^1[02]0\d+ (\w+)/.exec(entry)?.[1] ?? []);
   if (revisions.length + blobs.length === 0) return;
-  makeFolder(join(folder, "pack"));
+  makeFolder(folder);
   // A partial clone lacks objects that its remote still has.
-  const flags = ["-q", "--revs", "--missing=allow-any", "--window=0", "--compression=1", join(folder, "pack", "pack")];
+  const flags = ["-q", "--revs", "--missing=allow-any", "--window=0", "--compression=1", join(folder, "pack")];
   const input = terminated([...revisions, ...blobs], "\n");
+  // Git is not shown the earlier packs: a repeat replaces one, which Windows refuses while it is open.
   await git(repo, ["pack-objects", ...flags], { ...privately(repo, folder, join(folder, "index")), input });
 }
 

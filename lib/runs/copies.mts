@@ -78,7 +78,8 @@ export async function keepCommits(record: RunRecord, checkout: Git): Promise<voi
   const input = terminated([start.head, end.head, ...own, ...known].filter(Boolean), "\n");
   const stores = [join(copy.root, ".git"), checkout.commonDir].map((folder) => JSON.stringify(join(folder, "objects")));
   const env = {
-    GIT_OBJECT_DIRECTORY: runPath(run.runId),
+    // So that Git does not open the run's packs: a repeat replaces one, which Windows refuses while it is open.
+    GIT_OBJECT_DIRECTORY: runPath(run.runId, "pack"),
     GIT_ALTERNATE_OBJECT_DIRECTORIES: stores.join(paths.delimiter),
   };
   makeFolder(runPath(run.runId, "pack"));

@@ -3,6 +3,7 @@
 import { nameArgument, nameTool } from "../basics/advice.mts";
 import { oneLine } from "../basics/budget.mts";
 import { invalid } from "../basics/errors.mts";
+import { WINDOWS } from "../basics/runtime.mts";
 import { aFew } from "../basics/values.mts";
 import { ancestorsOf, type Path, showPath } from "../git/checkout-files.mts";
 import { listRenames } from "./evidence.mts";
@@ -15,7 +16,8 @@ const namesFor = (path: Path): string[] => [".", ...[...ancestorsOf(path), path]
 export function selectPaths({ run }: RunRecord, ordinary: Path[], ignored: Path[], given: string[]): Set<Path> {
   if (given.length === 0 || given.includes(""))
     invalid(`${nameArgument("paths")} must name files or folders, or be left out.`);
-  const names = new Set(given.map((name) => name.replace(/^(\.\/)+(?=.)|(?<=.)\/+$/g, "")));
+  const slashed = WINDOWS ? given.map((name) => name.replaceAll("\\", "/")) : given;
+  const names = new Set(slashed.map((name) => name.replace(/^(\.\/)+(?=.)|(?<=.)\/+$/g, "")));
   const matched = new Set(ordinary.flatMap((path) => namesFor(path).filter((name) => names.has(name))));
   const rest = new Set([...names].filter((name) => !matched.has(name) && name !== "."));
   const named = ignored.filter((path) => names.has(showPath(path)) || namesFor(path).some((name) => rest.has(name)));
