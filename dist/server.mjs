@@ -4,7 +4,8 @@
  * cli-agent-bridge: an MCP server that runs a local coding CLI in a Git checkout and returns evidence.
  *
  * CONTENTS. Each module opens with its guarantee, and uses only earlier ones.
- *   lib/basics          runtime, advice, values, secrets, budget, errors, failures, files, lines, shapes, waits
+ *   lib/basics          runtime, advice, values, secrets, budget, errors, failures, memory, files, lines, shapes,
+ *                       waits
  *   workspace-lock.mts
  *   lib/process-tree    programs, windows-scripts, spawning, owners, process-table, teardown, leaders, containment
  *   lib/git             checkout-files, calls, folders, ignored, status, repositories, store, baseline, candidates,
@@ -431,6 +432,41 @@ function rankLines(lines) {
   return [...ranks].sort(([, a], [, b]) => a - b).map(([at]) => at);
 }
 
+// ==== lib/basics/memory.mts ====
+// Left to itself, V8 trades a hundred megabytes and more for a little speed. For large work this turns that down.
+
+const MANY_ITEMS = 30_000;
+let collectGarbage;
+let lastFullCollection = 0;
+
+function keepHeapSmall() {
+  if (collectGarbage) return;
+  require("node:v8").setFlagsFromString("--expose-gc --semi-space-growth-factor=1 --heap-growing-percent=25");
+  collectGarbage = require("node:vm").runInNewContext("gc");
+}
+
+/** Before work that makes objects for each of these items. */
+function expectWorkOn(items) {
+  if (items.length > MANY_ITEMS) keepHeapSmall();
+  return items;
+}
+
+/** In a flood of bytes, V8 would let tens of megabytes of spent chunks pile up. */
+function freeChunks() {
+  keepHeapSmall();
+  if (Date.now() - lastFullCollection < 100) {
+    collectGarbage?.({ type: "minor" });
+  } else {
+    collectGarbage?.(); // Chunks that took long to read have grown too old for a minor collection.
+    lastFullCollection = Date.now();
+  }
+}
+
+/** Before a buffer of this size is made. */
+function makeRoomFor(bytes) {
+  if (bytes > 4 * MIB) freeChunks();
+}
+
 // ==== lib/basics/files.mts ====
 // State is private. Its files are replaced whole, and are read without following a link or waiting on a FIFO.
 
@@ -453,7 +489,9 @@ function readRange(path, start, length = Infinity) {
     const stats = fs.fstatSync(descriptor);
     if (!stats.isFile()) throw new Error("it is not a regular file");
     const from = start < 0 ? Math.max(0, stats.size + start) : start;
-    const bytes = Buffer.allocUnsafe(Math.max(0, Math.min(length, stats.size - from)));
+    const wanted = Math.max(0, Math.min(length, stats.size - from));
+    makeRoomFor(wanted);
+    const bytes = Buffer.allocUnsafe(wanted);
     return { bytes: bytes.subarray(0, fs.readSync(descriptor, bytes, 0, bytes.length, from)), size: stats.size };
   });
 }
@@ -515,6 +553,7 @@ function copyAll(from, to) {
 
 function writeWhole(path, data) {
   const draft = `${path}.${Math.random().toString(36).slice(2)}.new`;
+  makeRoomFor(data.length);
   try {
     fs.writeFileSync(draft, data, { flag: "wx", mode: 0o600 });
     rename(draft, path);
@@ -2264,7 +2303,7 @@ async function survey(repo, { refresh = false, ignored = "matching" } = {}) {
   const env = { GIT_OPTIONAL_LOCKS: refresh ? "1" : "0" };
   const output = await git(repo, ["status", ...flags, "--ignore-submodules=dirty"], { env });
   const found = { head: "", headRef: "", listed: new Map(), ignored: [], nested: new Set() };
-  for (const row of records(output)) readStatusRow(found, row);
+  for (const row of expectWorkOn(records(output))) readStatusRow(found, row);
   return found;
 }
 
@@ -2787,6 +2826,8 @@ const changesFile = ({ before, after }) => !sameContent(before, after) || before
 const pathsOf = (items) => items.map(({ path }) => path);
 const leftOut = (changes) => changes.filter((each) => changesFile(each) && !isRestorable(each));
 const isExecutable = (side) => ((side?.permissions ?? 0) & 0o100) !== 0;
+/** An index entry for the bytes as they are on disk. */
+const rawEntryOf = (side) => `${side.kind === "link" ? 120000 : isExecutable(side) ? 100755 : 100644} ${side.id} 0`;
 
 /** One list for two stretches of work. What happened between them is left out, except in a file that both changed. */
 function compose(earlier, later) {
@@ -2938,7 +2979,7 @@ async function compare(store, baseline, now) {
   const comparison = { store, baseline, unusual, look: viewOf(store.repo.root, all) };
   const wasHidden = hiddenAt(comparison, now);
   const [files, ignored, hidden] = [[], [], []];
-  await forEachGently(all, (path) => {
+  await forEachGently(expectWorkOn(all), (path) => {
     const [suspect, isIgnored] = [suspects.get(path), baseline.saved.get(path)?.ignored];
     const hide = suspect && wasHidden(path, suspect);
     const change = (isIgnored || !hide) && readSides(comparison, path, suspect);
@@ -3023,21 +3064,25 @@ async function consultGit(comparison, files, suspects, scratch) {
   };
   // A patch is the top repository's, so it has the files of the others byte for byte.
   const present = files.filter(
-    (change) => sourceOf(change)?.path === "" && change.after?.id && isSaved(change.after) && !change.after.large,
+    (change) => sourceOf(change)?.path === "" && change.after && isSaved(change.after) && !change.after.large,
   );
   const withBase = present.map(({ path }) => [path, suspects.get(path)?.base ?? []]);
   const [entries] = await together(normalize(store, withBase, scratch), checkOutAll());
   for (const change of files) {
-    const [{ path, before, after }, { usual, path: inner } = {}] = [change, sourceOf(change)];
-    if (after) after.entry = entries.get(path);
-    if (!before?.entry) continue;
-    const known = unusual.get(path) ?? (usual && withExecutable(usual, before.entry.startsWith("100755")));
-    if (before.kind === "file") before.permissions = known ?? likelyPermissions(before, after);
-    // Only its index entry, say, changed.
-    if (after && before.entry === after.entry)
-      change.before = known ? { ...after, permissions: before.permissions } : after;
-    if (inner) before.entry = undefined;
+    const { path, before, after } = change;
+    const entry = entries.get(path);
+    if (after && (before || entry !== rawEntryOf(after))) after.entry = entry;
+    if (before?.entry) change.before = settleClean(before, after, sourceOf(change), unusual.get(path));
   }
+}
+
+/** Gives the before side of a clean file its permissions. */
+function settleClean(before, after, { path, usual }, unusual) {
+  const known = unusual ?? (usual && withExecutable(usual, before.entry?.startsWith("100755") === true));
+  const permissions = before.kind === "file" ? (known ?? likelyPermissions(before, after)) : before.permissions;
+  // Only its index entry, say, changed.
+  if (after && before.entry === after.entry) return known ? { ...after, permissions } : after;
+  return { ...before, permissions, entry: path ? undefined : before.entry };
 }
 
 /** Where a clean file's permissions were not looked at, it is taken to have been no more open than it is now. */
@@ -3781,8 +3826,7 @@ async function diffIn(scratch, store, changes, target) {
   const entries = (end) =>
     changes.flatMap((change) => {
       const [{ path, before }, side] = [change, change[end]];
-      const raw = `${side?.kind === "link" ? 120000 : isExecutable(side) ? 100755 : 100644} ${side?.id} 0`;
-      return side ? [[path, [before && !before.entry ? raw : (side.entry ?? raw)]]] : [];
+      return side ? [[path, [((!before || before.entry) && side.entry) || rawEntryOf(side)]]] : [];
     });
   const writing = setIndex(repo, entries("before"), then).then(() => git(repo, ["write-tree"], then));
   const [treeId] = await together(writing, setIndex(repo, entries("after"), now));
@@ -7362,8 +7406,6 @@ const LONGEST_LOG = 16 * MIB;
 const HALF_A_LOG = LONGEST_LOG / 2 - 100;
 // /** Once the log is full, its end goes round in `ring`, whose oldest byte is at `cursor`, and is stored now and then. */
 // type Log = { path: string; size: number; ring?: Buffer; cursor: number; settledAt?: number };
-let collectGarbage;
-let lastFullCollection = 0;
 
 function appendToLog(log, bytes) {
   if (log.size + bytes.length > LONGEST_LOG) log.ring ??= readRange(log.path, -HALF_A_LOG).bytes;
@@ -7376,18 +7418,6 @@ function appendToLog(log, bytes) {
   log.size += bytes.length;
   if (Date.now() - (log.settledAt ?? 0) > 2000) settleLog(log);
   if (log.size % (2 * MIB) < bytes.length) freeChunks();
-}
-
-/** In a flood of output, V8 would let tens of megabytes of spent chunks pile up, and grow its heap as well. */
-function freeChunks() {
-  if (!collectGarbage) require("node:v8").setFlagsFromString("--expose-gc --semi-space-growth-factor=1");
-  collectGarbage ??= require("node:vm").runInNewContext("gc");
-  if (Date.now() - lastFullCollection < 100) {
-    collectGarbage?.({ type: "minor" });
-  } else {
-    collectGarbage?.(); // Chunks that took long to read have grown too old for a minor collection.
-    lastFullCollection = Date.now();
-  }
 }
 
 function settleLog(log) {

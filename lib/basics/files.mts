@@ -2,6 +2,7 @@
 
 import type { PathLike } from "node:fs";
 import { attempt, codeOf, refuse } from "./errors.mts";
+import { makeRoomFor } from "./memory.mts";
 import { fs, isAbsolute, join, MIB, NAME, os, WINDOWS } from "./runtime.mts";
 
 export function withFile<T>(path: PathLike, flags: string | number, use: (descriptor: number) => T): T {
@@ -23,7 +24,9 @@ export function readRange(path: PathLike, start: number, length = Infinity): Exc
     const stats = fs.fstatSync(descriptor);
     if (!stats.isFile()) throw new Error("it is not a regular file");
     const from = start < 0 ? Math.max(0, stats.size + start) : start;
-    const bytes = Buffer.allocUnsafe(Math.max(0, Math.min(length, stats.size - from)));
+    const wanted = Math.max(0, Math.min(length, stats.size - from));
+    makeRoomFor(wanted);
+    const bytes = Buffer.allocUnsafe(wanted);
     return { bytes: bytes.subarray(0, fs.readSync(descriptor, bytes, 0, bytes.length, from)), size: stats.size };
   });
 }
@@ -86,6 +89,7 @@ export function copyAll(from: string, to: string): void {
 
 export function writeWhole(path: string, data: string | Buffer): void {
   const draft = `${path}.${Math.random().toString(36).slice(2)}.new`;
+  makeRoomFor(data.length);
   try {
     fs.writeFileSync(draft, data, { flag: "wx", mode: 0o600 });
     rename(draft, path);

@@ -21,6 +21,9 @@ export const pathsOf = (items: { path: Path }[]): Path[] => items.map(({ path })
 export const leftOut = (changes: Change[]): Change[] =>
   changes.filter((each) => changesFile(each) && !isRestorable(each));
 export const isExecutable = (side: Side): boolean => ((side?.permissions ?? 0) & 0o100) !== 0;
+/** An index entry for the bytes as they are on disk. */
+export const rawEntryOf = (side: NonNullable<Side>): string =>
+  `${side.kind === "link" ? 120000 : isExecutable(side) ? 100755 : 100644} ${side.id} 0`;
 
 /** One list for two stretches of work. What happened between them is left out, except in a file that both changed. */
 export function compose(earlier: Change[], later: Change[]): Change[] {

@@ -2,13 +2,14 @@
 // never among the changes that a patch shows, even if it has been un-ignored or moved.
 
 import { attempt } from "../basics/errors.mts";
+import { expectWorkOn } from "../basics/memory.mts";
 import { join, paths } from "../basics/runtime.mts";
 import { unique } from "../basics/values.mts";
 import { forEachGently, together } from "../basics/waits.mts";
 import { type Baseline, identityOf, savedFile } from "./baseline.mts";
 import { GITLINK, git, readIndex, type Stages, setIndex, terminated } from "./calls.mts";
 import { type Candidate, listSources, type Source } from "./candidates.mts";
-import { type Change, changesFile, compose, isExecutable, isSaved } from "./changes.mts";
+import { type Change, changesFile, compose, isExecutable, isSaved, rawEntryOf } from "./changes.mts";
 import {
   ancestorsOf,
   type FileContent,
@@ -69,7 +70,7 @@ export async function compare(store: Store, baseline: Baseline, now: Surveyed[])
   const comparison = { store, baseline, unusual, look: viewOf(store.repo.root, all) };
   const wasHidden = hiddenAt(comparison, now);
   const [files, ignored, hidden]: [Change[], Change[], Path[]] = [[], [], []];
-  await forEachGently(all, (path) => {
+  await forEachGently(expectWorkOn(all), (path) => {
     const [suspect, isIgnored] = [suspects.get(path), baseline.saved.get(path)?.ignored];
     const hide = suspect && wasHidden(path, suspect);
     const change = (isIgnored || !hide) && readSides(comparison, path, suspect);
@@ -159,21 +160,25 @@ async function consultGit(
   };
   // A patch is the top repository's, so it has the files of the others byte for byte.
   const present = files.filter(
-    (change) => sourceOf(change)?.path === "" && change.after?.id && isSaved(change.after) && !change.after.large,
+    (change) => sourceOf(change)?.path === "" && change.after && isSaved(change.after) && !change.after.large,
   );
   const withBase = present.map(({ path }): [Path, Stages] => [path, suspects.get(path)?.base ?? []]);
   const [entries] = await together(normalize(store, withBase, scratch), checkOutAll());
   for (const change of files) {
-    const [{ path, before, after }, { usual, path: inner } = {} as Partial<Source>] = [change, sourceOf(change)];
-    if (after) after.entry = entries.get(path);
-    if (!before?.entry) continue;
-    const known = unusual.get(path) ?? (usual && withExecutable(usual, before.entry.startsWith("100755")));
-    if (before.kind === "file") before.permissions = known ?? likelyPermissions(before, after);
-    // Only its index entry, say, changed.
-    if (after && before.entry === after.entry)
-      change.before = known ? { ...after, permissions: before.permissions } : after;
-    if (inner) before.entry = undefined;
+    const { path, before, after } = change;
+    const entry = entries.get(path);
+    if (after && (before || entry !== rawEntryOf(after))) after.entry = entry;
+    if (before?.entry) change.before = settleClean(before, after, sourceOf(change) as Source, unusual.get(path));
   }
+}
+
+/** Gives the before side of a clean file its permissions. */
+function settleClean(before: NonNullable<Side>, after: Side, { path, usual }: Source, unusual?: number): Side {
+  const known = unusual ?? (usual && withExecutable(usual, before.entry?.startsWith("100755") === true));
+  const permissions = before.kind === "file" ? (known ?? likelyPermissions(before, after)) : before.permissions;
+  // Only its index entry, say, changed.
+  if (after && before.entry === after.entry) return known ? { ...after, permissions } : after;
+  return { ...before, permissions, entry: path ? undefined : before.entry };
 }
 
 /** Where a clean file's permissions were not looked at, it is taken to have been no more open than it is now. */

@@ -9,7 +9,7 @@ import { having, listOf, NUMBER, orNull, readStored, TEXT, TEXTS, type TypeOf } 
 import { unique } from "../basics/values.mts";
 import { forEachGently, together } from "../basics/waits.mts";
 import { git, type Stages, setIndex } from "./calls.mts";
-import { CHANGE, type Change, changesFile, isExecutable, isRestorable, pathsOf } from "./changes.mts";
+import { CHANGE, type Change, changesFile, isRestorable, pathsOf, rawEntryOf } from "./changes.mts";
 import {
   contentAt,
   isUtf8,
@@ -91,8 +91,7 @@ async function diffIn(scratch: string, store: Store, changes: Change[], target: 
   const entries = (end: "before" | "after"): [Path, Stages][] =>
     changes.flatMap((change) => {
       const [{ path, before }, side] = [change, change[end]];
-      const raw = `${side?.kind === "link" ? 120000 : isExecutable(side) ? 100755 : 100644} ${side?.id} 0`;
-      return side ? [[path, [before && !before.entry ? raw : (side.entry ?? raw)]]] : [];
+      return side ? [[path, [((!before || before.entry) && side.entry) || rawEntryOf(side)]]] : [];
     });
   const writing = setIndex(repo, entries("before"), then).then(() => git(repo, ["write-tree"], then));
   const [treeId] = await together(writing, setIndex(repo, entries("after"), now));

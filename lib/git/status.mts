@@ -1,6 +1,7 @@
 // A survey is Git's view of a checkout, from one `git status`. Taking it writes nothing to the user's files.
 
 import { takeWithin } from "../basics/budget.mts";
+import { expectWorkOn } from "../basics/memory.mts";
 import { having, NUMBER, TEXT, TEXTS, type TypeOf } from "../basics/shapes.mts";
 import { plural } from "../basics/values.mts";
 import { together } from "../basics/waits.mts";
@@ -35,7 +36,7 @@ export async function survey(repo: Git, { refresh = false, ignored = "matching" 
   const env = { GIT_OPTIONAL_LOCKS: refresh ? "1" : "0" };
   const output = await git(repo, ["status", ...flags, "--ignore-submodules=dirty"], { env });
   const found: Survey = { head: "", headRef: "", listed: new Map(), ignored: [], nested: new Set() };
-  for (const row of records(output)) readStatusRow(found, row);
+  for (const row of expectWorkOn(records(output))) readStatusRow(found, row);
   return found;
 }
 

@@ -2,17 +2,15 @@
 
 import { attempt, codeOf } from "../basics/errors.mts";
 import { readRange } from "../basics/files.mts";
-import { basename, fs, MIB, require } from "../basics/runtime.mts";
+import { freeChunks } from "../basics/memory.mts";
+import { basename, fs, MIB } from "../basics/runtime.mts";
 import { maskStream, type Sink } from "../basics/secrets.mts";
-import type { Data } from "../basics/values.mts";
 import { type RunRecord, runPath, warn } from "./record.mts";
 
 const LONGEST_LOG = 16 * MIB;
 const HALF_A_LOG = LONGEST_LOG / 2 - 100;
 /** Once the log is full, its end goes round in `ring`, whose oldest byte is at `cursor`, and is stored now and then. */
 export type Log = { path: string; size: number; ring?: Buffer; cursor: number; settledAt?: number };
-let collectGarbage: ((options?: Data) => void) | undefined;
-let lastFullCollection = 0;
 
 export function appendToLog(log: Log, bytes: Buffer): void {
   if (log.size + bytes.length > LONGEST_LOG) log.ring ??= readRange(log.path, -HALF_A_LOG).bytes;
@@ -25,18 +23,6 @@ export function appendToLog(log: Log, bytes: Buffer): void {
   log.size += bytes.length;
   if (Date.now() - (log.settledAt ?? 0) > 2000) settleLog(log);
   if (log.size % (2 * MIB) < bytes.length) freeChunks();
-}
-
-/** In a flood of output, V8 would let tens of megabytes of spent chunks pile up, and grow its heap as well. */
-function freeChunks(): void {
-  if (!collectGarbage) require("node:v8").setFlagsFromString("--expose-gc --semi-space-growth-factor=1");
-  collectGarbage ??= require("node:vm").runInNewContext("gc");
-  if (Date.now() - lastFullCollection < 100) {
-    collectGarbage?.({ type: "minor" });
-  } else {
-    collectGarbage?.(); // Chunks that took long to read have grown too old for a minor collection.
-    lastFullCollection = Date.now();
-  }
 }
 
 function settleLog(log: Log): void {
