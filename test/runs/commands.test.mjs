@@ -42,7 +42,7 @@ test("an entry matches exactly, and one that ends in a star also matches further
 });
 
 const SYNTAX = {
-  sh: "; & && || | |& < > >> << <( >( 2>&1 $( ` $x ${ $(( \n \r \\\n ( ) { } ~ * ? [a] ! # ' \" \\ \t \0",
+  sh: "; & && || | |& < > >> << <( >( 2>&1 $( ` $x \x24{x} $(( \n \r \\\n ( ) { } ~ * ? [a] ! # ' \" \\ \t \0",
   cmd: "& && || | < > >> %x% %1 !x! ^ ( ) \r\n \x1a , \xa0",
   PowerShell: "; | && $x $( @( @{ @x ` & *> > --% ( { \u2018 \u201c \u2013 \x85 \u2028 \uff1b \uff06",
 };
