@@ -13,10 +13,10 @@
  *                       copy, patch, restore-plan, restore-files, restore-git, restore-branch, restore-nested
  *   lib/workers         configuration, templates, settings, invocation, events, mcp-servers, workspaces, permissions,
  *                       conversation, acp-calls, acp, brief, claude
- *   lib/runs            migration, record, answers, order, copy-paths, moves, evidence, trash, copies, selection,
- *                       footprints, courses, transfer-git, transfer, branch, logs, locks, steering, recovery, job,
- *                       preview, briefing, checks, copy-making, questions, retention, usage, turns, rounds,
- *                       lifecycle, decisions, detach
+ *   lib/runs            migration, record, answers, checkout-watch, order, copy-paths, moves, evidence, trash,
+ *                       copies, selection, footprints, courses, transfer-git, transfer, branch, logs, locks,
+ *                       steering, recovery, job, preview, briefing, checks, copy-making, questions, retention, usage,
+ *                       turns, rounds, lifecycle, decisions, detach
  *   lib/tools           elicitation, results, listing, pages, table, mcp
  *   lib/terminal        output, commands, prompt, command-line
  *   server.mts
@@ -2843,7 +2843,7 @@ function compose(earlier, later) {
 }
 
 // ==== lib/git/commits.mts ====
-// A commit counts as created only if this worktree's reflog shows it being made. Nothing is claimed about the rest.
+// A commit counts as created only if HEAD's reflog shows it being made. Nothing is claimed about the rest.
 
 /** The path of a submodule or nested repository, for what is not the top one's. */
 const INSIDE = { repository: TEXT };
@@ -2895,13 +2895,16 @@ async function listMade(repo, mark) {
   return new Set(entries.flatMap(([, id, message]) => (MAKES_A_COMMIT.some((kind) => kind.test(message)) ? id : [])));
 }
 
-async function findCommits(repo, before, after, mark) {
-  if (before.refs === after.refs && before.head === after.head && before.headRef === after.headRef) return null;
+/** In a copy, a commit that no ref reaches counts too, since the reflog that could find it again goes with the copy. */
+async function findCommits(repo, before, after, mark, inCopy) {
+  const stayed = before.refs === after.refs && before.head === after.head && before.headRef === after.headRef;
+  const made = stayed && !inCopy ? new Set() : await listMade(repo, mark);
+  if (stayed && made.size === 0) return null;
   const [then, now] = [before, after].map(({ refs, head }) => parseRefs(refs).set("HEAD", head));
   const refsChanged = unique([...then.keys(), ...now.keys()])
     .map((ref) => ({ ref, before: then.get(ref) ?? "", after: now.get(ref) ?? "" }))
     .filter((move) => move.before !== move.after || (move.ref === "HEAD" && before.headRef !== after.headRef));
-  const [reachable, made] = await together(listNewCommits(repo, refsChanged, [...then.values()]), listMade(repo, mark));
+  const reachable = await listNewCommits(repo, refsChanged, [...then.values()], inCopy ? [...made] : []);
   const created = reachable.filter(({ id }) => made.has(id));
   return { refsChanged, created, createdCount: created.length, otherCount: reachable.length - created.length };
 }
@@ -2915,11 +2918,13 @@ async function listCommits(repo, revisions) {
   return parseCommits(await git(repo, walk, { input: terminated(revisions, "\n") }));
 }
 
-/** What the moved refs reach and the `known` commits do not. */
-function listNewCommits(repo, moved, known) {
+/** What the moved refs and the `left` commits reach and the `known` commits do not. */
+function listNewCommits(repo, moved, known, left = []) {
   return listCommits(
     repo,
-    [...moved.map(({ after }) => after), ...unique(known).map((id) => id && `^${id}`)].filter(Boolean),
+    [...moved.map(({ after }) => after), ...left.toReversed(), ...unique(known).map((id) => id && `^${id}`)].filter(
+      Boolean,
+    ),
   );
 }
 
@@ -3269,13 +3274,16 @@ function writeSiteCustomize(folder, relocations) {
 // Lists a folder and copies it file for file, with permissions and times. Nothing is read through a link, a file of the
 // user's is never linked to, and whatever cannot be read is named.
 
-/** Each lane copies its own stretch of a listing, because two writers in one folder wait for each other. */
-const LANES = 16;
+/** So many batches are copied side by side. */
+const LANES = 4;
+/** In entries: below `least`, starting a program costs more than it saves. */
+const BATCH = { least: 100, most: 5000 };
+const CLONE_FLAGS = { linux: "--reflink=auto", darwin: "-c" };
 /** These concern one file, unlike a full or failing disk. Windows refuses a link with EPERM, and a held file with EBUSY. */
 const ONE_FILE = /^(EACCES|EPERM|EBUSY|ENAMETOOLONG)$/;
 
 // type Entry = { path: Path; kind: "folder" | "file" | "link"; permissions: number; size: number; time: number };
-// /** `entries` has folders before what is in them. `skipped` and `unreadable` are what it lacks. */
+// /** `entries` has each folder just before what is in it. `skipped` and `unreadable` are what it lacks. */
 // type FileList = {
 //   root: string;
 //   top: Path;
@@ -3285,8 +3293,13 @@ const ONE_FILE = /^(EACCES|EPERM|EBUSY|ENAMETOOLONG)$/;
 //   unreadable: Path[];
 // };
 // type Allowance = { bytes: number; files: number };
-// /** One copy in the making. `missed` collects what could not be copied, and `onFile` hears of each file that was. */
-// type Copying = { relocate(text: string): string; signal: AbortSignal; missed: Path[]; onFile?(): void };
+// /** One copy in the making. `missed` collects what could not be copied, and `onFiles` hears of what was. */
+// type Copying = {
+//   relocate(text: string): string;
+//   signal: AbortSignal;
+//   missed: Path[];
+//   onFiles?(count: number): void;
+// };
 // type Walk = { signal: AbortSignal; skip?(path: Path): boolean; most?: Allowance };
 
 /** The path "" is the root itself, which may be a file. */
@@ -3296,13 +3309,15 @@ const exceeds = ({ bytes, entries }, most) => bytes > most.bytes || entries.leng
 /** Stops early once the listing exceeds `most`. Sockets, FIFOs and devices count as nothing. */
 async function listFiles(root, top, { signal, skip, most }) {
   const listing = { root, top, entries: [], bytes: 0, skipped: [], unreadable: [] };
-  const queue = [top];
-  await forEachGently(queue, (path) => {
+  const stack = [top];
+  function* unlisted() {
+    while (stack.length > 0 && !(most && exceeds(listing, most))) yield stack.pop();
+  }
+  await forEachGently(unlisted(), (path) => {
     signal.throwIfAborted();
-    if (most && exceeds(listing, most)) return;
     for (const name of addEntry(listing, path)) {
-      const inner = path ? `${path}/${name}` : name;
-      (skip?.(inner) ? listing.skipped : queue).push(inner);
+      const inner = under(path, name);
+      (skip?.(inner) ? listing.skipped : stack).push(inner);
     }
   });
   return listing;
@@ -3330,46 +3345,84 @@ function noteMissed(missed, path, error) {
   else if (codeOf(error) !== "ENOENT" && codeOf(error) !== "EEXIST") throw error;
 }
 
-/** Copies what is listed to the same paths under `to`, and leaves alone what is there. Folders stay open to their owner. */
+/** Copies what is listed to the same paths under `to`. Folders stay open to their owner. */
 async function copyListed(listing, to, copying, put = copyFile) {
   const { root, top, entries, unreadable } = listing;
-  const ofKind = (wanted) => entries.filter(({ kind }) => kind === wanted);
-  const each = (kind, copy) =>
-    inLanes(ofKind(kind), async (entry) => {
-      copying.signal.throwIfAborted();
-      try {
-        await copy(entry);
-      } catch (error) {
-        noteMissed(copying.missed, entry.path, error);
-      }
-    });
+  const { frame, batches } = divide(listing);
+  const putEntry = (entry) =>
+    entry.kind === "folder" ? putFolder(to, entry) : entry.kind === "file" && put(root, to, entry);
+  const lane = async () => {
+    for (let batch = batches.pop(); batch; batch = batches.pop()) {
+      if (put === copyFile && (await copyWithCp(root, to, batch, copying))) continue;
+      await eachEntry(batch, copying, putEntry);
+    }
+  };
   if (top) makeFolder(onDisk(to, parentOf(top)));
-  await cloneWhole(listing, to, copying.signal);
-  await forEachGently(ofKind("folder"), ({ path, permissions }) => {
-    makeFolder(placeOf(to, path));
-    fs.chmodSync(placeOf(to, path), permissions | 0o700);
-  });
-  await each("file", (entry) => abortable(put(root, to, entry), copying.signal).finally(copying.onFile));
+  await forEachGently(frame, (entry) => putFolder(to, entry));
+  await together(...Array.from({ length: LANES }, lane));
   // Last, because Windows looks at what a link leads to.
-  await each("link", ({ path }) => placeLink(root, to, path, fs.readlinkSync(onDisk(root, path), "latin1"), copying));
+  const links = entries.filter(({ kind }) => kind === "link");
+  const read = (path) => fs.readlinkSync(onDisk(root, path), "latin1");
+  await eachEntry(links, copying, ({ path }) => placeLink(root, to, path, read(path), copying));
   for (const path of unreadable) copying.missed.push(path);
 }
 
-async function inLanes(items, work) {
-  const length = Math.ceil(items.length / LANES);
-  const lane = async (_nothing, at) => {
-    for (const item of items.slice(at * length, (at + 1) * length)) await work(item);
-  };
-  await together(...Array.from({ length: LANES }, lane));
+/** The `frame` has the folders that are too large or too odd to copy whole. A batch has whole things from one of them. */
+function divide({ entries, skipped, unreadable }) {
+  const weights = new Map(["", ...[...skipped, ...unreadable].map(parentOf)].map((folder) => [folder, Infinity]));
+  for (const { path, kind, permissions } of entries.toReversed()) {
+    if (kind === "folder" && ~permissions & 0o700) weights.set(path, Infinity);
+    const [parent, inside] = [parentOf(path), kind === "folder" ? (weights.get(path) ?? 0) : 0];
+    weights.set(parent, (weights.get(parent) ?? 0) + inside + 1);
+  }
+  const isFrame = (folder) => (weights.get(folder) ?? 0) > BATCH.most;
+  const [frame, batches, open] = [[], [], new Map()];
+  let batch = [];
+  for (const entry of entries) {
+    const parent = parentOf(entry.path);
+    if (entry.kind === "folder" && isFrame(entry.path)) {
+      frame.push(entry);
+      continue;
+    }
+    if (isFrame(parent)) batch = open.get(parent) ?? [];
+    if (isFrame(parent) && batch.length >= BATCH.most) batch = [];
+    if (batch.length === 0) batches.push(batch);
+    if (batch.length === 0) open.set(parent, batch);
+    batch.push(entry);
+  }
+  return { frame, batches };
 }
 
-/** Node cannot clone a file on macOS, so there `cp` goes first. Should it fail, the files are copied one by one. */
-async function cloneWhole({ root, top, entries, skipped }, to, signal) {
-  if (process.platform !== "darwin" || !top || skipped.length > 0 || entries.length < 100) return;
-  const [source, target] = [root, to].map((folder) => join(folder, fromBytes(top)));
-  if (exists(target)) return;
-  const { exitCode } = await capture(await helperCommand("cp", ["-c", "-p", "-R", source, target]), { signal });
-  if (exitCode !== 0) removeAll(target);
+async function eachEntry(entries, { signal, missed, onFiles }, put) {
+  for (const entry of entries) {
+    signal.throwIfAborted();
+    try {
+      await abortable(Promise.resolve(put(entry)), signal);
+    } catch (error) {
+      noteMissed(missed, entry.path, error);
+    }
+    if (entry.kind === "file") onFiles?.(1);
+  }
+}
+
+/** `cp` is faster than Node, and on macOS it alone can clone. If it fails it leaves nothing, and Node finds out why. */
+async function copyWithCp(from, to, batch, { signal, onFiles }) {
+  const [clone, parent] = [CLONE_FLAGS[process.platform], parentOf(batch[0].path)];
+  const tops = pathsOf(batch).filter((path) => parentOf(path) === parent);
+  if (!clone || batch.length < BATCH.least || !tops.every(isUtf8)) return false;
+  const names = tops.map((path) => `./${fromBytes(nameOf(path))}`);
+  const [cwd, target] = [from, to].map((root) => join(root, fromBytes(parent)));
+  const copied = await helperCommand("cp", [clone, "-p", "-P", "-R", ...names, target])
+    .then((command) => capture({ ...command, cwd }, { signal }))
+    .catch(() => signal.throwIfAborted());
+  if (copied?.exitCode === 0) onFiles?.(batch.filter(({ kind }) => kind === "file").length);
+  else await forEachGently(tops, (path) => removeAll(onDisk(to, path)));
+  return copied?.exitCode === 0;
+}
+
+function putFolder(to, { path, permissions }) {
+  makeFolder(placeOf(to, path));
+  fs.chmodSync(placeOf(to, path), permissions | 0o700);
 }
 
 /** Without EXCL the new file would be truncated first, which makes ext4 flush it to disk. */
@@ -3498,7 +3551,7 @@ async function copyRepository(source, copy, copying) {
 async function copyPart(part, copy, copying, put = copyFile) {
   const skip = (path) => path.endsWith(".lock");
   const [listing, missed] = [await listFiles(realPath(part) ?? part, "", { ...copying, skip }), []];
-  await copyListed(listing, join(copy.gitDir, basename(part)), { ...copying, missed, onFile: undefined }, put);
+  await copyListed(listing, join(copy.gitDir, basename(part)), { ...copying, missed, onFiles: undefined }, put);
   if (missed.length > 0)
     refuse("system_error", `No copy was made, as ${join(part, showPath(missed[0]))} is unreadable.`);
 }
@@ -3643,11 +3696,13 @@ async function makeCopy(checkout, ignored, plan) {
   const copying = { relocate: relocator(plan.relocations), signal: checkout.signal, missed: [] };
   const [selection] = await together(select(checkout, ignored, plan), copyRepository(checkout, copy, copying));
   const listings = [selection.main, ...selection.ignored];
-  copying.onFile = countFiles(listings, plan.tell);
+  copying.onFiles = countFiles(listings, plan.tell);
+  copying.onFiles?.(0);
   await copyListed(selection.main, copy.root, copying);
   await together(refreshIndex(copy), copyIgnored(selection, copy.root, copying));
   const nested = await copyNested(checkout, copy, listings.flatMap(repositoriesIn), copying);
   const behind = plan.base ? await moveToBase({ source: checkout, copy }, plan.base, nested, copying) : [];
+  for (const listing of listings) closeFolders(listing, copy.root);
   const gaps = describeLists({
     [OVER_BUDGET]: selection.overBudget.sort().map(showPath),
     "Could not be read, so the copy lacks": copying.missed.map(showPath),
@@ -3722,8 +3777,8 @@ function fitBudget(listings) {
 function countFiles(listings, tell) {
   const total = listings.flatMap(({ entries }) => entries.filter(({ kind }) => kind === "file")).length;
   let [done, toldAt] = [0, 0];
-  return () => {
-    done++;
+  return (count) => {
+    done += count;
     if (Date.now() - toldAt < 100) return;
     toldAt = Date.now();
     tell(`Making the copy: ${done} of ${plural(total, "file")}`);
@@ -3742,13 +3797,19 @@ async function copyIgnored({ main, ignored }, root, copying) {
   await relocatePointers([...installed, ...ignored.flatMap(({ entries }) => entries)], root, copying);
 }
 
+/** Now that nothing more is written, read-only folders become so again. */
+function closeFolders({ entries }, root) {
+  const closed = entries.filter(({ kind, permissions }) => kind === "folder" && ~permissions & 0o700);
+  for (const { path, permissions } of closed.reverse()) attempt(() => fs.chmodSync(onDisk(root, path), permissions));
+}
+
 /** A `.git` file that was copied as it is would lead back to the user's repository, so each gets a private one. */
 async function copyNested(checkout, top, folders, copying) {
   const pairs = [];
-  for (const folder of folders.map(fromBytes)) {
-    const source = await openRepo(join(checkout.root, folder), checkout).catch(() => copying.signal.throwIfAborted());
-    if (source?.root !== join(checkout.root, folder)) continue;
-    const copy = repositoryAt(source, join(top.root, folder));
+  for (const folder of folders) {
+    const source = await openNested(checkout, folder);
+    if (!source) continue;
+    const copy = repositoryAt(source, join(top.root, fromBytes(folder)));
     await copyRepository(source, copy, copying);
     await refreshIndex(copy);
     pairs.push({ source, copy });
@@ -5929,16 +5990,16 @@ const RECORD = having(
     effort: PLAIN_VALUE,
     /** The other arguments that a follow-up keeps. */
     settings: having({}, { check: BOOLEAN, checkCommand: TEXT, repairs: NUMBER, mcpServers: TEXTS, detach: BOOLEAN }),
-    /** The earlier run in the same worktree whose changes this one's include. */
+    /** The earlier run in the same copy whose changes this one's include. */
     includes: ID,
-    /** An isolated worktree is named after the first run in it. */
-    worktree: ID,
     copy: COPY,
     /** The commit that its copy starts from, if that is not the checkout as it is. */
     base: TEXT,
     /** Where the copy's refs stood at the run's end. */
     tips: TEXT,
-    /** Where the worker runs: the checkout, or the worktree. It is set just before the first one starts. */
+    /** The paths in the copy that had work which no run holds, when this run took it over. */
+    unheld: TEXTS,
+    /** Where the worker runs: the checkout, or the copy. It is set just before the first one starts. */
     repo: REPO,
     appliedTo: WORDS,
     answerIsStdout: BOOLEAN,
@@ -6087,6 +6148,46 @@ async function putQuestion(runId, question, isOver) {
   while (exists(questionPath(key)) && !isOver()) await sleep(QUESTION_POLL_MS);
   const remove = (state) => succeeds(() => fs.unlinkSync(questionPath(key, state)));
   return remove("open") ? undefined : [...ANSWERS, "declined"].find(remove);
+}
+
+// ==== lib/runs/checkout-watch.mts ====
+// A copy is no sandbox. Whatever changes in the checkout itself during an isolated run is named, in case the worker
+// found its way there.
+
+/** The signature of each uncommitted or ignored file, as far as the budget for saved ignored files reaches. */
+const WATCHED = having({ head: TEXT, files: mapOf(TEXT) });
+
+const watchPath = ({ run }) => runPath(run.runId, "checkout.json");
+
+async function readWatched(all) {
+  const [{ repo, found }] = all;
+  const { chosen, passedOver } = await chooseIgnored(
+    repo.root,
+    fromTop(all, (each) => each.found.ignored),
+  );
+  const unseen = fromTop(all, (each) => [...each.found.listed.keys(), ...new Map(each.tracked.unseen).keys()]);
+  const files = [];
+  await forEachGently([...unseen, ...chosen, ...passedOver], (path) => {
+    const stats = attempt(() => lstat(repo.root, path));
+    if (!stats?.isDirectory()) files.push([path, signatureOf(stats)]);
+  });
+  return { head: found.head, files: Object.fromEntries(files) };
+}
+
+async function watchCheckout(record, all) {
+  writeWhole(watchPath(record), JSON.stringify(await readWatched(all)));
+}
+
+async function reportCheckoutWrites(record, checkout) {
+  if (record.late || !exists(watchPath(record))) return;
+  const then = readStored(watchPath(record), WATCHED, LONGEST_LISTING);
+  removeAll(watchPath(record));
+  const now = await readWatched(await surveyAll(await repin(checkout)));
+  const isWritten = (path) => then.files[path] !== signatureOf(attempt(() => lstat(checkout.root, path)));
+  const written = Object.keys({ ...then.files, ...now.files }).filter(isWritten);
+  const names = [...(then.head === now.head ? [] : ["HEAD"]), ...written.sort().map(showPath)];
+  const what = "Changed in the checkout itself during the run, by you or by the worker, and so not in the patch";
+  for (const warning of describeLists({ [what]: names })) warn(record, warning);
 }
 
 // ==== lib/runs/order.mts ====
@@ -6383,10 +6484,10 @@ async function beginNested([top, ...inner]) {
 
 // type Measured = { moves: Pick<Moves, "start" | "end" | "own" | "dropped">; commits: Commits | null };
 
-async function measureMoves({ repo, found }, earlier, refs) {
+async function measureMoves({ repo, found }, earlier, refs, inCopy) {
   const { start, refsAtStart, reflogAtStart, stashAtStart = [] } = earlier;
   const before = { ...start, refs: refsAtStart };
-  const commits = await findCommits(repo, before, { ...found, refs }, reflogAtStart);
+  const commits = await findCommits(repo, before, { ...found, refs }, reflogAtStart, inCopy);
   const branches = commits ? [start.headRef, found.headRef] : [];
   const [end, own, dropped] = await together(
     positionOf(repo, found, tipsOf(branches, refs)),
@@ -6397,13 +6498,13 @@ async function measureMoves({ repo, found }, earlier, refs) {
 }
 
 /** Returns the repositories, outer before inner, and the commits of those that the run moved. */
-async function measureNested(store, baseline, now, earlier) {
+async function measureNested(store, baseline, now, earlier, inCopy) {
   const [nested, commits] = [[], []];
   for (const { start, ...was } of earlier) {
     if (!start) continue;
     const then = baseline.repositories.get(was.path);
     const same = now.find((each) => each.path === was.path && isSameRepository(then, each));
-    const measured = same && (await measureMoves(same, { ...was, start }, await listRefs(same.repo)));
+    const measured = same && (await measureMoves(same, { ...was, start }, await listRefs(same.repo), inCopy));
     nested.push({ ...was, start, end: null, kept: same ? undefined : keepSpare(store, then), ...measured?.moves });
     if (measured?.commits) commits.push(labelCommits(measured.commits, showPath(was.path)));
   }
@@ -6585,8 +6686,8 @@ async function measure(record, site) {
   );
   const [{ staged, own, ...work }, top, inner, snapshot] = await together(
     findWork(store, baseline, earlier, { inCopy: copy !== undefined, checking, now }),
-    measureMoves(now[0], earlier, refs),
-    measureNested(store, baseline, now, earlier.nested),
+    measureMoves(now[0], earlier, refs, copy !== undefined),
+    measureNested(store, baseline, now, earlier.nested, copy !== undefined),
     describeSurvey(repo, now[0].found),
   );
   const { changes, ignored } = work;
@@ -6739,12 +6840,31 @@ async function settleCopy(record, copy) {
   if (phase !== "working") record.state = "discarded";
   const isHalfMade = phase === "preparing" && (copy.name === run.runId || latestRunIn(copy) === "");
   if (isHalfMade) await removeCopy(checkout, copy);
-  if (phase !== "working" || !run.changes) return;
+  if (phase !== "working") return;
+  const reporting = reportCheckoutWrites(record, checkout).catch(() => {}); // The checkout may have moved.
+  await together(reporting, run.changes && keepOrRemove(record, copy, checkout));
+}
+
+async function keepOrRemove(record, copy, checkout) {
+  const { run } = record;
   const evidence = loadEvidence(run.runId);
-  if (!holdsWork(record) && run.treeTerminated && evidence.hidden.length + evidence.unkept.length === 0)
+  const { changes, ignored, hidden, unkept, carried } = evidence;
+  const takenOut = listTakenOut(run.runId, evidence).map(showPath);
+  for (const text of describeLists({ "Applying this run takes out your uncommitted work in": takenOut }))
+    warn(record, text);
+  const work = [...changes, ...ignored].filter((change) => changesFile(change) && !change.by);
+  if (!carried && !run.commits && run.treeTerminated && work.length + hidden.length + unkept.length === 0) {
+    if (holdsWork(record)) record.state = "discarded"; // What only the check wrote waits for no decision.
     return removeCopy(checkout, copy);
-  record.tips = await listTips(await openCopy(checkout, copy));
+  }
+  const repo = await openCopy(checkout, copy);
+  record.tips = await listTips(repo);
   if (run.commits) await keepCommits(record, checkout);
+  for (const { path, start, own = [], refsAtStart } of evidence.nested) {
+    const inner = own.length > 0 && (await openNested(repo, path));
+    const known = [start?.head, ...parseRefs(refsAtStart).values()].flatMap((id) => (id ? `^${id}` : []));
+    if (inner) await keepObjects(storeOf(record, inner), path, [...own, ...known], []);
+  }
 }
 
 /** A digest of where a copy's HEAD, branches and stash stand. An editor's background fetch does not change it. */
@@ -6773,21 +6893,29 @@ async function keepCommits(record, checkout) {
   });
 }
 
+/** What no run can hold: files past a budget, and in `.git`, a person's commits and those of a new repository. */
+async function listUnheld(repo, latest, now) {
+  const unsaved = [...now.changes, ...now.ignored].filter(({ after }) => !isSaved(after));
+  const inner = loadEvidence(latest.run.runId).nested.filter(({ start, end }) => !start && end?.head);
+  const isMoved = latest.tips !== undefined && latest.tips !== (await listTips(repo));
+  const histories = [...(isMoved ? [""] : []), ...pathsOf(inner)].map((path) => under(path, ".git"));
+  const all = [...(latest.unheld ?? []), ...pathsOf(unsaved), ...now.hidden, ...now.unkept, ...histories];
+  return unique(all).filter((path) => lstat(repo.root, path));
+}
+
 /** Why a run's copy must stay, if it must. */
 async function findOtherWork(record, copy, checkout) {
   const latest = readRecord(latestRunIn(copy) ?? record.run.runId);
   if (!record.run.changes || !latest.run.changes) return "what the worker changed is unknown";
   const [own, evidence] = [record, latest].map(({ run }) => loadEvidence(run.runId));
-  if (JSON.stringify(own.changes) !== JSON.stringify(evidence.changes))
+  if (JSON.stringify([own.changes, own.ignored]) !== JSON.stringify([evidence.changes, evidence.ignored]))
     return `run ${latest.run.runId} went on working in it`;
   const repo = await openCopy(checkout, copy);
-  const [later, tips] = await together(findLaterWork(storeOf(record, repo), latest.run.runId), listTips(repo));
+  const later = await findLaterWork(storeOf(record, repo), latest.run.runId);
   const held = Object.entries({
     "edits made after the run": pathsOf([...later.edits, ...later.ignoredEdits]),
-    "unsaved files": pathsOf(leftOut(evidence.changes).filter(({ after }) => after)),
-    "ignored files": [...later.hidden, ...later.unkept],
+    "work that the run could not keep": await listUnheld(repo, latest, later),
   }).flatMap(([what, names]) => (names.length > 0 ? `${what} (${aFewPaths(names)})` : []));
-  if (latest.tips && latest.tips !== tips) held.push("commits or a stash made after the run");
   return held.length > 0 ? `it holds ${held.join(" and ")}` : undefined;
 }
 
@@ -6801,6 +6929,8 @@ async function releaseCopy(record, target, force = false) {
     const reason = !force && exists(copy.root) && (await findOtherWork(record, copy, checkout));
     if (reason) throw new Error(reason);
     await removeCopy(checkout, copy);
+    // Their baselines served only to notice later edits.
+    for (const { run } of [record, ...includedIn(record)]) if (run.changes) removeAll(runPath(run.runId, "baseline"));
     return "";
   } catch (error) {
     const remedy = `${nameTool("discard_run")} with ${nameArgument("force")} removes it.`;
@@ -7931,12 +8061,20 @@ async function prepareCopy(job, copy, checkout) {
   const { record, order } = job;
   setActivity(job, "Making the copy");
   saveJob(job); // If the server dies now, its watchdog must know to remove what there is of it.
-  const found = await survey(checkout);
+  const all = await surveyAll(checkout);
+  await watchCheckout(record, all);
   const latest = exists(copy.root) ? latestRunIn(copy) : "";
   if (latest === undefined) refuse("unreadable_run", `${copy.root}.latest is missing, so that copy is left as it is.`);
   if (latest) return reopenCopy(record, await openCopy(checkout, copy), readRecord(latest));
-  const repo = await buildCopy(job, copy, checkout, found.ignored);
-  return order.setup ? runSetup(job, order.setup, repo) : { repo };
+  const repo = await buildCopy(
+    job,
+    copy,
+    checkout,
+    fromTop(all, ({ found }) => found.ignored),
+  );
+  const fresh = order.setup ? await runSetup(job, order.setup, repo) : { repo };
+  const previous = order.previous && readRecord(order.previous.run.runId); // It may have been decided meanwhile.
+  return previous?.run.changes && isUndecided(previous) ? replay(record, fresh, previous) : fresh;
 }
 
 async function buildCopy(job, copy, checkout, ignored) {
@@ -7956,17 +8094,39 @@ async function buildCopy(job, copy, checkout, ignored) {
 }
 
 /** The run takes over all that is in the copy and not yet applied, a person's edits included. */
-async function reopenCopy(record, repo, { run, state }) {
-  if (exists(runPath(run.runId, "objects")))
-    copyAll(runPath(run.runId, "objects"), runPath(record.run.runId, "objects"));
+async function reopenCopy(record, repo, latest) {
+  const { run, state } = latest;
+  takeObjects(record, run.runId);
   const { changes, generated } = loadEvidence(run.runId);
   const work = await findLaterWork(storeOf(record, repo), run.runId);
+  record.unheld = await listUnheld(repo, latest, work);
   if (state === "applied") {
     const carried = { ...work, changes: compose(leftOut(changes), work.edits), folders: [] };
     return { repo, carried, generated: generated?.filter(isNotIn(pathsOf(changes))) };
   }
   record.includes = run.runId;
   return { repo, carried: work, generated };
+}
+
+function takeObjects({ run }, earlier) {
+  if (exists(runPath(earlier, "objects"))) copyAll(runPath(earlier, "objects"), runPath(run.runId, "objects"));
+}
+
+/** Merges an earlier run's changes into a new copy. A file that clashes is as the worker left it, for apply to report. */
+async function replay(record, { repo, generated }, { run }) {
+  takeObjects(record, run.runId);
+  const [store, evidence, look] = [storeOf(record, repo), loadEvidence(run.runId), viewOf(repo.root)];
+  const wanted = [...evidence.changes, ...evidence.ignored].filter((each) => changesFile(each) && isSaved(each.after));
+  const routes = new Map(wanted.map((change) => [change.path, change]));
+  const routeOf = (path) => routes.get(path);
+  const { steps, clashes } = await planSteps(store, pathsOf(wanted), (path) => ({ routes: [routeOf(path)] }));
+  const forced = clashes.map((path) => ({ ...routeOf(path), before: keepFile(store, repo.root, path, look(path)) }));
+  const all = [...steps, ...forced].filter(changesFile);
+  await writeSteps(store, all, planFolders(repo.root, all, evidence.folders));
+  for (const step of steps)
+    if (!sameContent(step.after, routeOf(step.path).after)) Object.assign(routeOf(step.path), step);
+  record.includes = run.runId;
+  return { repo, generated, carried: evidence };
 }
 
 async function runSetup(job, line, fresh) {
@@ -8585,7 +8745,6 @@ function createRecord(order, run, owner, createdAt) {
     settings: { check, checkCommand, repairs, mcpServers, detach },
     copy: request.isolate ? (previous?.copy ?? placeCopy(run.runId, checkout)) : undefined,
     base: order.base,
-    worktree: request.isolate ? (previous?.worktree ?? run.runId) : undefined,
   };
   const note = join(owner.folder, `run-${run.runId}`);
   try {

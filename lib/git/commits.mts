@@ -1,11 +1,10 @@
-// A commit counts as created only if this worktree's reflog shows it being made. Nothing is claimed about the rest.
+// A commit counts as created only if HEAD's reflog shows it being made. Nothing is claimed about the rest.
 
 import { attempt } from "../basics/errors.mts";
 import { exists, readRange, readWhole } from "../basics/files.mts";
 import { join } from "../basics/runtime.mts";
 import { having, listOf, NUMBER, TEXT, type TypeOf } from "../basics/shapes.mts";
 import { unique } from "../basics/values.mts";
-import { together } from "../basics/waits.mts";
 import { type Git, git, type Repo, records, terminated, tryGit } from "./calls.mts";
 import { fromBytes, LARGEST_FILE, lstat, type Path, signatureOf, walkFolder } from "./checkout-files.mts";
 
@@ -65,13 +64,22 @@ async function listMade(repo: Git, mark: string): Promise<Set<string>> {
   return new Set(entries.flatMap(([, id, message]) => (MAKES_A_COMMIT.some((kind) => kind.test(message)) ? id : [])));
 }
 
-export async function findCommits(repo: Git, before: Heads, after: Heads, mark: string): Promise<Commits | null> {
-  if (before.refs === after.refs && before.head === after.head && before.headRef === after.headRef) return null;
+/** In a copy, a commit that no ref reaches counts too, since the reflog that could find it again goes with the copy. */
+export async function findCommits(
+  repo: Git,
+  before: Heads,
+  after: Heads,
+  mark: string,
+  inCopy: boolean,
+): Promise<Commits | null> {
+  const stayed = before.refs === after.refs && before.head === after.head && before.headRef === after.headRef;
+  const made = stayed && !inCopy ? new Set<string>() : await listMade(repo, mark);
+  if (stayed && made.size === 0) return null;
   const [then, now] = [before, after].map(({ refs, head }) => parseRefs(refs).set("HEAD", head));
   const refsChanged = unique([...then.keys(), ...now.keys()])
     .map((ref) => ({ ref, before: then.get(ref) ?? "", after: now.get(ref) ?? "" }))
     .filter((move) => move.before !== move.after || (move.ref === "HEAD" && before.headRef !== after.headRef));
-  const [reachable, made] = await together(listNewCommits(repo, refsChanged, [...then.values()]), listMade(repo, mark));
+  const reachable = await listNewCommits(repo, refsChanged, [...then.values()], inCopy ? [...made] : []);
   const created = reachable.filter(({ id }) => made.has(id));
   return { refsChanged, created, createdCount: created.length, otherCount: reachable.length - created.length };
 }
@@ -85,11 +93,18 @@ export async function listCommits(repo: Git, revisions: string[]): Promise<Commi
   return parseCommits(await git(repo, walk, { input: terminated(revisions, "\n") }));
 }
 
-/** What the moved refs reach and the `known` commits do not. */
-function listNewCommits(repo: Git, moved: Commits["refsChanged"], known: string[]): Promise<Commit[]> {
+/** What the moved refs and the `left` commits reach and the `known` commits do not. */
+function listNewCommits(
+  repo: Git,
+  moved: Commits["refsChanged"],
+  known: string[],
+  left: string[] = [],
+): Promise<Commit[]> {
   return listCommits(
     repo,
-    [...moved.map(({ after }) => after), ...unique(known).map((id) => id && `^${id}`)].filter(Boolean),
+    [...moved.map(({ after }) => after), ...left.toReversed(), ...unique(known).map((id) => id && `^${id}`)].filter(
+      Boolean,
+    ),
   );
 }
 

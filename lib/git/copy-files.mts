@@ -3,32 +3,39 @@
 
 import type { PathLike } from "node:fs";
 import { attempt, codeOf } from "../basics/errors.mts";
-import { exists, makeFolder, removeAll } from "../basics/files.mts";
+import { makeFolder, removeAll } from "../basics/files.mts";
 import { fs, isAbsolute, join, WINDOWS } from "../basics/runtime.mts";
+import type { Env } from "../basics/values.mts";
 import { abortable, forEachGently, together } from "../basics/waits.mts";
 import { helperCommand } from "../process-tree/programs.mts";
 import { capture } from "../process-tree/spawning.mts";
+import { pathsOf } from "./changes.mts";
 import {
   contentOf,
   createFile,
   fromBytes,
   isUtf8,
   lstat,
+  nameOf,
   namesIn,
   onDisk,
   type Path,
   parentOf,
   toBytes,
+  under,
 } from "./checkout-files.mts";
 import { isPointer, relocateLink, relocatePointer } from "./relocation.mts";
 
-/** Each lane copies its own stretch of a listing, because two writers in one folder wait for each other. */
-const LANES = 16;
+/** So many batches are copied side by side. */
+const LANES = 4;
+/** In entries: below `least`, starting a program costs more than it saves. */
+const BATCH = { least: 100, most: 5000 };
+const CLONE_FLAGS: Env = { linux: "--reflink=auto", darwin: "-c" };
 /** These concern one file, unlike a full or failing disk. Windows refuses a link with EPERM, and a held file with EBUSY. */
 const ONE_FILE = /^(EACCES|EPERM|EBUSY|ENAMETOOLONG)$/;
 
 export type Entry = { path: Path; kind: "folder" | "file" | "link"; permissions: number; size: number; time: number };
-/** `entries` has folders before what is in them. `skipped` and `unreadable` are what it lacks. */
+/** `entries` has each folder just before what is in it. `skipped` and `unreadable` are what it lacks. */
 export type FileList = {
   root: string;
   top: Path;
@@ -38,8 +45,13 @@ export type FileList = {
   unreadable: Path[];
 };
 export type Allowance = { bytes: number; files: number };
-/** One copy in the making. `missed` collects what could not be copied, and `onFile` hears of each file that was. */
-export type Copying = { relocate(text: string): string; signal: AbortSignal; missed: Path[]; onFile?(): void };
+/** One copy in the making. `missed` collects what could not be copied, and `onFiles` hears of what was. */
+export type Copying = {
+  relocate(text: string): string;
+  signal: AbortSignal;
+  missed: Path[];
+  onFiles?(count: number): void;
+};
 type Walk = { signal: AbortSignal; skip?(path: Path): boolean; most?: Allowance };
 
 /** The path "" is the root itself, which may be a file. */
@@ -50,13 +62,15 @@ export const exceeds = ({ bytes, entries }: FileList, most: Allowance): boolean 
 /** Stops early once the listing exceeds `most`. Sockets, FIFOs and devices count as nothing. */
 export async function listFiles(root: string, top: Path, { signal, skip, most }: Walk): Promise<FileList> {
   const listing: FileList = { root, top, entries: [], bytes: 0, skipped: [], unreadable: [] };
-  const queue = [top];
-  await forEachGently(queue, (path) => {
+  const stack = [top];
+  function* unlisted(): Iterable<Path> {
+    while (stack.length > 0 && !(most && exceeds(listing, most))) yield stack.pop() as Path;
+  }
+  await forEachGently(unlisted(), (path) => {
     signal.throwIfAborted();
-    if (most && exceeds(listing, most)) return;
     for (const name of addEntry(listing, path)) {
-      const inner = path ? `${path}/${name}` : name;
-      (skip?.(inner) ? listing.skipped : queue).push(inner);
+      const inner = under(path, name);
+      (skip?.(inner) ? listing.skipped : stack).push(inner);
     }
   });
   return listing;
@@ -84,46 +98,88 @@ function noteMissed(missed: Path[], path: Path, error: unknown): void {
   else if (codeOf(error) !== "ENOENT" && codeOf(error) !== "EEXIST") throw error;
 }
 
-/** Copies what is listed to the same paths under `to`, and leaves alone what is there. Folders stay open to their owner. */
+/** Copies what is listed to the same paths under `to`. Folders stay open to their owner. */
 export async function copyListed(listing: FileList, to: string, copying: Copying, put = copyFile): Promise<void> {
   const { root, top, entries, unreadable } = listing;
-  const ofKind = (wanted: Entry["kind"]): Entry[] => entries.filter(({ kind }) => kind === wanted);
-  const each = (kind: Entry["kind"], copy: (entry: Entry) => Promise<void> | void): Promise<void> =>
-    inLanes(ofKind(kind), async (entry) => {
-      copying.signal.throwIfAborted();
-      try {
-        await copy(entry);
-      } catch (error) {
-        noteMissed(copying.missed, entry.path, error);
-      }
-    });
+  const { frame, batches } = divide(listing);
+  const putEntry = (entry: Entry): unknown =>
+    entry.kind === "folder" ? putFolder(to, entry) : entry.kind === "file" && put(root, to, entry);
+  const lane = async (): Promise<void> => {
+    for (let batch = batches.pop(); batch; batch = batches.pop()) {
+      if (put === copyFile && (await copyWithCp(root, to, batch, copying))) continue;
+      await eachEntry(batch, copying, putEntry);
+    }
+  };
   if (top) makeFolder(onDisk(to, parentOf(top)));
-  await cloneWhole(listing, to, copying.signal);
-  await forEachGently(ofKind("folder"), ({ path, permissions }) => {
-    makeFolder(placeOf(to, path));
-    fs.chmodSync(placeOf(to, path), permissions | 0o700);
-  });
-  await each("file", (entry) => abortable(put(root, to, entry), copying.signal).finally(copying.onFile));
+  await forEachGently(frame, (entry) => putFolder(to, entry));
+  await together(...Array.from({ length: LANES }, lane));
   // Last, because Windows looks at what a link leads to.
-  await each("link", ({ path }) => placeLink(root, to, path, fs.readlinkSync(onDisk(root, path), "latin1"), copying));
+  const links = entries.filter(({ kind }) => kind === "link");
+  const read = (path: Path): Path => fs.readlinkSync(onDisk(root, path), "latin1");
+  await eachEntry(links, copying, ({ path }) => placeLink(root, to, path, read(path), copying));
   for (const path of unreadable) copying.missed.push(path);
 }
 
-async function inLanes<T>(items: T[], work: (item: T) => Promise<void>): Promise<void> {
-  const length = Math.ceil(items.length / LANES);
-  const lane = async (_nothing: unknown, at: number): Promise<void> => {
-    for (const item of items.slice(at * length, (at + 1) * length)) await work(item);
-  };
-  await together(...Array.from({ length: LANES }, lane));
+/** The `frame` has the folders that are too large or too odd to copy whole. A batch has whole things from one of them. */
+function divide({ entries, skipped, unreadable }: FileList): { frame: Entry[]; batches: Entry[][] } {
+  const weights = new Map(["", ...[...skipped, ...unreadable].map(parentOf)].map((folder) => [folder, Infinity]));
+  for (const { path, kind, permissions } of entries.toReversed()) {
+    if (kind === "folder" && ~permissions & 0o700) weights.set(path, Infinity);
+    const [parent, inside] = [parentOf(path), kind === "folder" ? (weights.get(path) ?? 0) : 0];
+    weights.set(parent, (weights.get(parent) ?? 0) + inside + 1);
+  }
+  const isFrame = (folder: Path): boolean => (weights.get(folder) ?? 0) > BATCH.most;
+  const [frame, batches, open] = [[] as Entry[], [] as Entry[][], new Map<Path, Entry[]>()];
+  let batch: Entry[] = [];
+  for (const entry of entries) {
+    const parent = parentOf(entry.path);
+    if (entry.kind === "folder" && isFrame(entry.path)) {
+      frame.push(entry);
+      continue;
+    }
+    if (isFrame(parent)) batch = open.get(parent) ?? [];
+    if (isFrame(parent) && batch.length >= BATCH.most) batch = [];
+    if (batch.length === 0) batches.push(batch);
+    if (batch.length === 0) open.set(parent, batch);
+    batch.push(entry);
+  }
+  return { frame, batches };
 }
 
-/** Node cannot clone a file on macOS, so there `cp` goes first. Should it fail, the files are copied one by one. */
-async function cloneWhole({ root, top, entries, skipped }: FileList, to: string, signal: AbortSignal): Promise<void> {
-  if (process.platform !== "darwin" || !top || skipped.length > 0 || entries.length < 100) return;
-  const [source, target] = [root, to].map((folder) => join(folder, fromBytes(top)));
-  if (exists(target)) return;
-  const { exitCode } = await capture(await helperCommand("cp", ["-c", "-p", "-R", source, target]), { signal });
-  if (exitCode !== 0) removeAll(target);
+async function eachEntry(
+  entries: Entry[],
+  { signal, missed, onFiles }: Copying,
+  put: (entry: Entry) => unknown,
+): Promise<void> {
+  for (const entry of entries) {
+    signal.throwIfAborted();
+    try {
+      await abortable(Promise.resolve(put(entry)), signal);
+    } catch (error) {
+      noteMissed(missed, entry.path, error);
+    }
+    if (entry.kind === "file") onFiles?.(1);
+  }
+}
+
+/** `cp` is faster than Node, and on macOS it alone can clone. If it fails it leaves nothing, and Node finds out why. */
+async function copyWithCp(from: string, to: string, batch: Entry[], { signal, onFiles }: Copying): Promise<boolean> {
+  const [clone, parent] = [CLONE_FLAGS[process.platform], parentOf(batch[0].path)];
+  const tops = pathsOf(batch).filter((path) => parentOf(path) === parent);
+  if (!clone || batch.length < BATCH.least || !tops.every(isUtf8)) return false;
+  const names = tops.map((path) => `./${fromBytes(nameOf(path))}`);
+  const [cwd, target] = [from, to].map((root) => join(root, fromBytes(parent)));
+  const copied = await helperCommand("cp", [clone, "-p", "-P", "-R", ...names, target])
+    .then((command) => capture({ ...command, cwd }, { signal }))
+    .catch(() => signal.throwIfAborted());
+  if (copied?.exitCode === 0) onFiles?.(batch.filter(({ kind }) => kind === "file").length);
+  else await forEachGently(tops, (path) => removeAll(onDisk(to, path)));
+  return copied?.exitCode === 0;
+}
+
+function putFolder(to: string, { path, permissions }: Entry): void {
+  makeFolder(placeOf(to, path));
+  fs.chmodSync(placeOf(to, path), permissions | 0o700);
 }
 
 /** Without EXCL the new file would be truncated first, which makes ext4 flush it to disk. */

@@ -61,7 +61,7 @@ export async function copyRepository(source: Git, copy: Git, copying: Copying): 
 async function copyPart(part: string, copy: Git, copying: Copying, put = copyFile): Promise<void> {
   const skip = (path: Path): boolean => path.endsWith(".lock");
   const [listing, missed] = [await listFiles(realPath(part) ?? part, "", { ...copying, skip }), [] as Path[]];
-  await copyListed(listing, join(copy.gitDir, basename(part)), { ...copying, missed, onFile: undefined }, put);
+  await copyListed(listing, join(copy.gitDir, basename(part)), { ...copying, missed, onFiles: undefined }, put);
   if (missed.length > 0)
     refuse("system_error", `No copy was made, as ${join(part, showPath(missed[0]))} is unreadable.`);
 }

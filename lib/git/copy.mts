@@ -6,9 +6,9 @@ import { listFolder, readWhole, realPath, statePath } from "../basics/files.mts"
 import { dirname, fs, join, MIB, paths } from "../basics/runtime.mts";
 import { describeLists, plural, unique } from "../basics/values.mts";
 import { together } from "../basics/waits.mts";
-import { type Git, git, openRepo, records } from "./calls.mts";
+import { type Git, git, records } from "./calls.mts";
 import { pathsOf } from "./changes.mts";
-import { fromBytes, lstat, type Path, parentOf, showPath, within } from "./checkout-files.mts";
+import { fromBytes, lstat, onDisk, type Path, parentOf, showPath, within } from "./checkout-files.mts";
 import { moveToBase } from "./copy-base.mts";
 import {
   type Allowance,
@@ -21,6 +21,7 @@ import {
 } from "./copy-files.mts";
 import { copyRepository, type Pair, repositoryAt } from "./copy-repository.mts";
 import { pathInside, type Relocations, relocator } from "./relocation.mts";
+import { openNested } from "./repositories.mts";
 
 export const COPY_BUDGET: Allowance = { bytes: 2048 * MIB, files: 200_000 };
 const OVER_BUDGET = "The copy takes 2 GiB and 200,000 ignored files, and what .worktreeinclude lists. It leaves out";
@@ -48,11 +49,13 @@ export async function makeCopy(checkout: Git, ignored: Path[], plan: CopyPlan): 
   const copying: Copying = { relocate: relocator(plan.relocations), signal: checkout.signal, missed: [] };
   const [selection] = await together(select(checkout, ignored, plan), copyRepository(checkout, copy, copying));
   const listings = [selection.main, ...selection.ignored];
-  copying.onFile = countFiles(listings, plan.tell);
+  copying.onFiles = countFiles(listings, plan.tell);
+  copying.onFiles?.(0);
   await copyListed(selection.main, copy.root, copying);
   await together(refreshIndex(copy), copyIgnored(selection, copy.root, copying));
   const nested = await copyNested(checkout, copy, listings.flatMap(repositoriesIn), copying);
   const behind = plan.base ? await moveToBase({ source: checkout, copy }, plan.base, nested, copying) : [];
+  for (const listing of listings) closeFolders(listing, copy.root);
   const gaps = describeLists({
     [OVER_BUDGET]: selection.overBudget.sort().map(showPath),
     "Could not be read, so the copy lacks": copying.missed.map(showPath),
@@ -124,11 +127,11 @@ function fitBudget(listings: FileList[]): { fitting: FileList[]; overBudget: Pat
   return { fitting, overBudget };
 }
 
-function countFiles(listings: FileList[], tell: CopyPlan["tell"]): () => void {
+function countFiles(listings: FileList[], tell: CopyPlan["tell"]): Copying["onFiles"] {
   const total = listings.flatMap(({ entries }) => entries.filter(({ kind }) => kind === "file")).length;
   let [done, toldAt] = [0, 0];
-  return () => {
-    done++;
+  return (count) => {
+    done += count;
     if (Date.now() - toldAt < 100) return;
     toldAt = Date.now();
     tell(`Making the copy: ${done} of ${plural(total, "file")}`);
@@ -147,13 +150,19 @@ async function copyIgnored({ main, ignored }: Selection, root: string, copying: 
   await relocatePointers([...installed, ...ignored.flatMap(({ entries }) => entries)], root, copying);
 }
 
+/** Now that nothing more is written, read-only folders become so again. */
+function closeFolders({ entries }: FileList, root: string): void {
+  const closed = entries.filter(({ kind, permissions }) => kind === "folder" && ~permissions & 0o700);
+  for (const { path, permissions } of closed.reverse()) attempt(() => fs.chmodSync(onDisk(root, path), permissions));
+}
+
 /** A `.git` file that was copied as it is would lead back to the user's repository, so each gets a private one. */
 async function copyNested(checkout: Git, top: Git, folders: Path[], copying: Copying): Promise<Pair[]> {
   const pairs: Pair[] = [];
-  for (const folder of folders.map(fromBytes)) {
-    const source = await openRepo(join(checkout.root, folder), checkout).catch(() => copying.signal.throwIfAborted());
-    if (source?.root !== join(checkout.root, folder)) continue;
-    const copy = repositoryAt(source, join(top.root, folder));
+  for (const folder of folders) {
+    const source = await openNested(checkout, folder);
+    if (!source) continue;
+    const copy = repositoryAt(source, join(top.root, fromBytes(folder)));
     await copyRepository(source, copy, copying);
     await refreshIndex(copy);
     pairs.push({ source, copy });

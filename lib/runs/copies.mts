@@ -4,17 +4,20 @@ import { nameArgument, nameTool } from "../basics/advice.mts";
 import { attempt, messageOf, refuse } from "../basics/errors.mts";
 import { exists, makeFolder, readWhole, removeAll, writeWhole } from "../basics/files.mts";
 import { fs, join, paths } from "../basics/runtime.mts";
-import { digest } from "../basics/values.mts";
+import { describeLists, digest, unique } from "../basics/values.mts";
 import { together } from "../basics/waits.mts";
 import { type Git, git, patient, type Repo, repin, stdoutOf, terminated, tryGit } from "../git/calls.mts";
-import { leftOut, pathsOf } from "../git/changes.mts";
-import { aFewPaths } from "../git/checkout-files.mts";
+import { changesFile, isSaved, pathsOf } from "../git/changes.mts";
+import { aFewPaths, lstat, type Path, showPath, under } from "../git/checkout-files.mts";
 import { listRefs, parseRefs } from "../git/commits.mts";
 import { repositoryAt } from "../git/copy-repository.mts";
+import { openNested } from "../git/repositories.mts";
+import { keepObjects } from "../git/restore-git.mts";
+import { reportCheckoutWrites } from "./checkout-watch.mts";
 import { copyFolder } from "./copy-paths.mts";
-import { findLaterWork, loadEvidence } from "./evidence.mts";
+import { type Evidence, findLaterWork, listTakenOut, loadEvidence } from "./evidence.mts";
 import { worktreeEntryOf, worktreeOf } from "./migration.mts";
-import { type Copy, isLive, type RunRecord, readRecord, recordDecision, runPath, storeOf } from "./record.mts";
+import { type Copy, isLive, type RunRecord, readRecord, recordDecision, runPath, storeOf, warn } from "./record.mts";
 import { throwAway } from "./trash.mts";
 
 const latestPath = ({ root }: Copy): string => `${root}.latest`;
@@ -55,12 +58,31 @@ export async function settleCopy(record: RunRecord, copy: Copy): Promise<void> {
   if (phase !== "working") record.state = "discarded";
   const isHalfMade = phase === "preparing" && (copy.name === run.runId || latestRunIn(copy) === "");
   if (isHalfMade) await removeCopy(checkout, copy);
-  if (phase !== "working" || !run.changes) return;
+  if (phase !== "working") return;
+  const reporting = reportCheckoutWrites(record, checkout).catch(() => {}); // The checkout may have moved.
+  await together(reporting, run.changes && keepOrRemove(record, copy, checkout));
+}
+
+async function keepOrRemove(record: RunRecord, copy: Copy, checkout: Git): Promise<void> {
+  const { run } = record;
   const evidence = loadEvidence(run.runId);
-  if (!holdsWork(record) && run.treeTerminated && evidence.hidden.length + evidence.unkept.length === 0)
+  const { changes, ignored, hidden, unkept, carried } = evidence;
+  const takenOut = listTakenOut(run.runId, evidence).map(showPath);
+  for (const text of describeLists({ "Applying this run takes out your uncommitted work in": takenOut }))
+    warn(record, text);
+  const work = [...changes, ...ignored].filter((change) => changesFile(change) && !change.by);
+  if (!carried && !run.commits && run.treeTerminated && work.length + hidden.length + unkept.length === 0) {
+    if (holdsWork(record)) record.state = "discarded"; // What only the check wrote waits for no decision.
     return removeCopy(checkout, copy);
-  record.tips = await listTips(await openCopy(checkout, copy));
+  }
+  const repo = await openCopy(checkout, copy);
+  record.tips = await listTips(repo);
   if (run.commits) await keepCommits(record, checkout);
+  for (const { path, start, own = [], refsAtStart } of evidence.nested) {
+    const inner = own.length > 0 && (await openNested(repo, path));
+    const known = [start?.head, ...parseRefs(refsAtStart).values()].flatMap((id) => (id ? `^${id}` : []));
+    if (inner) await keepObjects(storeOf(record, inner), path, [...own, ...known], []);
+  }
 }
 
 /** A digest of where a copy's HEAD, branches and stash stand. An editor's background fetch does not change it. */
@@ -89,21 +111,33 @@ export async function keepCommits(record: RunRecord, checkout: Git): Promise<voi
   });
 }
 
+/** What no run can hold: files past a budget, and in `.git`, a person's commits and those of a new repository. */
+export async function listUnheld(
+  repo: Git,
+  latest: RunRecord,
+  now: Pick<Evidence, "changes" | "ignored" | "hidden" | "unkept">,
+): Promise<Path[]> {
+  const unsaved = [...now.changes, ...now.ignored].filter(({ after }) => !isSaved(after));
+  const inner = loadEvidence(latest.run.runId).nested.filter(({ start, end }) => !start && end?.head);
+  const isMoved = latest.tips !== undefined && latest.tips !== (await listTips(repo));
+  const histories = [...(isMoved ? [""] : []), ...pathsOf(inner)].map((path) => under(path, ".git"));
+  const all = [...(latest.unheld ?? []), ...pathsOf(unsaved), ...now.hidden, ...now.unkept, ...histories];
+  return unique(all).filter((path) => lstat(repo.root, path));
+}
+
 /** Why a run's copy must stay, if it must. */
 async function findOtherWork(record: RunRecord, copy: Copy, checkout: Git): Promise<string | undefined> {
   const latest = readRecord(latestRunIn(copy) ?? record.run.runId);
   if (!record.run.changes || !latest.run.changes) return "what the worker changed is unknown";
   const [own, evidence] = [record, latest].map(({ run }) => loadEvidence(run.runId));
-  if (JSON.stringify(own.changes) !== JSON.stringify(evidence.changes))
+  if (JSON.stringify([own.changes, own.ignored]) !== JSON.stringify([evidence.changes, evidence.ignored]))
     return `run ${latest.run.runId} went on working in it`;
   const repo = await openCopy(checkout, copy);
-  const [later, tips] = await together(findLaterWork(storeOf(record, repo), latest.run.runId), listTips(repo));
+  const later = await findLaterWork(storeOf(record, repo), latest.run.runId);
   const held = Object.entries({
     "edits made after the run": pathsOf([...later.edits, ...later.ignoredEdits]),
-    "unsaved files": pathsOf(leftOut(evidence.changes).filter(({ after }) => after)),
-    "ignored files": [...later.hidden, ...later.unkept],
+    "work that the run could not keep": await listUnheld(repo, latest, later),
   }).flatMap(([what, names]) => (names.length > 0 ? `${what} (${aFewPaths(names)})` : []));
-  if (latest.tips && latest.tips !== tips) held.push("commits or a stash made after the run");
   return held.length > 0 ? `it holds ${held.join(" and ")}` : undefined;
 }
 
@@ -117,6 +151,8 @@ export async function releaseCopy(record: RunRecord, target: Git, force = false)
     const reason = !force && exists(copy.root) && (await findOtherWork(record, copy, checkout));
     if (reason) throw new Error(reason);
     await removeCopy(checkout, copy);
+    // Their baselines served only to notice later edits.
+    for (const { run } of [record, ...includedIn(record)]) if (run.changes) removeAll(runPath(run.runId, "baseline"));
     return "";
   } catch (error) {
     const remedy = `${nameTool("discard_run")} with ${nameArgument("force")} removes it.`;

@@ -6,15 +6,20 @@ import { copyAll, exists, makeFolder } from "../basics/files.mts";
 import { fs } from "../basics/runtime.mts";
 import { isNotIn } from "../basics/values.mts";
 import { type Git, repin } from "../git/calls.mts";
-import { compose, leftOut, pathsOf } from "../git/changes.mts";
-import type { Path } from "../git/checkout-files.mts";
+import { type Change, changesFile, compose, isSaved, leftOut, pathsOf, sameContent } from "../git/changes.mts";
+import { type Path, viewOf } from "../git/checkout-files.mts";
 import { makeCopy } from "../git/copy.mts";
 import { repositoryAt } from "../git/copy-repository.mts";
 import { writeSiteCustomize } from "../git/relocation.mts";
+import { fromTop, surveyAll } from "../git/repositories.mts";
+import { planFolders, writeSteps } from "../git/restore-files.mts";
+import { planSteps } from "../git/restore-plan.mts";
 import { survey } from "../git/status.mts";
+import { keepFile } from "../git/store.mts";
 import { describeExit } from "../process-tree/spawning.mts";
+import { watchCheckout } from "./checkout-watch.mts";
 import { runShell } from "./checks.mts";
-import { latestRunIn, noteLatestRun, openCopy, removeCopy } from "./copies.mts";
+import { isUndecided, latestRunIn, listUnheld, noteLatestRun, openCopy, removeCopy } from "./copies.mts";
 import { besideCopy, copyFolder, copyInstructions, copyVenv, relocationsOf } from "./copy-paths.mts";
 import { findLaterWork, loadEvidence, type Outset } from "./evidence.mts";
 import { type Job, saveJob, setActivity } from "./job.mts";
@@ -24,12 +29,20 @@ export async function prepareCopy(job: Job, copy: Copy, checkout: Git): Promise<
   const { record, order } = job;
   setActivity(job, "Making the copy");
   saveJob(job); // If the server dies now, its watchdog must know to remove what there is of it.
-  const found = await survey(checkout);
+  const all = await surveyAll(checkout);
+  await watchCheckout(record, all);
   const latest = exists(copy.root) ? latestRunIn(copy) : "";
   if (latest === undefined) refuse("unreadable_run", `${copy.root}.latest is missing, so that copy is left as it is.`);
   if (latest) return reopenCopy(record, await openCopy(checkout, copy), readRecord(latest));
-  const repo = await buildCopy(job, copy, checkout, found.ignored);
-  return order.setup ? runSetup(job, order.setup, repo) : { repo };
+  const repo = await buildCopy(
+    job,
+    copy,
+    checkout,
+    fromTop(all, ({ found }) => found.ignored),
+  );
+  const fresh = order.setup ? await runSetup(job, order.setup, repo) : { repo };
+  const previous = order.previous && readRecord(order.previous.run.runId); // It may have been decided meanwhile.
+  return previous?.run.changes && isUndecided(previous) ? replay(record, fresh, previous) : fresh;
 }
 
 async function buildCopy(job: Job, copy: Copy, checkout: Git, ignored: Path[]): Promise<Git> {
@@ -49,17 +62,39 @@ async function buildCopy(job: Job, copy: Copy, checkout: Git, ignored: Path[]): 
 }
 
 /** The run takes over all that is in the copy and not yet applied, a person's edits included. */
-async function reopenCopy(record: RunRecord, repo: Git, { run, state }: RunRecord): Promise<Outset> {
-  if (exists(runPath(run.runId, "objects")))
-    copyAll(runPath(run.runId, "objects"), runPath(record.run.runId, "objects"));
+async function reopenCopy(record: RunRecord, repo: Git, latest: RunRecord): Promise<Outset> {
+  const { run, state } = latest;
+  takeObjects(record, run.runId);
   const { changes, generated } = loadEvidence(run.runId);
   const work = await findLaterWork(storeOf(record, repo), run.runId);
+  record.unheld = await listUnheld(repo, latest, work);
   if (state === "applied") {
     const carried = { ...work, changes: compose(leftOut(changes), work.edits), folders: [] };
     return { repo, carried, generated: generated?.filter(isNotIn(pathsOf(changes))) };
   }
   record.includes = run.runId;
   return { repo, carried: work, generated };
+}
+
+function takeObjects({ run }: RunRecord, earlier: string): void {
+  if (exists(runPath(earlier, "objects"))) copyAll(runPath(earlier, "objects"), runPath(run.runId, "objects"));
+}
+
+/** Merges an earlier run's changes into a new copy. A file that clashes is as the worker left it, for apply to report. */
+async function replay(record: RunRecord, { repo, generated }: Outset, { run }: RunRecord): Promise<Outset> {
+  takeObjects(record, run.runId);
+  const [store, evidence, look] = [storeOf(record, repo), loadEvidence(run.runId), viewOf(repo.root)];
+  const wanted = [...evidence.changes, ...evidence.ignored].filter((each) => changesFile(each) && isSaved(each.after));
+  const routes = new Map(wanted.map((change) => [change.path, change]));
+  const routeOf = (path: Path): Change => routes.get(path) as Change;
+  const { steps, clashes } = await planSteps(store, pathsOf(wanted), (path) => ({ routes: [routeOf(path)] }));
+  const forced = clashes.map((path) => ({ ...routeOf(path), before: keepFile(store, repo.root, path, look(path)) }));
+  const all = [...steps, ...forced].filter(changesFile);
+  await writeSteps(store, all, planFolders(repo.root, all, evidence.folders));
+  for (const step of steps)
+    if (!sameContent(step.after, routeOf(step.path).after)) Object.assign(routeOf(step.path), step);
+  record.includes = run.runId;
+  return { repo, generated, carried: evidence };
 }
 
 async function runSetup(job: Job, line: string, fresh: Git): Promise<Outset> {

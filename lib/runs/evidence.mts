@@ -182,8 +182,8 @@ export async function measure(record: RunRecord, site: Site): Promise<boolean> {
   );
   const [{ staged, own, ...work }, top, inner, snapshot] = await together(
     findWork(store, baseline, earlier, { inCopy: copy !== undefined, checking, now }),
-    measureMoves(now[0], earlier, refs),
-    measureNested(store, baseline, now, earlier.nested),
+    measureMoves(now[0], earlier, refs, copy !== undefined),
+    measureNested(store, baseline, now, earlier.nested, copy !== undefined),
     describeSurvey(repo, now[0].found),
   );
   const { changes, ignored } = work;

@@ -108,7 +108,6 @@ function createRecord(order: Order, run: Run, owner: Owner, createdAt: number): 
     settings: { check, checkCommand, repairs, mcpServers, detach },
     copy: request.isolate ? (previous?.copy ?? placeCopy(run.runId, checkout)) : undefined,
     base: order.base,
-    worktree: request.isolate ? (previous?.worktree ?? run.runId) : undefined,
   };
   const note = join(owner.folder, `run-${run.runId}`);
   try {

@@ -81,10 +81,11 @@ export async function measureMoves(
   { repo, found }: Surveyed,
   earlier: Omit<Moves, "end">,
   refs: string,
+  inCopy: boolean,
 ): Promise<Measured> {
   const { start, refsAtStart, reflogAtStart, stashAtStart = [] } = earlier;
   const before = { ...start, refs: refsAtStart };
-  const commits = await findCommits(repo, before, { ...found, refs }, reflogAtStart);
+  const commits = await findCommits(repo, before, { ...found, refs }, reflogAtStart, inCopy);
   const branches = commits ? [start.headRef, found.headRef] : [];
   const [end, own, dropped] = await together(
     positionOf(repo, found, tipsOf(branches, refs)),
@@ -100,13 +101,14 @@ export async function measureNested(
   baseline: Baseline,
   now: Surveyed[],
   earlier: Nested[],
+  inCopy: boolean,
 ): Promise<{ nested: Nested[]; commits: Commits[] }> {
   const [nested, commits]: [Nested[], Commits[]] = [[], []];
   for (const { start, ...was } of earlier) {
     if (!start) continue;
     const then = baseline.repositories.get(was.path);
     const same = now.find((each) => each.path === was.path && isSameRepository(then, each));
-    const measured = same && (await measureMoves(same, { ...was, start }, await listRefs(same.repo)));
+    const measured = same && (await measureMoves(same, { ...was, start }, await listRefs(same.repo), inCopy));
     nested.push({ ...was, start, end: null, kept: same ? undefined : keepSpare(store, then), ...measured?.moves });
     if (measured?.commits) commits.push(labelCommits(measured.commits, showPath(was.path)));
   }

@@ -90,16 +90,16 @@ const RECORD = having(
     effort: PLAIN_VALUE,
     /** The other arguments that a follow-up keeps. */
     settings: having({}, { check: BOOLEAN, checkCommand: TEXT, repairs: NUMBER, mcpServers: TEXTS, detach: BOOLEAN }),
-    /** The earlier run in the same worktree whose changes this one's include. */
+    /** The earlier run in the same copy whose changes this one's include. */
     includes: ID,
-    /** An isolated worktree is named after the first run in it. */
-    worktree: ID,
     copy: COPY,
     /** The commit that its copy starts from, if that is not the checkout as it is. */
     base: TEXT,
     /** Where the copy's refs stood at the run's end. */
     tips: TEXT,
-    /** Where the worker runs: the checkout, or the worktree. It is set just before the first one starts. */
+    /** The paths in the copy that had work which no run holds, when this run took it over. */
+    unheld: TEXTS,
+    /** Where the worker runs: the checkout, or the copy. It is set just before the first one starts. */
     repo: REPO,
     appliedTo: WORDS,
     answerIsStdout: BOOLEAN,

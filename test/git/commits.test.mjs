@@ -3,7 +3,9 @@ import assert from "node:assert/strict";
 import * as fs from "node:fs";
 import { delimiter, join } from "node:path";
 import { test } from "node:test";
+import { startBridge } from "../support/bridge.mjs";
 import { commitAll, finishedRun, git, headOf, listed, POSIX, REFTABLE, sinceGit } from "../support/checkout.mjs";
+import { runWhen, startHeld } from "../support/checks.mjs";
 import { makeFolder, makeRepo } from "../support/repo.mjs";
 
 const subjects = (run) => run.commits.created.map((commit) => commit.subject).sort();
@@ -226,8 +228,13 @@ test("a commit with no message is counted, and hides no other", async (t) => {
 
 test("a branch that the user makes meanwhile is not an isolated worker's change", async (t) => {
   const repo = makeRepo(t);
+  const bridge = startBridge(t);
+  const { runId, release } = await startHeld(bridge, repo, [], { isolate: true });
+  await runWhen(bridge, runId, (run) => run.gitBefore);
+  repo.git("branch", "mine");
 
-  const { run } = await finishedRun(t, repo, [{ git: ["-C", repo.path, "branch", "mine"] }], { isolate: true });
+  release();
+  const run = await bridge.wait(runId);
 
   assert.equal(run.status, "no_changes");
 });

@@ -130,7 +130,7 @@ for (const ending of ["cancelled", "interrupted"]) {
     const repo = makeRepo(t, { "a.txt": "a\n", "trouble.txt": "a\n" });
     const bridge = startBridge(t, withTrouble("never"));
     const { runId } = await bridge.delegate(repo, EDIT, { isolate: true, waitMs: 0 });
-    await runWhen(bridge, runId, (run) => run.activity.text === "Making the copy: 1 of 2 files");
+    await runWhen(bridge, runId, (run) => /^Making the copy: \d of 2 files$/.test(run.activity.text));
 
     if (ending === "cancelled") await bridge.call("cancel_run", { runId });
     else bridge.child.kill("SIGKILL");
@@ -142,7 +142,7 @@ for (const ending of ["cancelled", "interrupted"]) {
 
 for (const [outcome, cp] of [
   ["clones", 'shift; /bin/cp "$@"'],
-  ["fails halfway", 'mkdir "$5"; : > "$5/0.js"; exit 1'],
+  ["fails halfway", 'mkdir "$6/deps"; : > "$6/deps/0.js"; exit 1'],
 ]) {
   test(`on macOS a large ignored folder is whole and leads to the copy when cp ${outcome}`, LINUX, async (t) => {
     const repo = makeRepo(t, { ".gitignore": "deps/\n" });
@@ -156,7 +156,24 @@ for (const [outcome, cp] of [
     const { run } = await isolatedRun(t, repo, EDIT, { bridge: { env } });
 
     const [original, copy] = [repo.path, run.isolatedPath].map((root) => join(root, "deps"));
-    assert.equal(fs.readFileSync(join(tools, "called"), "utf8"), `-c -p -R ${original} ${copy}\n`);
+    assert.equal(fs.readFileSync(join(tools, "called"), "utf8"), `-c -p -P -R ./deps ${run.isolatedPath}\n`);
     assert.deepEqual(filesIn(copy), { ...filesIn(original), self: { link: run.isolatedPath } });
   });
 }
+
+test("a tree that is copied in many batches is whole, read-only folders included", POSIX, async (t) => {
+  const repo = makeRepo(t, { ".gitignore": "deps/\n" });
+  for (let number = 0; number < 5200; number++) {
+    const folder = number < 5100 ? "flat" : `nested/${number % 7}/${number % 3}`;
+    repo.write(`deps/${folder}/-${number}`, `${number}`);
+  }
+  const closed = "deps/nested/0/0";
+  fs.chmodSync(join(repo.path, closed), 0o555);
+
+  const { run, discard } = await isolatedRun(t, repo, EDIT);
+
+  fs.chmodSync(join(repo.path, closed), 0o755);
+  assert.deepEqual(filesIn(join(run.isolatedPath, "deps")), filesIn(join(repo.path, "deps")));
+  assert.equal(fs.statSync(join(run.isolatedPath, closed)).mode & 0o777, 0o555);
+  assertOk(await discard());
+});

@@ -168,15 +168,3 @@ test("a follow-up applied after its earlier run brings in the difference, revert
   assert.equal(repo.git("status", "--short"), "?? kept.txt\n");
   assert.equal(repo.read("kept.txt"), "from the worker\n".repeat(2));
 });
-
-test("a follow-up says so when the user removed its worktree, and the earlier run stays unapplied", async (t) => {
-  const repo = makeRepo(t);
-  const { bridge, run, followUp } = await finishedRun(t, repo, [{ write: "one.txt" }], { isolate: true });
-  repo.git("worktree", "remove", "--force", run.isolatedPath);
-
-  const { runId, warnings } = await followUp([{ write: "two.txt" }]);
-  assertOk(await bridge.call("apply_run", { runId }));
-
-  assert.match(warnings.join(), /earlier worktree is gone/);
-  assert.equal((await bridge.wait(run.runId)).changes.state, "unapplied");
-});

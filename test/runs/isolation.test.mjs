@@ -31,16 +31,15 @@ test("an isolated run starts from the checkout as it is, and leaves no trace in 
   repo.git("add", "staged.txt");
   repo.write("deep/untracked.bin", "\0mine");
   fs.rmSync(join(repo.path, "gone.txt"));
-  const visible = filesIn(repo.path);
   repo.write(".env", "ignored\n");
   const before = stateOf(repo);
 
   const { run } = await isolatedRun(t, repo, [{ write: "new.txt" }, ...commitAll("work")]);
 
   const { "new.txt": made, ...rest } = filesIn(run.isolatedPath);
-  assert.deepEqual([made.content, rest], ["from the worker\n", visible]);
+  assert.deepEqual([made.content, rest], ["from the worker\n", before.files]);
   assert.deepEqual([run.changes.state, listed(run)], ["unapplied", ["added new.txt"]]);
-  assert.deepEqual([run.worktreeRoot, run.git.headRef, run.commits.createdCount], [repo.path, "", 1]);
+  assert.deepEqual([run.worktreeRoot, run.git.headRef, run.commits.createdCount], [repo.path, "refs/heads/main", 1]);
   assert.deepEqual(stateOf(repo), before);
 });
 
@@ -50,9 +49,10 @@ test("uncommitted links and modes reach the worktree", POSIX, async (t) => {
   fs.symlinkSync("nowhere", join(repo.path, "folder"));
   fs.writeFileSync(join(repo.path, "tool"), "true\n", { mode: 0o700 });
 
-  const { run } = await isolatedRun(t, repo, []);
+  const { run } = await isolatedRun(t, repo, [{ write: "new.txt" }]);
 
-  assert.deepEqual(filesIn(run.isolatedPath), filesIn(repo.path));
+  const { "new.txt": _made, ...copied } = filesIn(run.isolatedPath);
+  assert.deepEqual(copied, filesIn(repo.path));
 });
 
 test("the worker starts in the same subfolder of the worktree, even one that Git does not know", async (t) => {
@@ -213,9 +213,7 @@ test("a later commit in the worktree keeps it too", async (t) => {
 test("a worktree whose changes Git could not supply is kept", async (t) => {
   const repo = makeRepo(t);
   const bridge = startBridge(t);
-  const damage = `import fs from "node:fs";
-    fs.writeFileSync(fs.readFileSync(".git", "utf8").slice("gitdir: ".length).trim() + "/index", "not an index");`;
-  const run = await bridge.delegate(repo, [{ write: "new.txt" }, { js: damage }], { isolate: true });
+  const run = await bridge.delegate(repo, [{ write: "new.txt" }, { write: ".git/index" }], { isolate: true });
 
   assert.equal(run.changes, null);
   for (const tool of ["apply_run", "discard_run"])
@@ -252,10 +250,10 @@ test("an edit hidden by skip-worktree reaches an isolated worker, and is not its
   repo.git("update-index", "--skip-worktree", "base.txt");
   repo.write("base.txt", "mine\n");
 
-  const { run } = await finishedRun(t, repo, [], { isolate: true });
+  const { run } = await finishedRun(t, repo, [{ write: "new.txt" }], { isolate: true });
 
   assert.equal(fs.readFileSync(join(run.isolatedPath, "base.txt"), "utf8"), "mine\n");
-  assert.equal(run.status, "no_changes");
+  assert.deepEqual(listed(run), ["added new.txt"]);
 });
 
 test("an ignored folder that takes a tracked file's place keeps the worktree", async (t) => {
