@@ -9,7 +9,7 @@
  *
  * WORDS. A request, once checked, is an order. It becomes a run, which has a record on disk and, while it is live, a
  * job in its server. Each start of a worker is a turn. A survey is what `git status` says; a baseline adds the bytes
- * of what is uncommitted; a change is one path's two sides. A position is where HEAD and the index stand. An owner is
+ * that Git could not give back; a change is one path's two sides. A position is where HEAD and the index stand. An owner is
  * a bridge process. A tree is a command with all its descendants. Leave is permission for one command or other act; a
  * question asks the person for it, through an asker: a host or a terminal.
  *
@@ -28,6 +28,8 @@
  *   directory, the process table, the owner folder that a lock ticket names, and the terminal for an answer; and for a
  *   copy, the instruction files above the checkout and the active venv. Like the configuration,
  *   the state folder is trusted: its files are checked for damage, not for forgery.
+ * IT KEEPS, in the state folder, small ignored files such as .env while a run is measured, and hard links to the files
+ *   of each Git directory inside the checkout. It looks at the times of Git's configuration files.
  * IT WRITES
  *   - the state folder, ~/.cli-agent-bridge: runs/, copies/, owners/, locks/, sessions/, trash/ and always.jsonl;
  *   - in the Git directory, lock tickets, and it removes the entries of the worktrees that release 0.1.0 made;
