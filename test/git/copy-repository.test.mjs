@@ -157,13 +157,16 @@ test("another repository's worktree in an ignored folder does not lead back to t
 test("git-crypt's files are readable, and Git can compare them", needsProgram("git-crypt", "--version"), async (t) => {
   const repo = makeRepo(t, { ".gitattributes": "*.key filter=git-crypt diff=git-crypt\n" });
   repo.git("crypt", "init");
-  for (const name of ["a.key", "b.key"]) repo.write(name, "a plain secret\n");
+  for (const name of ["a.key", "b.key"]) repo.write(name, "a secret of more than a few bytes\n");
   repo.commit("secrets");
 
   for (const base of [undefined, "HEAD"]) {
     const { run } = await isolatedRun(t, repo, "echo more >> a.key; git status -s; git diff; cat b.key", { base });
 
-    assert.match(run.answer, /^ M a\.key\ndiff.* a plain secret\n\+more\na plain secret\n$/s);
+    assert.match(
+      run.answer,
+      /^ M a\.key\ndiff.* a secret of more than a few bytes\n\+more\na secret of more than a few bytes\n$/s,
+    );
     assert.deepEqual([listed(run), run.gitBefore.statusShort, run.warnings], [["modified a.key"], "", []]);
   }
 });

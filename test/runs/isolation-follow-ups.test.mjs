@@ -1,4 +1,4 @@
-// Follow-ups share their earlier run's worktree, and each can be applied in its turn.
+// Follow-ups share their earlier run's copy, and each can be applied in its turn.
 import assert from "node:assert/strict";
 import * as fs from "node:fs";
 import { join } from "node:path";
@@ -10,12 +10,13 @@ import {
   isolatedRun,
   listed,
   liveRun,
+  nestedRepository,
   withScripts,
   writes,
 } from "../support/checkout.mjs";
 import { makeRepo } from "../support/repo.mjs";
 
-test("a follow-up works in the same worktree, and its changes count from the worktree's start", async (t) => {
+test("a follow-up works in the same copy, and its changes count from the copy's start", async (t) => {
   const repo = makeRepo(t);
   repo.write("mine.txt", "mine\n");
   const { bridge, run, followUp } = await isolatedRun(t, repo, [{ write: "one.txt" }, { write: "scrap.txt" }]);
@@ -49,7 +50,7 @@ test("applying or discarding an earlier run does not delete a follow-up's work",
   assert.ok(fs.existsSync(join(run.isolatedPath, "two.txt")));
 });
 
-test("a worktree is not removed under a live follow-up", async (t) => {
+test("a copy is not removed under a live follow-up", async (t) => {
   const repo = makeRepo(t);
   const { bridge, run, discard } = await isolatedRun(t, repo, [{ write: "one.txt" }]);
   const { runId } = await liveRun(bridge, repo, [], { continueRunId: run.runId });
@@ -62,7 +63,7 @@ test("a worktree is not removed under a live follow-up", async (t) => {
   assert.deepEqual(listed(second), ["added one.txt"]);
 });
 
-test("a follow-up after apply recreates the worktree at the same path, from the checkout as it is by then", async (t) => {
+test("a follow-up after apply recreates the copy at the same path, from the checkout as it is by then", async (t) => {
   const repo = makeRepo(t);
   const { bridge, run, apply, followUp } = await isolatedRun(t, repo, [{ write: "one.txt" }]);
   assertOk(await apply());
@@ -76,7 +77,7 @@ test("a follow-up after apply recreates the worktree at the same path, from the 
   assert.equal(repo.read("one.txt"), "from the worker\nfrom the worker\n");
 });
 
-test("a follow-up in a worktree that apply kept can be applied in its turn", async (t) => {
+test("a follow-up in a copy that apply kept can be applied in its turn", async (t) => {
   const repo = makeRepo(t, { ".gitignore": "*.log\n" });
   const { bridge, apply, followUp } = await isolatedRun(t, repo, [{ write: "one.txt" }, { write: "kept.log" }]);
   assertOk(await apply());
@@ -98,18 +99,19 @@ test("a file that one follow-up ignores and the next deletes leaves the patch", 
   assert.deepEqual([last.status, listed(last)], ["succeeded", ["added .gitignore"]]);
 });
 
-test("a follow-up in a kept worktree applies, though a check had rewritten the file", async (t) => {
-  const repo = makeRepo(t, { ".gitignore": "cache\n" });
+test("a follow-up in a kept copy applies, though a check had rewritten the file", async (t) => {
+  const repo = makeRepo(t);
   const options = {
     bridge: withScripts(repo, { check: writes("new.txt", "formatted\n") }),
     isolate: true,
     check: true,
   };
-  const made = await finishedRun(t, repo, [{ write: "new.txt" }, { write: "cache" }], options);
+  const made = await finishedRun(t, repo, [{ write: "new.txt" }, ...nestedRepository("nested")], options);
   assert.match(assertOk(await made.apply()).warnings.join(), /is kept/);
 
-  await applyRun(made.bridge, await made.followUp([{ append: "new.txt" }]));
+  const { warnings } = await applyRun(made.bridge, await made.followUp([{ append: "new.txt" }], { check: false }));
 
+  assert.match(warnings.join(), /is kept.*nested\/\.git/);
   assert.equal(repo.read("new.txt"), "formatted\nfrom the worker\n");
 });
 
@@ -123,15 +125,18 @@ test("a follow-up arrives whole when its earlier run was applied to another chec
 });
 
 test("a follow-up arrives whole when applying its earlier run wrote nothing", async (t) => {
-  const { bridge, run, followUp } = await finishedRun(t, makeRepo(t), [{ write: "a" }], { isolate: true });
+  const repo = makeRepo(t);
+  const { bridge, run, followUp } = await finishedRun(t, repo, [{ write: "a" }], { isolate: true });
   const later = await followUp([{ write: "b" }]);
   for (const each of [later, run]) await applyRun(bridge, each);
   assertOk(await bridge.call("undo_run", { runId: later.runId }));
 
-  assert.deepEqual((await applyRun(bridge, later)).files, ["a", "b"]);
+  await applyRun(bridge, later);
+
+  assert.deepEqual(["a", "b"].map(repo.has), [true, true]);
 });
 
-test("a read-only follow-up in a worktree neither warns nor keeps the first run from being applied", async (t) => {
+test("a read-only follow-up in a copy neither warns nor keeps the first run from being applied", async (t) => {
   const repo = makeRepo(t);
   const { run, followUp, apply } = await finishedRun(t, repo, [{ write: "new.txt" }], { isolate: true });
 
@@ -142,7 +147,7 @@ test("a read-only follow-up in a worktree neither warns nor keeps the first run 
   assert.equal(fs.existsSync(run.isolatedPath), false);
 });
 
-test("a follow-up leaves a worktree alone when the note of its last run is gone", async (t) => {
+test("a follow-up leaves a copy alone when the note of its last run is gone", async (t) => {
   const { run, followUp } = await finishedRun(t, makeRepo(t), [{ write: "new.txt" }], { isolate: true });
   fs.rmSync(`${run.isolatedPath}.latest`);
 

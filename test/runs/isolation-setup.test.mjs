@@ -1,4 +1,4 @@
-// The setup command prepares a worktree, and what it writes is not the worker's change.
+// The setup command prepares a copy, and what it writes is not the worker's change.
 import assert from "node:assert/strict";
 import * as fs from "node:fs";
 import { join } from "node:path";
@@ -20,7 +20,7 @@ const withSetup = (repo, code) => ({
   bridge: { config: { workspaces: { [repo.path]: { setup: nodeCommand(repo, "setup", code) } } } },
 });
 
-test("setup prepares a fresh worktree once, and what it writes is not the worker's change", async (t) => {
+test("setup prepares a fresh copy once, and what it writes is not the worker's change", async (t) => {
   const repo = makeRepo(t, { ".gitignore": "modules/\n", "lock.txt": "a\n" });
   repo.write("mine.txt", "mine\n");
   const setup = withSetup(
@@ -39,7 +39,7 @@ test("setup prepares a fresh worktree once, and what it writes is not the worker
   assert.equal(fs.existsSync(run.isolatedPath), false);
 });
 
-test("a file that the worker adds to a folder that setup made, ignored until then, keeps the worktree", async (t) => {
+test("a file that the worker adds to a folder that setup made, ignored until then, keeps the copy", async (t) => {
   const repo = makeRepo(t, { ".gitignore": "vendor/\n" });
   const setup = withSetup(repo, 'fs.mkdirSync("vendor"); fs.writeFileSync("vendor/installed", "");');
   const steps = [{ write: "vendor/by-worker.txt" }, { git: ["add", "-f", "vendor/by-worker.txt"] }];
@@ -79,22 +79,19 @@ test("a file that setup made and the worker edited arrives as a new file", async
   assert.deepEqual([listed(made.run), repo.read("lock")], [["added lock"], "setup\nfrom the worker\n"]);
 });
 
-for (const [distance, line, arrives] of [
-  ["far from", 15, { 15: "worker" }],
-  ["next to", 6, { 5: "setup", 6: "worker" }],
+for (const [distance, line, outcome, arrives] of [
+  ["far from", 15, "arrives without it", { 15: "worker" }],
+  ["next to", 6, "is a conflict", {}],
 ]) {
-  test(`a worker's edit ${distance} a setup's arrives, with the setup's only if they cannot be parted`, async (t) => {
+  test(`a worker's edit ${distance} a setup's ${outcome}`, async (t) => {
     const repo = makeRepo(t, { lock: lines() });
     const bridge = withScripts(repo, { setup: writes("lock", lines({ 5: "setup" })) });
     const steps = [{ write: "lock", content: lines({ 5: "setup", [line]: "worker" }) }];
     const made = await finishedRun(t, repo, steps, { bridge, isolate: true });
-    repo.write("lock", lines({ [line]: "mine" }));
-    assert.equal((await made.apply()).code, "conflict");
-    repo.write("lock", lines());
 
-    assertOk(await made.apply());
+    const { ok } = await made.apply();
 
-    assert.deepEqual([made.run.changes.added, repo.read("lock")], [1, lines(arrives)]);
+    assert.deepEqual([made.run.changes.added, ok, repo.read("lock")], [1, line in arrives, lines(arrives)]);
   });
 }
 

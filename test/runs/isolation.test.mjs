@@ -1,4 +1,4 @@
-// An isolated run works in its own worktree, which is removed only when nothing would be lost.
+// An isolated run works in its own copy, which is removed only when nothing would be lost.
 import assert from "node:assert/strict";
 import * as fs from "node:fs";
 import { join } from "node:path";
@@ -43,7 +43,7 @@ test("an isolated run starts from the checkout as it is, and leaves no trace in 
   assert.deepEqual(stateOf(repo), before);
 });
 
-test("uncommitted links and modes reach the worktree", POSIX, async (t) => {
+test("uncommitted links and modes reach the copy", POSIX, async (t) => {
   const repo = makeRepo(t, { "folder/a.txt": "a\n" });
   fs.rmSync(join(repo.path, "folder"), { recursive: true });
   fs.symlinkSync("nowhere", join(repo.path, "folder"));
@@ -55,7 +55,7 @@ test("uncommitted links and modes reach the worktree", POSIX, async (t) => {
   assert.deepEqual(copied, filesIn(repo.path));
 });
 
-test("the worker starts in the same subfolder of the worktree, even one that Git does not know", async (t) => {
+test("the worker starts in the same subfolder of the copy, even one that Git does not know", async (t) => {
   const repo = makeRepo(t);
   fs.mkdirSync(join(repo.path, "empty/sub"), { recursive: true });
 
@@ -91,7 +91,7 @@ test("edits in the checkout during an isolated run are not the worker's", async 
   assert.equal(run.commits?.createdCount ?? 0, 0);
 });
 
-test("an isolated run arrives as uncommitted changes, and its worktree is then removed", async (t) => {
+test("an isolated run arrives as uncommitted changes, and its copy is then removed", async (t) => {
   const repo = makeRepo(t);
   const before = stateOf(repo);
   const { run, apply, undo } = await isolatedRun(t, repo, [
@@ -112,7 +112,7 @@ test("an isolated run arrives as uncommitted changes, and its worktree is then r
 test("undoing a run that was never applied changes nothing", async (t) => {
   const repo = makeRepo(t);
   const { bridge, run, undo } = await isolatedRun(t, repo, [{ write: "new.txt" }]);
-  repo.write("new.txt", "from the worker\n");
+  repo.write("new.txt", "mine\n");
 
   await undo();
 
@@ -120,7 +120,7 @@ test("undoing a run that was never applied changes nothing", async (t) => {
   assert.equal((await bridge.wait(run.runId)).changes.state, "unapplied");
 });
 
-test("discard removes the worktree, and the patch can still be read and applied", async (t) => {
+test("discard removes the copy, and the patch can still be read and applied", async (t) => {
   const repo = makeRepo(t);
   const { bridge, run, apply, discard } = await isolatedRun(t, repo, [{ write: "new.txt" }, ...commitAll("work")]);
 
@@ -144,7 +144,7 @@ test("discard refuses an in-place run, even with force", async (t) => {
   assert.deepEqual(stateOf(repo), before);
 });
 
-test("removing a worktree leaves the user's own worktrees registered, even one that is away", async (t) => {
+test("removing a copy leaves the user's own worktrees registered, even one that is away", async (t) => {
   const repo = makeRepo(t);
   repo.git("worktree", "add", "-q", "--detach", repo.beside("mine"));
   fs.renameSync(repo.beside("mine"), repo.beside("unplugged"));
@@ -155,7 +155,7 @@ test("removing a worktree leaves the user's own worktrees registered, even one t
   assert.equal(worktreeCount(repo), 2);
 });
 
-test("removing a worktree follows no link out of it", POSIX, async (t) => {
+test("removing a copy follows no link out of it", POSIX, async (t) => {
   const repo = makeRepo(t);
   const { run, discard } = await isolatedRun(t, repo, [{ link: "checkout", to: repo.path }]);
 
@@ -164,7 +164,7 @@ test("removing a worktree follows no link out of it", POSIX, async (t) => {
   assert.deepEqual([fs.existsSync(run.isolatedPath), repo.read("base.txt")], [false, "base\n"]);
 });
 
-test("a run whose worktree was deleted by hand can still be applied", async (t) => {
+test("a run whose copy was deleted by hand can still be applied", async (t) => {
   const repo = makeRepo(t);
   const { run, apply } = await isolatedRun(t, repo, [{ write: "new.txt" }]);
   fs.rmSync(run.isolatedPath, { recursive: true });
@@ -179,9 +179,9 @@ for (const [kind, name, steps, later] of [
   ["a later file", "by-hand.txt", [], (path) => fs.writeFileSync(join(path, "by-hand.txt"), "by hand\n")],
   ["an unsaved large file", "large.bin", [largeFile("large.bin")]],
   ["a nested repository", "nested", nestedRepository("nested")],
-  ["an ignored file that the worker made", "report.log", [{ write: "report.log" }]],
+  ["ignored output past the budget", "report.log", [largeFile("report.log")]],
 ]) {
-  test(`apply and discard keep a worktree that holds ${kind}, until discard is forced`, async (t) => {
+  test(`apply and discard keep a copy that holds ${kind}, until discard is forced`, async (t) => {
     const repo = makeRepo(t, { ".gitignore": "*.log\n" });
     const { run, apply, discard } = await isolatedRun(t, repo, [{ write: "new.txt" }, ...steps]);
     later?.(run.isolatedPath);
@@ -191,7 +191,7 @@ for (const [kind, name, steps, later] of [
       assert.ok([result.error, ...(result.warnings ?? [])].join("\n").includes(name), JSON.stringify(result));
       assert.ok(fs.existsSync(join(run.isolatedPath, name)));
     }
-    assert.deepEqual(fs.readdirSync(repo.path).sort(), [".git", ".gitignore", "new.txt"]);
+    assert.deepEqual(["by-hand.txt", "large.bin", "report.log"].filter(repo.has), []);
     assert.equal(repo.read("new.txt"), "from the worker\n");
 
     assertOk(await discard({ force: true }));
@@ -199,7 +199,7 @@ for (const [kind, name, steps, later] of [
   });
 }
 
-test("a later commit in the worktree keeps it too", async (t) => {
+test("a later commit in the copy keeps it too", async (t) => {
   const repo = makeRepo(t);
   const { run, discard } = await isolatedRun(t, repo, [{ write: "new.txt" }]);
   fs.writeFileSync(join(run.isolatedPath, "base.txt"), "by hand\n");
@@ -210,7 +210,7 @@ test("a later commit in the worktree keeps it too", async (t) => {
   assert.ok(fs.existsSync(run.isolatedPath));
 });
 
-test("a worktree whose changes Git could not supply is kept", async (t) => {
+test("a copy whose changes Git could not supply is kept", async (t) => {
   const repo = makeRepo(t);
   const bridge = startBridge(t);
   const run = await bridge.delegate(repo, [{ write: "new.txt" }, { write: ".git/index" }], { isolate: true });
@@ -221,7 +221,7 @@ test("a worktree whose changes Git could not supply is kept", async (t) => {
   assert.ok(fs.existsSync(join(run.isolatedPath, "new.txt")));
 });
 
-test("an uncommitted file over 100 MiB reaches the worktree, and is no obstacle to apply", async (t) => {
+test("an uncommitted file over 100 MiB reaches the copy, and is no obstacle to apply", async (t) => {
   const repo = makeRepo(t);
   fs.truncateSync(join(repo.path, "base.txt"), TOO_LARGE);
   const { run, apply } = await isolatedRun(t, repo, [{ write: "new.txt" }]);
@@ -232,7 +232,7 @@ test("an uncommitted file over 100 MiB reaches the worktree, and is no obstacle 
   assert.equal(fs.statSync(join(repo.path, "base.txt")).size, TOO_LARGE);
 });
 
-test("what an isolated worker writes in a submodule's empty folder keeps the worktree", async (t) => {
+test("what an isolated worker writes in a submodule's empty folder is applied", async (t) => {
   const repo = makeRepo(t, { ".gitmodules": "" });
   repo.git("update-index", "--add", "--cacheinfo", `160000,${"1".repeat(40)},lib`);
   repo.git("commit", "-qm", "a submodule");
@@ -241,11 +241,11 @@ test("what an isolated worker writes in a submodule's empty folder keeps the wor
 
   assertOk(await apply());
 
-  assert.deepEqual(listed(run), ["added lib"]);
-  assert.ok(fs.existsSync(join(run.isolatedPath, "lib", "new.c")));
+  assert.deepEqual(listed(run), ["added lib/new.c"]);
+  assert.ok(repo.has("lib/new.c"));
 });
 
-test("an edit hidden by skip-worktree reaches an isolated worker, and is not its change", async (t) => {
+test("an edit hidden by skip-copy reaches an isolated worker, and is not its change", async (t) => {
   const repo = makeRepo(t);
   repo.git("update-index", "--skip-worktree", "base.txt");
   repo.write("base.txt", "mine\n");
@@ -256,10 +256,12 @@ test("an edit hidden by skip-worktree reaches an isolated worker, and is not its
   assert.deepEqual(listed(run), ["added new.txt"]);
 });
 
-test("an ignored folder that takes a tracked file's place keeps the worktree", async (t) => {
+test("an ignored folder that takes a tracked file's place is kept with the run", async (t) => {
   const repo = makeRepo(t, { out: "a file\n", ".gitignore": "out/\n" });
   const { run, apply } = await finishedRun(t, repo, [{ remove: "out" }, { write: "out/result" }], { isolate: true });
 
-  assert.match(assertOk(await apply()).warnings.join(), /ignored files \(out\)/);
-  assert.ok(fs.existsSync(join(run.isolatedPath, "out", "result")));
+  assertOk(await apply());
+  assertOk(await apply({ paths: ["out/result"] }));
+
+  assert.deepEqual([run.changes.ignored, repo.read("out/result")], [["out/result"], "from the worker\n"]);
 });
