@@ -27,7 +27,8 @@
  * job in its server. Each start of a worker is a turn. A survey is what `git status` says; a baseline adds the bytes
  * that Git could not give back; a change is one path's two sides. A position is where HEAD and the index stand. An owner is
  * a bridge process. A tree is a command with all its descendants. Leave is permission for one command or other act; a
- * question asks the person for it, through an asker: a host or a terminal.
+ * question asks the person for it, through an asker: a host or a terminal. A transfer is an apply or an undo; a
+ * footprint is what they have left of a run in one checkout.
  *
  * IT RUNS, all through `startProcess`:
  *   - the backends, and in the system's shell the checks and setups, that the configuration names;
@@ -49,8 +50,9 @@
  * IT WRITES
  *   - the state folder, ~/.cli-agent-bridge: runs/, copies/, owners/, locks/, sessions/, trash/ and always.jsonl;
  *   - in the Git directory, lock tickets, and it removes the entries of the worktrees that release 0.1.0 made;
- *   - only in the two restore modules: the checkout's files (by way of a staging folder in it), index, objects,
- *     HEAD, branches, stash and reflogs, and Git's notes of an unfinished merge, pick or rebase.
+ *   - only in the git/restore modules: the checkout's files (by way of a staging folder in it) and folders; and there
+ *     and in each repository inside it, the index, objects, HEAD, branches, stash and reflogs, Git's notes of an
+ *     unfinished merge, pick or rebase, and the `.git` and core.worktree of a repository that a run added or removed.
  * IT OPENS no network connection, and lets Git LFS open none. A worker does. A filter may, and may write to its store.
  */
 // ==== lib/basics/runtime.mts ====

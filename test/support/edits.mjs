@@ -4,9 +4,11 @@ import * as fs from "node:fs";
 import { dirname, join } from "node:path";
 import { seeded } from "./random.mjs";
 
-/** Ignored before every run, and never edited. */
-export const PRIVATE = ["secret.env", "cache/data"];
-export const IGNORE_PRIVATE = "*.env\ncache/\n";
+/** Ignored before every run. */
+export const PRIVATE = ["secret.env", "data/rows"];
+export const IGNORE_PRIVATE = "*.env\ndata/\n";
+/** Where a checkout may have a submodule or a nested repository. */
+export const NESTED = "sub";
 /** Not ignored before a run, but a worker may ignore them. */
 export const LOGS = ["one.log", "two.log"];
 // Few names, and some are the folders of others, so that edits collide and files swap with folders.
@@ -49,7 +51,7 @@ function editor(root, seed, env) {
     () => fs.writeFileSync(vacant(), text()),
     () => fs.writeFileSync(vacant(), text()),
     () => fs.writeFileSync(vacant(), Buffer.from([0, 13, 10, random.below(256), random.below(256)])),
-    () => POSIX && fs.symlinkSync(random.pick(["e.txt", "i", "..", "nowhere"]), vacant()),
+    () => POSIX && fs.symlinkSync(random.pick(["e.txt", "i", ".", "nowhere"]), vacant()),
   ];
   const change = [
     rewrite((content) => content + text()),
@@ -93,4 +95,23 @@ export function editAsWorker(root, seed) {
   const { random, create, change, record, commit, ignore, play } = editor(root, seed, process.env);
   const reignore = () => ignore("", "*.log\n", `${IGNORE_PRIVATE}*.log\n`);
   play(1 + random.below(10), [...create, ...change, ...record, commit, commit, reignore]);
+}
+
+/** Edits to files alone, as a check makes them, or a person at any time. */
+export function editFiles(root, seed) {
+  const { random, create, change, play } = editor(root, seed, process.env);
+  play(1 + random.below(3), [...create, ...change, ...change]);
+}
+
+/** Adds a line to the end of each text file that `chosen` names, which clashes with another's line there. */
+export function appendToEach(root, chosen, line) {
+  for (const [path, { content }] of Object.entries(chosen)) {
+    if (content !== undefined && !content.includes("\0")) fs.appendFileSync(join(root, path), line);
+  }
+}
+
+export function editPrivateFiles(root, seed) {
+  const { pick } = seeded(seed);
+  const edits = [() => {}, (path) => fs.appendFileSync(path, "edited\n"), (path) => fs.rmSync(path, { force: true })];
+  for (const name of PRIVATE.filter((each) => fs.existsSync(join(root, each)))) pick(edits)(join(root, name));
 }
