@@ -1,10 +1,11 @@
 // npm run bench -- [SUITE...] [--tree FOLDER] [--peer] [--against SERVER.MJS] [--only in-place|terminal|isolated]
-// Suites: start-up, tiny, 5k, 50k, dirty, load, evidence, conversations, and tree, which copies FOLDER. The default is all that can run.
+// Suites: start-up, tiny, 5k, 50k, dirty, load, evidence, conversations, isolation, and tree, which copies FOLDER. The default is all that can run.
 import { cpus } from "node:os";
 import { parseArgs } from "node:util";
 import { makeCheckout } from "./checkouts.mjs";
 import { conversations } from "./conversations.mjs";
 import { evidence } from "./evidence.mjs";
+import { isolation } from "./isolation.mjs";
 import { load } from "./load.mjs";
 import { startUp } from "./start-up.mjs";
 import { heading, report } from "./timing.mjs";
@@ -40,9 +41,11 @@ const SUITES = {
   load,
   evidence,
   conversations,
+  isolation,
 };
 const runnable = (name) =>
-  (name !== "tree" || values.tree) && (!["load", "evidence"].includes(name) || process.platform === "linux");
+  (name !== "tree" || values.tree) &&
+  (!["load", "evidence", "isolation"].includes(name) || process.platform === "linux");
 const chosen = positionals.length > 0 ? positionals : Object.keys(SUITES).filter(runnable);
 const unknown = chosen.find((name) => !SUITES[name] || !runnable(name));
 if (unknown)
