@@ -3,7 +3,7 @@
 
 import type { Stats } from "node:fs";
 import { attempt, succeeds } from "../basics/errors.mts";
-import { makeFolder, removeAll, writeWhole } from "../basics/files.mts";
+import { makeFolder, readWhole, removeAll, writeWhole } from "../basics/files.mts";
 import { basename, fs, join, MIB } from "../basics/runtime.mts";
 import { learnSettings, settingsIn } from "../basics/secrets.mts";
 import { having, NUMBER, readStored, type Shape, TEXT } from "../basics/shapes.mts";
@@ -18,6 +18,7 @@ import {
   LONGEST_LISTING,
   lstat,
   nameOf,
+  onDisk,
   type Path,
   readPath,
   viewOf,
@@ -41,6 +42,7 @@ export type Baseline = {
   repositories: Map<Path, Earlier>;
   saved: Map<Path, Saved | null>;
   data: string;
+  root: string;
   /** Each ignored file or folder, with an identity by which to know it if it is moved. */
   ignored: Map<Path, string>;
   /** The ignored folders that were too large to save. */
@@ -50,6 +52,8 @@ export type Baseline = {
   /** When it was taken, by the disk's own clock. */
   takenAt: number;
 };
+
+const LARGEST_SETTINGS = MIB / 4;
 
 export const identityOf = (stats?: Stats): string => (stats?.birthtimeMs ? `${stats.ino} ${stats.birthtimeMs}` : "");
 export const savedFile = ({ data }: Baseline, saved: Saved): FileContent => ({
@@ -61,15 +65,16 @@ export const savedFile = ({ data }: Baseline, saved: Saved): FileContent => ({
 export function baselineAt(head: string): Baseline {
   const tracked = { signature: "none", gitlinks: [], unseen: [], muted: [], unusual: [] };
   const repositories = new Map([["", { head, listed: new Map(), tracked }]]);
-  return { repositories, saved: new Map(), data: "", ignored: new Map(), unsaved: [], takenAt: 0 };
+  return { repositories, saved: new Map(), data: "", root: "", ignored: new Map(), unsaved: [], takenAt: 0 };
 }
 
 /** `watched` files are saved whatever Git says of them. */
 export async function saveBaseline(all: Surveyed[], folder: string, watched: Path[]): Promise<Baseline> {
   const [{ repo }] = all;
   const home = join(folder, "baseline");
+  removeAll(home);
   makeFolder(home);
-  const baseline = { ...baselineAt(""), data: join(home, "data"), takenAt: fs.statSync(home).mtimeMs };
+  const baseline = { ...baselineAt(""), data: join(home, "data"), root: repo.root, takenAt: fs.statSync(home).mtimeMs };
   const ignored = fromTop(all, ({ found }) => found.ignored);
   const irreplaceable = fromTop(all, ({ found, tracked, strays }) => [
     ...found.listed.keys(),
@@ -128,9 +133,14 @@ async function saveFiles(repo: Git, baseline: Baseline, wanted: Path[], { chosen
 function learnSavedSecrets(baseline: Baseline): Baseline {
   const holdsSettings = (path: Path): boolean =>
     isSettingsFile(path) || /\.(json|ya?ml|toml|ini|cfg|conf|properties|tfvars|vars)$/.test(path);
+  // A link, as to a .env that several checkouts share, is followed to where it leads now.
+  const read = (path: Path, saved: Saved): Buffer | undefined =>
+    saved.kind === "link"
+      ? attempt(() => readWhole(fs.realpathSync(onDisk(baseline.root, path)), LARGEST_SETTINGS))
+      : bytesOf(savedFile(baseline, saved));
   const settings = [...baseline.saved].flatMap(([path, saved]) =>
-    saved?.ignored && saved.kind === "file" && saved.size <= MIB / 4 && holdsSettings(path)
-      ? settingsIn(nameOf(path), bytesOf(savedFile(baseline, saved)).toString())
+    saved?.ignored && saved.size <= LARGEST_SETTINGS && holdsSettings(path)
+      ? settingsIn(nameOf(path), read(path, saved)?.toString() ?? "")
       : [],
   );
   learnSettings(settings);

@@ -4,7 +4,7 @@
 import { attempt } from "../basics/errors.mts";
 import { expectWorkOn } from "../basics/memory.mts";
 import { join, paths } from "../basics/runtime.mts";
-import { unique } from "../basics/values.mts";
+import { isNotIn, unique } from "../basics/values.mts";
 import { forEachGently, together } from "../basics/waits.mts";
 import { type Baseline, identityOf, savedFile } from "./baseline.mts";
 import { GITLINK, git, readIndex, type Stages, setIndex, terminated } from "./calls.mts";
@@ -12,12 +12,16 @@ import { type Candidate, listSources, type Source } from "./candidates.mts";
 import { type Change, changesFile, compose, isExecutable, isSaved, rawEntryOf } from "./changes.mts";
 import {
   ancestorsOf,
+  bytesOf,
+  contentOf,
   type FileContent,
+  LARGE_FILE,
   lstat,
   nameOf,
   type Path,
   readPath,
   signatureOf,
+  toBytes,
   under,
   type View,
   viewOf,
@@ -68,7 +72,7 @@ export async function compare(store: Store, baseline: Baseline, now: Surveyed[])
     ...fromTop(now, ({ strays }) => strays),
   ]);
   const comparison = { store, baseline, unusual, look: viewOf(store.repo.root, all) };
-  const wasHidden = hiddenAt(comparison, now);
+  const wasHidden = hiddenAt(comparison);
   const [files, ignored, hidden]: [Change[], Change[], Path[]] = [[], [], []];
   await forEachGently(expectWorkOn(all), (path) => {
     const [suspect, isIgnored] = [suspects.get(path), baseline.saved.get(path)?.ignored];
@@ -103,15 +107,17 @@ function listSuspects(sources: Source[]): Map<Path, Suspect> {
   return suspects;
 }
 
-/** Tests whether a path that Git sees now is something of the user's that was ignored at the baseline. */
-function hiddenAt({ baseline, look }: Comparison, now: Surveyed[]): (path: Path, candidate: Candidate) => boolean {
-  const [wasIgnored, stillThere] = [
-    within(baseline.ignored.keys()),
-    new Set(fromTop(now, ({ found }) => found.ignored)),
-  ];
-  const moved = new Set(
-    [...baseline.ignored].flatMap(([path, identity]) => (stillThere.has(path) ? [] : identity || [])),
+/** The ignored files and folders that are no longer where they were, by their identities. */
+function findDisplaced({ ignored }: Baseline, look: View): Map<string, Path> {
+  const displaced = [...ignored].filter(
+    ([path, identity]) => identity && identity !== identityOf(attempt(() => look(path))),
   );
+  return new Map(displaced.map(([path, identity]) => [identity, path]));
+}
+
+/** Tests whether a path that Git sees now is something of the user's that was ignored at the baseline. */
+function hiddenAt({ baseline, look }: Comparison): (path: Path, candidate: Candidate) => boolean {
+  const [wasIgnored, moved] = [within(baseline.ignored.keys()), findDisplaced(baseline, look)];
   const wasMoved = (path: Path): boolean =>
     moved.size > 0 && [...ancestorsOf(path), path].some((each) => moved.has(identityOf(look(each))));
   return (path, { base, index }) => {
@@ -155,7 +161,7 @@ async function consultGit(
   const checkOutAll = async (): Promise<void> => {
     for (const [at, source] of unique(files.map(sourceOf)).entries()) {
       const own = files.filter((change) => sourceOf(change) === source);
-      if (source) await checkOutClean(store, source, own, join(scratch, `${at}`));
+      if (source) await checkOutClean(comparison, source, own, join(scratch, `${at}`));
     }
   };
   // A patch is the top repository's, so it has the files of the others byte for byte.
@@ -201,7 +207,7 @@ async function normalize(store: Store, files: [Path, Stages][], scratch: string)
 }
 
 async function checkOutClean(
-  store: Store,
+  { store, baseline }: Comparison,
   { path: top, repo }: Source,
   touched: Change[],
   files: string,
@@ -221,27 +227,52 @@ async function checkOutClean(
   await setIndex(repo, entries, options);
   const args = ["checkout-index", `--prefix=${files.replaceAll(paths.sep, "/")}/`, "-f", "-z", "--stdin"];
   await git(repo, args, { ...options, input: terminated(clean.map(nameInRepo)) });
+  const sizes = new Map(baseline.repositories.get(top)?.tracked.sizes);
   await forEachGently(clean, (change) => {
-    const side = keepFile(store, files, nameInRepo(change), lstat(files, nameInRepo(change)));
+    const name = nameInRepo(change);
+    const file = readPath(files, name, lstat(files, name));
+    const side = keep(store, file && withEndingsFor(file, sizes.get(name)));
     change.before = side && { ...side, entry: change.before?.entry };
   });
 }
 
-/** In a copy, new ignored files are work too. What is past the budget is named, with an unsaved side. */
-export async function findOutput(store: Store, baseline: Baseline, now: Surveyed[]): Promise<Change[]> {
+/** Where Git converts line endings, it calls a file clean with either kind. The file's size tells which it had. */
+function withEndingsFor(file: FileContent, size = file.size): FileContent {
+  if (size === file.size || file.size > LARGE_FILE) return file;
+  const text = bytesOf(file).toString("latin1");
+  const fitting = ["\n", "\r\n"].map((ending) => text.replace(/\r?\n/g, ending)).find(({ length }) => length === size);
+  return fitting ? { ...file, ...contentOf(toBytes(fitting)) } : file;
+}
+
+/** The ignored paths in which new files count. In a copy all do; in place, only what was saved and has been moved there. */
+function listOutputPlaces(baseline: Baseline, now: Surveyed[], look: View, inCopy?: boolean): Path[] {
+  const ignored = fromTop(now, ({ found }) => found.ignored);
+  // Git does not list an ignored folder that has taken a tracked file's place.
+  const deletedIn = ({ found }: Surveyed): Path[] =>
+    [...found.listed].flatMap(([path, { code }]) => (code === " D" ? path : []));
+  if (inCopy) return [...ignored, ...fromTop(now, deletedIn)];
+  const displaced = findDisplaced(baseline, look);
+  const wasSaved = (origin = ""): boolean =>
+    baseline.folders?.has(origin) ? !baseline.unsaved.includes(origin) : baseline.saved.get(origin)?.kind === "file";
+  return displaced.size > 0 ? ignored.filter((path) => wasSaved(displaced.get(identityOf(look(path))))) : [];
+}
+
+/** The new ignored files that are part of a run's work. What is past the budget is named, with an unsaved side. */
+export async function findOutput(
+  store: Store,
+  baseline: Baseline,
+  now: Surveyed[],
+  inCopy?: boolean,
+): Promise<Change[]> {
   const { root } = store.repo;
   const [look, wasUnsaved] = [viewOf(root), within(baseline.unsaved)];
   const isOutput = (path: Path): boolean => {
     const stats = baseline.saved.get(path) ? undefined : attempt(() => look(path));
     return stats !== undefined && !stats.isDirectory() && (!wasUnsaved(path) || stats.ctimeMs > baseline.takenAt);
   };
-  // Git does not list an ignored folder that has taken a tracked file's place.
-  const deleted = fromTop(now, ({ found }) =>
-    [...found.listed].flatMap(([path, { code }]) => (code === " D" ? path : [])),
-  );
-  const listed = new Set(fromTop(now, ({ found }) => found.listed.keys()));
-  const ignored = [...fromTop(now, ({ found }) => found.ignored), ...deleted];
-  const { chosen, passedOver } = await chooseIgnored(root, ignored, (path) => !listed.has(path) && isOutput(path));
+  const isUnlisted = isNotIn(inCopy ? fromTop(now, ({ found }) => found.listed.keys()) : []);
+  const places = listOutputPlaces(baseline, now, look, inCopy);
+  const { chosen, passedOver } = await chooseIgnored(root, places, (path) => isUnlisted(path) && isOutput(path));
   const beforeOf = (path: Path): Side =>
     wasUnsaved(path) && (look(path)?.birthtimeMs ?? 0) <= baseline.takenAt ? UNSAVED : null;
   const made = passedOver.map((path): Change => ({ path, before: beforeOf(path), after: UNSAVED }));

@@ -5,19 +5,9 @@ import type { Dirent } from "node:fs";
 import { attempt } from "../basics/errors.mts";
 import { statePath } from "../basics/files.mts";
 import { join, MIB, paths } from "../basics/runtime.mts";
-import { unique } from "../basics/values.mts";
 import { forEachGently } from "../basics/waits.mts";
-import {
-  ancestorsOf,
-  fromBytes,
-  lstat,
-  nameOf,
-  type Path,
-  parentOf,
-  under,
-  walkFolder,
-  within,
-} from "./checkout-files.mts";
+import { fromBytes, lstat, nameOf, type Path, parentOf, under, walkFolder, within } from "./checkout-files.mts";
+import { foldersAround } from "./folders.mts";
 
 const IGNORED_BUDGET = { files: 2000, bytes: 64 * MIB };
 const CACHES = String.raw`
@@ -72,10 +62,10 @@ export async function chooseIgnored(root: string, ignored: Path[], wanted = (_pa
 
 async function groupIgnored(root: string, ignored: Path[]): Promise<Group[]> {
   const isSkipped = (folder: Path): boolean => isMarkedCache(root, folder) || isElsewhere(root, folder);
+  // A folder that ignores itself, as a venv does, is listed by what is in it.
+  const around = [...foldersAround(ignored)];
   const inSkipped = within(
-    unique(unique(ignored.map(parentOf)).flatMap((path) => ancestorsOf(`${path}/`))).filter(
-      (folder) => isMarkedCache(root, folder) || join(root, folder) === statePath(),
-    ),
+    around.filter((folder) => isMarkedCache(root, folder) || join(root, folder) === statePath()),
   );
   const skip = (entry: Dirent, path: Path): boolean => hasCacheName(path) || (entry.isDirectory() && isSkipped(path));
   function* whole(folder: Path): Iterable<Path> {

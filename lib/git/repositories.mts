@@ -33,6 +33,8 @@ export type Tracked = {
   /** The files whose permissions are not the usual ones. `usual` is given if every file was looked at. */
   unusual: [Path, number][];
   usual?: number;
+  /** The size of each file that was looked at. */
+  sizes?: [Path, number][];
 };
 /** One repository of a checkout. Its paths count from its own root, and `path` leads there from the top. */
 export type Surveyed = {
@@ -46,14 +48,14 @@ export type Surveyed = {
 type Surveying = {
   refresh?: boolean;
   ignored?: string;
-  permissions?: boolean;
+  inspect?: boolean;
   known?: Map<Path, { tracked: Tracked }>;
 };
 
 /** The top repository, and then each one inside it, outer before inner. */
 export async function surveyAll(repo: Git, options: Surveying = {}, path: Path = ""): Promise<Surveyed[]> {
   const [known, signature] = [options.known?.get(path)?.tracked, signatureOf(lstat(repo.gitDir, "index"))];
-  const reading = known?.signature === signature ? known : readTracked(repo, signature, options.permissions);
+  const reading = known?.signature === signature ? known : readTracked(repo, signature, options.inspect);
   const [found, tracked] = await together(survey(repo, options), reading);
   await dropFalseAlarms(repo, found, tracked.muted);
   const [gitlinks, look] = [new Map(tracked.gitlinks), viewOf(repo.root)];
@@ -81,7 +83,7 @@ export async function openNested(outer: Git, path: Path): Promise<Git | undefine
   return repo?.root === root ? repo : undefined;
 }
 
-async function readTracked(repo: Git, signature: string, permissions?: boolean): Promise<Tracked> {
+async function readTracked(repo: Git, signature: string, inspect?: boolean): Promise<Tracked> {
   const rows = signature ? records(await git(repo, ["ls-files", "-z", "-v", "--stage"])) : [];
   const isGitlink = (row: string): boolean => row.startsWith(GITLINK, 2);
   const [look, sparse] = [viewOf(repo.root), exists(join(repo.gitDir, "info", "sparse-checkout"))];
@@ -96,7 +98,7 @@ async function readTracked(repo: Git, signature: string, permissions?: boolean):
     gitlinks: rows.filter(isGitlink).map(asEntry),
     unseen: unseen.map(asEntry),
     muted: [...filters].flatMap(([path, filter]) => (repo.muted.includes(filter) ? path : [])),
-    ...(permissions ? await readPermissions(repo, rows) : { unusual: [] }),
+    ...(inspect ? await inspectFiles(repo, rows) : { unusual: [] }),
   };
 }
 
@@ -124,16 +126,19 @@ export async function listFilters(repo: Git, names: Path[], options?: GitOptions
 }
 
 /** Git makes its index as it makes any file, so that shows which permissions are usual here. */
-async function readPermissions(repo: Git, rows: string[]): Promise<Pick<Tracked, "unusual" | "usual">> {
+async function inspectFiles(repo: Git, rows: string[]): Promise<Pick<Tracked, "unusual" | "usual" | "sizes">> {
   const usual = (lstat(repo.gitDir, "index")?.mode ?? 0) & 0o666;
   const inspected = rows.length <= MOST_INSPECTED ? rows : rows.filter((row) => isSettingsFile(pathInRow(row)));
-  const unusual: [Path, number][] = [];
+  const [unusual, sizes]: [Path, number][][] = [[], []];
   await forEachGently(inspected, (row) => {
-    const stats = attempt(() => lstat(repo.root, pathInRow(row)));
-    const expected = withExecutable(usual, row.startsWith("100755", 2));
-    if (stats?.isFile() && (stats.mode & 0o777) !== expected) unusual.push([pathInRow(row), stats.mode & 0o777]);
+    const path = pathInRow(row);
+    const stats = attempt(() => lstat(repo.root, path));
+    if (!stats?.isFile()) return;
+    const permissions = stats.mode & 0o777;
+    if (permissions !== withExecutable(usual, row.startsWith("100755", 2))) unusual.push([path, permissions]);
+    sizes.push([path, stats.size]);
   });
-  return { unusual, usual: inspected === rows ? usual : undefined };
+  return { unusual, usual: inspected === rows ? usual : undefined, sizes };
 }
 
 /** Without its filter, a file looks modified whenever Git rereads it. One whose size and time still match is not. */

@@ -5,6 +5,7 @@ import { refuse } from "../basics/errors.mts";
 import { copyAll, exists, makeFolder } from "../basics/files.mts";
 import { fs } from "../basics/runtime.mts";
 import { isNotIn } from "../basics/values.mts";
+import { saveBaseline } from "../git/baseline.mts";
 import { type Git, repin } from "../git/calls.mts";
 import { type Change, changesFile, compose, isSaved, leftOut, pathsOf, sameContent } from "../git/changes.mts";
 import { type Path, viewOf } from "../git/checkout-files.mts";
@@ -98,7 +99,8 @@ async function replay(record: RunRecord, { repo, generated }: Outset, { run }: R
 }
 
 async function runSetup(job: Job, line: string, fresh: Git): Promise<Outset> {
-  const { listed } = await survey(fresh, { ignored: "no" });
+  const all = await surveyAll(fresh);
+  await saveBaseline(all, runPath(job.record.run.runId), []); // Only to learn which secrets to mask in its output.
   const ending = await runShell(job, "setup", line, fresh.root);
   fresh.signal.throwIfAborted();
   const how = `${describeExit(ending)}, so no worker started`;
@@ -106,5 +108,5 @@ async function runSetup(job: Job, line: string, fresh: Git): Promise<Outset> {
   const repo = await repin(fresh);
   const found = await survey(repo, { ignored: "no" });
   const untracked = [...found.listed].flatMap(([path, { code }]) => (code === "??" ? path : []));
-  return { repo, generated: untracked.filter(isNotIn(listed.keys())) };
+  return { repo, generated: untracked.filter(isNotIn(all[0].found.listed.keys())) };
 }

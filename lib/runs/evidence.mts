@@ -37,7 +37,7 @@ import { fail, type RunRecord, rescuePath, runPath, storeOf, warn } from "./reco
 
 const WORK = {
   changes: listOf(CHANGE),
-  /** The changes to ignored files, which no patch shows. In place, only to those that were there before. */
+  /** The changes to ignored files, which no patch shows. In place, only to those that were there before, or moved. */
   ignored: listOf(CHANGE),
   folders: listOf(FOLDER_CHANGE),
   /** The paths that `git status` listed at the two ends. */
@@ -90,26 +90,13 @@ export async function beginEvidence(record: RunRecord, { repo, admit, generated,
   const { run, copy } = record;
   const carried = outset.carried && carry(outset.carried);
   const refsStamp = stampRefs(repo);
-  const [all, refs] = await together(
-    surveyAll(repo, { permissions: true, refresh: copy !== undefined }),
-    listRefs(repo),
-  );
+  const [all, refs] = await together(surveyAll(repo, { inspect: true, refresh: copy !== undefined }), listRefs(repo));
   admit?.(all[0].found);
-  const keepStaged = async (): Promise<void> => {
-    for (const { path, repo, found } of copy || run.mode === READ_ONLY ? [] : all) {
-      await keepObjects(
-        storeOf(record, repo),
-        path,
-        [],
-        stagedIn(found).flatMap(([, stages]) => stages),
-      );
-    }
-  };
   const [snapshot, moves, nested, , baseline] = await together(
     describeSurvey(repo, all[0].found),
     beginMoves(all[0], refs),
     beginNested(all),
-    keepStaged(),
+    keepStaged(record, copy || run.mode === READ_ONLY ? [] : all),
     saveBaseline(all, runPath(run.runId), pathsOf(carried?.changes ?? [])),
   );
   const work = carried ?? {
@@ -121,6 +108,13 @@ export async function beginEvidence(record: RunRecord, { repo, admit, generated,
   saveEvidence(run.runId, { ...work, ...moves, nested, hidden: [], unkept: [], carried, generated });
   run.gitBefore = snapshot;
   return { repo, baseline, refsStamp };
+}
+
+async function keepStaged(record: RunRecord, all: Surveyed[]): Promise<void> {
+  for (const { path, repo, found } of all) {
+    const stages = stagedIn(found).flatMap(([, entries]) => entries);
+    await keepObjects(storeOf(record, repo), path, [], stages);
+  }
 }
 
 type Found = Differences & Carried & { unkept: Path[]; own: Path[] };
@@ -137,7 +131,7 @@ export async function findWork(
   const now = finding.now ?? (await surveyAll(repo, { known: baseline.repositories }));
   const [latest, made, foldersNow] = await together(
     compare(store, baseline, now),
-    finding.inCopy ? findOutput(store, baseline, now) : [],
+    findOutput(store, baseline, now, finding.inCopy),
     listFolders(repo.root, [...baseline.ignored.keys(), ...fromTop(now, ({ found }) => found.ignored)]),
   );
   const [isGenerated, isVisible] = [new Set(generated), new Set(latest.hidden)];
@@ -190,7 +184,8 @@ export async function measure(record: RunRecord, site: Site): Promise<boolean> {
   const changed = own.some(isNotIn(pathsOf([...changes, ...ignored].filter(({ by }) => by))));
   const nested = inner.nested.map((each) => ({ ...each, changes: staged.get(each.path) ?? [] }));
   const evidence = { ...earlier, ...top.moves, ...work, nested };
-  const named = ignored.filter(({ by }) => !(copy && by)); // What a check builds in a copy is nobody's work.
+  // What a check builds in a copy is nobody's work, and a file that was moved in place is named by its old path.
+  const named = ignored.filter(({ before, by }) => (copy ? !by : before));
   const warnings = listWarnings(record, { ...evidence, ignored: named }, listVanished(site), changed);
   saveEvidence(run.runId, { ...evidence, warnings });
   const summary = await writePatch(store, changes);

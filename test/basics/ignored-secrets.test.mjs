@@ -1,8 +1,10 @@
 // Secrets in ignored files are masked like those of the environment. Paths never are.
 import assert from "node:assert/strict";
+import * as fs from "node:fs";
+import { join } from "node:path";
 import { test } from "node:test";
 import { startBridge } from "../support/bridge.mjs";
-import { finishedRun, listed, liveRun } from "../support/checkout.mjs";
+import { finishedRun, listed, liveRun, POSIX } from "../support/checkout.mjs";
 import { contents } from "../support/checks.mjs";
 import { makeRepo } from "../support/repo.mjs";
 
@@ -49,6 +51,17 @@ for (const [kind, args] of Object.entries({
     }
   });
 }
+
+test("they are masked in a setup's output, and where the ignored file is a link", POSIX, async (t) => {
+  const repo = makeRepo(t, { ".gitignore": ".env\n" });
+  fs.writeFileSync(repo.beside("shared"), "API_KEY=hidden-value\n");
+  fs.symlinkSync(repo.beside("shared"), join(repo.path, ".env"));
+  const options = { config: { workspaces: { [repo.path]: { setup: "cat .env" } } } };
+
+  const { bridge, run } = await finishedRun(t, repo, [], { bridge: options, isolate: true });
+
+  assert.match(await bridge.read(run.runId, "check"), /^API_KEY=\[masked\]$/m);
+});
 
 test("another server masks them too, in the patch of a run that copied them", async (t) => {
   const bridge = startBridge(t);

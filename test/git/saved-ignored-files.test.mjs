@@ -127,3 +127,20 @@ test("in a copy, the ignored files that the worker made or changed are named, bu
   assert.deepEqual([run.status, listed(run)], ["succeeded", []]);
   assert.deepEqual(run.changes.ignored, [".env", "data/new.csv", "media/c"]);
 });
+
+test("undo takes back the ignored files that moved along with their folder", async (t) => {
+  const repo = makeRepo(t, { "app/.gitignore": ".env\ndata/\n" });
+  for (const name of ["app/.env", "app/data/dev.sqlite"]) repo.write(name, "mine\n");
+  const before = filesIn(repo.path);
+  const { run, undo } = await finishedRun(t, repo, [{ git: ["mv", "app", "web"] }]);
+
+  assertOk(await undo());
+
+  assert.deepEqual([run.changes.ignored, filesIn(repo.path)], [["app/.env", "app/data/dev.sqlite"], before]);
+});
+
+test("an ignored file that is moved aside for a new one stays out of the patch", async (t) => {
+  const { run } = await finishedRun(t, withSettings(t), [{ rename: ".env", to: "old.txt" }, { write: ".env" }]);
+
+  assert.deepEqual([listed(run), run.changes.ignored], [[], [".env"]]);
+});

@@ -106,3 +106,16 @@ test("a private file that an isolated worker renames arrives private", POSIX, as
 
   assert.equal(modeOf(repo, "moved.txt"), 0o600);
 });
+
+for (const [setting, kept] of [["input", "\r\n"], ["true", "\n"]]) {
+  test(`under autocrlf=${setting}, clean files come back with the line endings that they had`, async (t) => {
+    const files = { "edited.txt": `a${kept}b${kept}`, "removed.txt": `c${kept}` };
+    const repo = makeRepo(t, files, { config: { "core.autocrlf": setting } });
+    const before = filesIn(repo.path);
+    const { run, undo } = await finishedRun(t, repo, [{ append: "edited.txt" }, { remove: "removed.txt" }]);
+
+    assertOk(await undo());
+
+    assert.deepEqual([run.changes.added, run.changes.deleted, filesIn(repo.path)], [1, 1, before]);
+  });
+}
