@@ -144,18 +144,20 @@ const URL_TOKEN = /[^\0- /@:"?#,|[\]'`<>(){}]{1,2048}/.source;
 const URL_PASSWORD = /(?!\d{1,5}[?#'`\]]|\$\{[^}@]{1,256}\}@)[^\0- /"]{1,2048}/.source;
 const URL_CREDENTIALS = RegExp(`://(?:${URL_USER}:${URL_PASSWORD}|(?<=https?://)${URL_TOKEN})@`, "g");
 /** A name and its value as .env, JSON, YAML, TOML, INI and most source code have them: quoted, or bare up to a comment. */
-const ASSIGNMENT =
-  /(?<![\w-])([\w-]+)["']?[ \t]*(?:=>|[=:])[ \t]*(?:"((?:[^"\\]|\\.)*)"|'([^']*)'|([^\s"'{[(/$][^\r\n]*?|[/$][^\s]*)(?=[ \t]+#|[ \t]*$))/gm;
+const ASSIGNED_NAME = /(?<![\w-])([\w-]+)["']?[ \t]{0,99}(?:=>|[=:])[ \t]*/g;
+const ASSIGNED_VALUE = /^(?:"((?:[^"\\]|\\.)*)"|'([^']*)'|([^\s"'{[].*?)(?:\s#|[\r\n]|$))/;
 const PRIVATE_KEY = /-----BEGIN [A-Z ]*PRIVATE KEY-----([^-]+)/g;
 const LONGEST_SECRET = 8192;
 let knownSecrets;
 
 // type Setting = [name: string, value: string | undefined];
 
+const looksSecret = (name) => SECRET_WORDS.test(name) || SHORT_SECRET_WORDS.test(name);
+
 /** Each line of 8 characters or more (shorter ones are words like "true"): as text, as JSON, and as bytes. */
 function secretsIn(settings) {
   return settings
-    .filter(([name]) => SECRET_WORDS.test(name) || SHORT_SECRET_WORDS.test(name))
+    .filter(([name]) => looksSecret(name))
     .flatMap(([, value = ""]) => (isAbsolute(value) && fs.existsSync(value) ? [] : value.split("\n")))
     .map((line) => line.trim())
     .filter((line) => line.length >= 8)
@@ -171,14 +173,17 @@ function learnSettings(settings) {
 
 const learnSecrets = (env = {}) => learnSettings(Object.entries(env));
 
-/** What a settings file assigns. A file of one word, such as master.key, assigns that to its own name. */
+/** The secrets that a settings file assigns. A file of one word, such as master.key, assigns that to its own name. */
 function settingsIn(fileName, text) {
-  const assigned = Array.from(text.matchAll(ASSIGNMENT), ([, name, ...values]) => [name, values.find(Boolean)]);
-  const keys = Array.from(text.matchAll(PRIVATE_KEY), ([, body]) => ["KEY", body]);
-  const whole = /^\s*\S+\s*$/.test(text) ? [[fileName, text]] : [];
-  // In data, a plain "key" is a label.
-  const named = [...assigned, ...keys, ...whole].filter(([name]) => name !== "key");
-  return named.map(([name, value]) => [name.replace(/\W/g, "_"), value?.replaceAll("\\n", "\n")]);
+  const plain = (name) => name.replace(/\W/g, "_");
+  const assigned = [...text.matchAll(ASSIGNED_NAME)].flatMap(({ 0: lead, 1: name, index }) => {
+    if (name === "key" || !looksSecret(plain(name))) return []; // In data, a plain "key" is a label.
+    const [, ...values] = ASSIGNED_VALUE.exec(text.slice(index + lead.length).slice(0, LONGEST_SECRET)) ?? [];
+    return [[plain(name), values.find(Boolean)?.replaceAll("\\n", "\n")]];
+  });
+  const keys = Array.from(text.matchAll(PRIVATE_KEY), ([, body]) => ["KEY", body.replaceAll("\\n", "\n")]);
+  const isOneWord = !/\s|^[\w-]+=[^=]|^[{[]/.test(text.trim());
+  return [...assigned, ...keys, [plain(fileName), isOneWord ? text : ""]];
 }
 
 const secrets = () => knownSecrets ?? learnSecrets();
@@ -2234,10 +2239,10 @@ async function chooseIgnored(root, ignored, wanted = (_path) => true) {
 
 async function groupIgnored(root, ignored) {
   const isSkipped = (folder) => isMarkedCache(root, folder) || isElsewhere(root, folder);
+  // A folder that ignores itself, as a venv does, is listed by what is in it.
+  const around = [...foldersAround(ignored)];
   const inSkipped = within(
-    unique(unique(ignored.map(parentOf)).flatMap((path) => ancestorsOf(`${path}/`))).filter(
-      (folder) => isMarkedCache(root, folder) || join(root, folder) === statePath(),
-    ),
+    around.filter((folder) => isMarkedCache(root, folder) || join(root, folder) === statePath()),
   );
   const skip = (entry, path) => hasCacheName(path) || (entry.isDirectory() && isSkipped(path));
   function* whole(folder) {
@@ -2384,6 +2389,8 @@ const MOST_INSPECTED = 25_000;
 //   /** The files whose permissions are not the usual ones. `usual` is given if every file was looked at. */
 //   unusual: [Path, number][];
 //   usual?: number;
+//   /** The size of each file that was looked at. */
+//   sizes?: [Path, number][];
 // };
 // /** One repository of a checkout. Its paths count from its own root, and `path` leads there from the top. */
 // type Surveyed = {
@@ -2397,14 +2404,14 @@ const MOST_INSPECTED = 25_000;
 // type Surveying = {
 //   refresh?: boolean;
 //   ignored?: string;
-//   permissions?: boolean;
+//   inspect?: boolean;
 //   known?: Map<Path, { tracked: Tracked }>;
 // };
 
 /** The top repository, and then each one inside it, outer before inner. */
 async function surveyAll(repo, options = {}, path = "") {
   const [known, signature] = [options.known?.get(path)?.tracked, signatureOf(lstat(repo.gitDir, "index"))];
-  const reading = known?.signature === signature ? known : readTracked(repo, signature, options.permissions);
+  const reading = known?.signature === signature ? known : readTracked(repo, signature, options.inspect);
   const [found, tracked] = await together(survey(repo, options), reading);
   await dropFalseAlarms(repo, found, tracked.muted);
   const [gitlinks, look] = [new Map(tracked.gitlinks), viewOf(repo.root)];
@@ -2432,7 +2439,7 @@ async function openNested(outer, path) {
   return repo?.root === root ? repo : undefined;
 }
 
-async function readTracked(repo, signature, permissions) {
+async function readTracked(repo, signature, inspect) {
   const rows = signature ? records(await git(repo, ["ls-files", "-z", "-v", "--stage"])) : [];
   const isGitlink = (row) => row.startsWith(GITLINK, 2);
   const [look, sparse] = [viewOf(repo.root), exists(join(repo.gitDir, "info", "sparse-checkout"))];
@@ -2447,7 +2454,7 @@ async function readTracked(repo, signature, permissions) {
     gitlinks: rows.filter(isGitlink).map(asEntry),
     unseen: unseen.map(asEntry),
     muted: [...filters].flatMap(([path, filter]) => (repo.muted.includes(filter) ? path : [])),
-    ...(permissions ? await readPermissions(repo, rows) : { unusual: [] }),
+    ...(inspect ? await inspectFiles(repo, rows) : { unusual: [] }),
   };
 }
 
@@ -2472,16 +2479,19 @@ async function listFilters(repo, names, options) {
 }
 
 /** Git makes its index as it makes any file, so that shows which permissions are usual here. */
-async function readPermissions(repo, rows) {
+async function inspectFiles(repo, rows) {
   const usual = (lstat(repo.gitDir, "index")?.mode ?? 0) & 0o666;
   const inspected = rows.length <= MOST_INSPECTED ? rows : rows.filter((row) => isSettingsFile(pathInRow(row)));
-  const unusual = [];
+  const [unusual, sizes] = [[], []];
   await forEachGently(inspected, (row) => {
-    const stats = attempt(() => lstat(repo.root, pathInRow(row)));
-    const expected = withExecutable(usual, row.startsWith("100755", 2));
-    if (stats?.isFile() && (stats.mode & 0o777) !== expected) unusual.push([pathInRow(row), stats.mode & 0o777]);
+    const path = pathInRow(row);
+    const stats = attempt(() => lstat(repo.root, path));
+    if (!stats?.isFile()) return;
+    const permissions = stats.mode & 0o777;
+    if (permissions !== withExecutable(usual, row.startsWith("100755", 2))) unusual.push([path, permissions]);
+    sizes.push([path, stats.size]);
   });
-  return { unusual, usual: inspected === rows ? usual : undefined };
+  return { unusual, usual: inspected === rows ? usual : undefined, sizes };
 }
 
 /** Without its filter, a file looks modified whenever Git rereads it. One whose size and time still match is not. */
@@ -2610,6 +2620,7 @@ function linkFolder(from, to, skip = "") {
 //   repositories: Map<Path, Earlier>;
 //   saved: Map<Path, Saved | null>;
 //   data: string;
+//   root: string;
 //   /** Each ignored file or folder, with an identity by which to know it if it is moved. */
 //   ignored: Map<Path, string>;
 //   /** The ignored folders that were too large to save. */
@@ -2619,6 +2630,8 @@ function linkFolder(from, to, skip = "") {
 //   /** When it was taken, by the disk's own clock. */
 //   takenAt: number;
 // };
+
+const LARGEST_SETTINGS = MIB / 4;
 
 const identityOf = (stats) => (stats?.birthtimeMs ? `${stats.ino} ${stats.birthtimeMs}` : "");
 const savedFile = ({ data }, saved) => ({
@@ -2630,15 +2643,16 @@ const savedFile = ({ data }, saved) => ({
 function baselineAt(head) {
   const tracked = { signature: "none", gitlinks: [], unseen: [], muted: [], unusual: [] };
   const repositories = new Map([["", { head, listed: new Map(), tracked }]]);
-  return { repositories, saved: new Map(), data: "", ignored: new Map(), unsaved: [], takenAt: 0 };
+  return { repositories, saved: new Map(), data: "", root: "", ignored: new Map(), unsaved: [], takenAt: 0 };
 }
 
 /** `watched` files are saved whatever Git says of them. */
 async function saveBaseline(all, folder, watched) {
   const [{ repo }] = all;
   const home = join(folder, "baseline");
+  removeAll(home);
   makeFolder(home);
-  const baseline = { ...baselineAt(""), data: join(home, "data"), takenAt: fs.statSync(home).mtimeMs };
+  const baseline = { ...baselineAt(""), data: join(home, "data"), root: repo.root, takenAt: fs.statSync(home).mtimeMs };
   const ignored = fromTop(all, ({ found }) => found.ignored);
   const irreplaceable = fromTop(all, ({ found, tracked, strays }) => [
     ...found.listed.keys(),
@@ -2697,9 +2711,14 @@ async function saveFiles(repo, baseline, wanted, { chosen, passedOver }) {
 function learnSavedSecrets(baseline) {
   const holdsSettings = (path) =>
     isSettingsFile(path) || /\.(json|ya?ml|toml|ini|cfg|conf|properties|tfvars|vars)$/.test(path);
+  // A link, as to a .env that several checkouts share, is followed to where it leads now.
+  const read = (path, saved) =>
+    saved.kind === "link"
+      ? attempt(() => readWhole(fs.realpathSync(onDisk(baseline.root, path)), LARGEST_SETTINGS))
+      : bytesOf(savedFile(baseline, saved));
   const settings = [...baseline.saved].flatMap(([path, saved]) =>
-    saved?.ignored && saved.kind === "file" && saved.size <= MIB / 4 && holdsSettings(path)
-      ? settingsIn(nameOf(path), bytesOf(savedFile(baseline, saved)).toString())
+    saved?.ignored && saved.size <= LARGEST_SETTINGS && holdsSettings(path)
+      ? settingsIn(nameOf(path), read(path, saved)?.toString() ?? "")
       : [],
   );
   learnSettings(settings);
@@ -2971,7 +2990,7 @@ async function missingFromStash(repo, entries, refs) {
 
 const UNSAVED = { kind: "unsaved", permissions: 0, id: "" };
 
-async function compare(store, baseline, now) {
+async function compare(store, baseline, now, inCopy) {
   const sources = await listSources(baseline, now);
   const suspects = listSuspects(sources);
   const unusual = new Map(
@@ -2986,7 +3005,7 @@ async function compare(store, baseline, now) {
     ...fromTop(now, ({ strays }) => strays),
   ]);
   const comparison = { store, baseline, unusual, look: viewOf(store.repo.root, all) };
-  const wasHidden = hiddenAt(comparison, now);
+  const wasHidden = hiddenAt(comparison);
   const [files, ignored, hidden] = [[], [], []];
   await forEachGently(expectWorkOn(all), (path) => {
     const [suspect, isIgnored] = [suspects.get(path), baseline.saved.get(path)?.ignored];
@@ -3002,7 +3021,8 @@ async function compare(store, baseline, now) {
     .map((path) => ({ path, before: UNSAVED, after: null }));
   const [top, ...inner] = sources.map(({ path, candidates }) => [path, listStaged(candidates)]);
   const changes = compose([...top[1], ...lost], files.filter(changesFile));
-  return { changes, ignored: [...ignored, ...gone], hidden, staged: new Map(inner) };
+  const made = await findOutput(comparison, now, suspects, inCopy);
+  return { changes, ignored: [...ignored, ...gone, ...made], hidden, staged: new Map(inner) };
 }
 
 const listStaged = (candidates) =>
@@ -3021,15 +3041,17 @@ function listSuspects(sources) {
   return suspects;
 }
 
-/** Tests whether a path that Git sees now is something of the user's that was ignored at the baseline. */
-function hiddenAt({ baseline, look }, now) {
-  const [wasIgnored, stillThere] = [
-    within(baseline.ignored.keys()),
-    new Set(fromTop(now, ({ found }) => found.ignored)),
-  ];
-  const moved = new Set(
-    [...baseline.ignored].flatMap(([path, identity]) => (stillThere.has(path) ? [] : identity || [])),
+/** The ignored files and folders that are no longer where they were, by their identities. */
+function findDisplaced({ ignored }, look) {
+  const displaced = [...ignored].filter(
+    ([path, identity]) => identity && identity !== identityOf(attempt(() => look(path))),
   );
+  return new Map(displaced.map(([path, identity]) => [identity, path]));
+}
+
+/** Tests whether a path that Git sees now is something of the user's that was ignored at the baseline. */
+function hiddenAt({ baseline, look }) {
+  const [wasIgnored, moved] = [within(baseline.ignored.keys()), findDisplaced(baseline, look)];
   const wasMoved = (path) =>
     moved.size > 0 && [...ancestorsOf(path), path].some((each) => moved.has(identityOf(look(each))));
   return (path, { base, index }) => {
@@ -3068,7 +3090,7 @@ async function consultGit(comparison, files, suspects, scratch) {
   const checkOutAll = async () => {
     for (const [at, source] of unique(files.map(sourceOf)).entries()) {
       const own = files.filter((change) => sourceOf(change) === source);
-      if (source) await checkOutClean(store, source, own, join(scratch, `${at}`));
+      if (source) await checkOutClean(comparison, source, own, join(scratch, `${at}`));
     }
   };
   // A patch is the top repository's, so it has the files of the others byte for byte.
@@ -3113,7 +3135,7 @@ async function normalize(store, files, scratch) {
   return readIndex(store.repo, options);
 }
 
-async function checkOutClean(store, { path: top, repo }, touched, files) {
+async function checkOutClean({ store, baseline }, { path: top, repo }, touched, files) {
   const clean = touched.filter(({ before }) => before?.entry);
   if (clean.length === 0) return;
   const nameInRepo = ({ path }) => (top ? path.slice(top.length + 1) : path);
@@ -3126,27 +3148,46 @@ async function checkOutClean(store, { path: top, repo }, touched, files) {
   await setIndex(repo, entries, options);
   const args = ["checkout-index", `--prefix=${files.replaceAll(paths.sep, "/")}/`, "-f", "-z", "--stdin"];
   await git(repo, args, { ...options, input: terminated(clean.map(nameInRepo)) });
+  const sizes = new Map(baseline.repositories.get(top)?.tracked.sizes);
   await forEachGently(clean, (change) => {
-    const side = keepFile(store, files, nameInRepo(change), lstat(files, nameInRepo(change)));
+    const name = nameInRepo(change);
+    const file = readPath(files, name, lstat(files, name));
+    const side = keep(store, file && withEndingsFor(file, sizes.get(name)));
     change.before = side && { ...side, entry: change.before?.entry };
   });
 }
 
-/** In a copy, new ignored files are work too. What is past the budget is named, with an unsaved side. */
-async function findOutput(store, baseline, now) {
+/** Where Git converts line endings, it calls a file clean with either kind. The file's size tells which it had. */
+function withEndingsFor(file, size = file.size) {
+  if (size === file.size || file.size > LARGE_FILE) return file;
+  const text = bytesOf(file).toString("latin1");
+  const fitting = ["\n", "\r\n"].map((ending) => text.replace(/\r?\n/g, ending)).find(({ length }) => length === size);
+  return fitting ? { ...file, ...contentOf(toBytes(fitting)) } : file;
+}
+
+/** The ignored paths in which new files count. In a copy all do; in place, only what was saved and has been moved there. */
+function listOutputPlaces(baseline, now, look, inCopy) {
+  const ignored = fromTop(now, ({ found }) => found.ignored);
+  // Git does not list an ignored folder that has taken a tracked file's place.
+  const deletedIn = ({ found }) => [...found.listed].flatMap(([path, { code }]) => (code === " D" ? path : []));
+  if (inCopy) return [...ignored, ...fromTop(now, deletedIn)];
+  const displaced = findDisplaced(baseline, look);
+  const wasSaved = (origin = "") =>
+    baseline.folders?.has(origin) ? !baseline.unsaved.includes(origin) : baseline.saved.get(origin)?.kind === "file";
+  return displaced.size > 0 ? ignored.filter((path) => wasSaved(displaced.get(identityOf(look(path))))) : [];
+}
+
+/** The new ignored files that are part of a run's work. What is past the budget is named, with an unsaved side. */
+async function findOutput({ store, baseline }, now, known, inCopy) {
+  const look = viewOf(store.repo.root);
   const { root } = store.repo;
-  const [look, wasUnsaved] = [viewOf(root), within(baseline.unsaved)];
+  const wasUnsaved = within(baseline.unsaved);
   const isOutput = (path) => {
-    const stats = baseline.saved.get(path) ? undefined : attempt(() => look(path));
+    const stats = baseline.saved.get(path) || known.has(path) ? undefined : attempt(() => look(path));
     return stats !== undefined && !stats.isDirectory() && (!wasUnsaved(path) || stats.ctimeMs > baseline.takenAt);
   };
-  // Git does not list an ignored folder that has taken a tracked file's place.
-  const deleted = fromTop(now, ({ found }) =>
-    [...found.listed].flatMap(([path, { code }]) => (code === " D" ? path : [])),
-  );
-  const listed = new Set(fromTop(now, ({ found }) => found.listed.keys()));
-  const ignored = [...fromTop(now, ({ found }) => found.ignored), ...deleted];
-  const { chosen, passedOver } = await chooseIgnored(root, ignored, (path) => !listed.has(path) && isOutput(path));
+  const places = listOutputPlaces(baseline, now, look, inCopy);
+  const { chosen, passedOver } = await chooseIgnored(root, places, isOutput);
   const beforeOf = (path) => (wasUnsaved(path) && (look(path)?.birthtimeMs ?? 0) <= baseline.takenAt ? UNSAVED : null);
   const made = passedOver.map((path) => ({ path, before: beforeOf(path), after: UNSAVED }));
   await forEachGently(chosen, (path) =>
@@ -6556,7 +6597,7 @@ function joinCommits(all) {
 
 const WORK = {
   changes: listOf(CHANGE),
-  /** The changes to ignored files, which no patch shows. In place, only to those that were there before. */
+  /** The changes to ignored files, which no patch shows. In place, only to those that were there before, or moved. */
   ignored: listOf(CHANGE),
   folders: listOf(FOLDER_CHANGE),
   /** The paths that `git status` listed at the two ends. */
@@ -6607,26 +6648,13 @@ async function beginEvidence(record, { repo, admit, generated, ...outset }) {
   const { run, copy } = record;
   const carried = outset.carried && carry(outset.carried);
   const refsStamp = stampRefs(repo);
-  const [all, refs] = await together(
-    surveyAll(repo, { permissions: true, refresh: copy !== undefined }),
-    listRefs(repo),
-  );
+  const [all, refs] = await together(surveyAll(repo, { inspect: true, refresh: copy !== undefined }), listRefs(repo));
   admit?.(all[0].found);
-  const keepStaged = async () => {
-    for (const { path, repo, found } of copy || run.mode === READ_ONLY ? [] : all) {
-      await keepObjects(
-        storeOf(record, repo),
-        path,
-        [],
-        stagedIn(found).flatMap(([, stages]) => stages),
-      );
-    }
-  };
   const [snapshot, moves, nested, , baseline] = await together(
     describeSurvey(repo, all[0].found),
     beginMoves(all[0], refs),
     beginNested(all),
-    keepStaged(),
+    keepStaged(record, copy || run.mode === READ_ONLY ? [] : all),
     saveBaseline(all, runPath(run.runId), pathsOf(carried?.changes ?? [])),
   );
   const work = carried ?? {
@@ -6640,6 +6668,13 @@ async function beginEvidence(record, { repo, admit, generated, ...outset }) {
   return { repo, baseline, refsStamp };
 }
 
+async function keepStaged(record, all) {
+  for (const { path, repo, found } of all) {
+    const stages = stagedIn(found).flatMap(([, entries]) => entries);
+    await keepObjects(storeOf(record, repo), path, [], stages);
+  }
+}
+
 // type Found = Differences & Carried & { unkept: Path[]; own: Path[] };
 // type Finding = { inCopy?: boolean; checking?: boolean; now?: Surveyed[] };
 
@@ -6647,15 +6682,14 @@ async function beginEvidence(record, { repo, admit, generated, ...outset }) {
 async function findWork(store, baseline, earlier, finding = {}) {
   const [{ repo }, { carried, generated }] = [store, earlier];
   const now = finding.now ?? (await surveyAll(repo, { known: baseline.repositories }));
-  const [latest, made, foldersNow] = await together(
-    compare(store, baseline, now),
-    finding.inCopy ? findOutput(store, baseline, now) : [],
+  const [latest, foldersNow] = await together(
+    compare(store, baseline, now, finding.inCopy),
     listFolders(repo.root, [...baseline.ignored.keys(), ...fromTop(now, ({ found }) => found.ignored)]),
   );
   const [isGenerated, isVisible] = [new Set(generated), new Set(latest.hidden)];
   for (const change of latest.changes) if (isGenerated.has(change.path)) change.before = null;
-  const own = pathsOf([...latest.changes.filter(changesFile), ...latest.ignored, ...made]);
-  const unseen = compose(carried?.ignored ?? [], [...latest.ignored, ...made]).filter(changesFile);
+  const own = pathsOf([...latest.changes.filter(changesFile), ...latest.ignored]);
+  const unseen = compose(carried?.ignored ?? [], latest.ignored).filter(changesFile);
   // A file that an earlier run made is no secret of the user's, so it joins the changes once it is not ignored.
   const plain = unseen.filter(({ path, before }) => !before && isVisible.has(path));
   const [changes, ignored] = [
@@ -6698,7 +6732,8 @@ async function measure(record, site) {
   const changed = own.some(isNotIn(pathsOf([...changes, ...ignored].filter(({ by }) => by))));
   const nested = inner.nested.map((each) => ({ ...each, changes: staged.get(each.path) ?? [] }));
   const evidence = { ...earlier, ...top.moves, ...work, nested };
-  const named = ignored.filter(({ by }) => !(copy && by)); // What a check builds in a copy is nobody's work.
+  // What a check builds in a copy is nobody's work, and a file that was moved in place is named by its old path.
+  const named = ignored.filter(({ before, by }) => (copy ? !by : before));
   const warnings = listWarnings(record, { ...evidence, ignored: named }, listVanished(site), changed);
   saveEvidence(run.runId, { ...evidence, warnings });
   const summary = await writePatch(store, changes);
@@ -8134,7 +8169,8 @@ async function replay(record, { repo, generated }, { run }) {
 }
 
 async function runSetup(job, line, fresh) {
-  const { listed } = await survey(fresh, { ignored: "no" });
+  const all = await surveyAll(fresh);
+  await saveBaseline(all, runPath(job.record.run.runId), []); // Only to learn which secrets to mask in its output.
   const ending = await runShell(job, "setup", line, fresh.root);
   fresh.signal.throwIfAborted();
   const how = `${describeExit(ending)}, so no worker started`;
@@ -8142,7 +8178,7 @@ async function runSetup(job, line, fresh) {
   const repo = await repin(fresh);
   const found = await survey(repo, { ignored: "no" });
   const untracked = [...found.listed].flatMap(([path, { code }]) => (code === "??" ? path : []));
-  return { repo, generated: untracked.filter(isNotIn(listed.keys())) };
+  return { repo, generated: untracked.filter(isNotIn(all[0].found.listed.keys())) };
 }
 
 // ==== lib/runs/questions.mts ====

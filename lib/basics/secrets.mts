@@ -14,18 +14,20 @@ const URL_TOKEN = /[^\0- /@:"?#,|[\]'`<>(){}]{1,2048}/.source;
 const URL_PASSWORD = /(?!\d{1,5}[?#'`\]]|\$\{[^}@]{1,256}\}@)[^\0- /"]{1,2048}/.source;
 const URL_CREDENTIALS = RegExp(`://(?:${URL_USER}:${URL_PASSWORD}|(?<=https?://)${URL_TOKEN})@`, "g");
 /** A name and its value as .env, JSON, YAML, TOML, INI and most source code have them: quoted, or bare up to a comment. */
-const ASSIGNMENT =
-  /(?<![\w-])([\w-]+)["']?[ \t]*(?:=>|[=:])[ \t]*(?:"((?:[^"\\]|\\.)*)"|'([^']*)'|([^\s"'{[(/$][^\r\n]*?|[/$][^\s]*)(?=[ \t]+#|[ \t]*$))/gm;
+const ASSIGNED_NAME = /(?<![\w-])([\w-]+)["']?[ \t]{0,99}(?:=>|[=:])[ \t]*/g;
+const ASSIGNED_VALUE = /^(?:"((?:[^"\\]|\\.)*)"|'([^']*)'|([^\s"'{[].*?)(?:\s#|[\r\n]|$))/;
 const PRIVATE_KEY = /-----BEGIN [A-Z ]*PRIVATE KEY-----([^-]+)/g;
 export const LONGEST_SECRET = 8192;
 let knownSecrets: string[] | undefined;
 
 type Setting = [name: string, value: string | undefined];
 
+const looksSecret = (name: string): boolean => SECRET_WORDS.test(name) || SHORT_SECRET_WORDS.test(name);
+
 /** Each line of 8 characters or more (shorter ones are words like "true"): as text, as JSON, and as bytes. */
 function secretsIn(settings: Setting[]): string[] {
   return settings
-    .filter(([name]) => SECRET_WORDS.test(name) || SHORT_SECRET_WORDS.test(name))
+    .filter(([name]) => looksSecret(name))
     .flatMap(([, value = ""]) => (isAbsolute(value) && fs.existsSync(value) ? [] : value.split("\n")))
     .map((line) => line.trim())
     .filter((line) => line.length >= 8)
@@ -41,17 +43,17 @@ export function learnSettings(settings: Setting[]): string[] {
 
 export const learnSecrets = (env: Env = {}): string[] => learnSettings(Object.entries(env));
 
-/** What a settings file assigns. A file of one word, such as master.key, assigns that to its own name. */
+/** The secrets that a settings file assigns. A file of one word, such as master.key, assigns that to its own name. */
 export function settingsIn(fileName: string, text: string): Setting[] {
-  const assigned = Array.from(
-    text.matchAll(ASSIGNMENT),
-    ([, name, ...values]): Setting => [name, values.find(Boolean)],
-  );
-  const keys = Array.from(text.matchAll(PRIVATE_KEY), ([, body]): Setting => ["KEY", body]);
-  const whole: Setting[] = /^\s*\S+\s*$/.test(text) ? [[fileName, text]] : [];
-  // In data, a plain "key" is a label.
-  const named = [...assigned, ...keys, ...whole].filter(([name]) => name !== "key");
-  return named.map(([name, value]) => [name.replace(/\W/g, "_"), value?.replaceAll("\\n", "\n")]);
+  const plain = (name: string): string => name.replace(/\W/g, "_");
+  const assigned = [...text.matchAll(ASSIGNED_NAME)].flatMap(({ 0: lead, 1: name, index }): Setting[] => {
+    if (name === "key" || !looksSecret(plain(name))) return []; // In data, a plain "key" is a label.
+    const [, ...values] = ASSIGNED_VALUE.exec(text.slice(index + lead.length).slice(0, LONGEST_SECRET)) ?? [];
+    return [[plain(name), values.find(Boolean)?.replaceAll("\\n", "\n")]];
+  });
+  const keys = Array.from(text.matchAll(PRIVATE_KEY), ([, body]): Setting => ["KEY", body.replaceAll("\\n", "\n")]);
+  const isOneWord = !/\s|^[\w-]+=[^=]|^[{[]/.test(text.trim());
+  return [...assigned, ...keys, [plain(fileName), isOneWord ? text : ""]];
 }
 
 const secrets = (): string[] => knownSecrets ?? learnSecrets();

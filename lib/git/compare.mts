@@ -4,7 +4,7 @@
 import { attempt } from "../basics/errors.mts";
 import { expectWorkOn } from "../basics/memory.mts";
 import { join, paths } from "../basics/runtime.mts";
-import { isNotIn, unique } from "../basics/values.mts";
+import { unique } from "../basics/values.mts";
 import { forEachGently, together } from "../basics/waits.mts";
 import { type Baseline, identityOf, savedFile } from "./baseline.mts";
 import { GITLINK, git, readIndex, type Stages, setIndex, terminated } from "./calls.mts";
@@ -57,7 +57,12 @@ type Suspect = Candidate & { source: Source };
 
 const UNSAVED: Side = { kind: "unsaved", permissions: 0, id: "" };
 
-export async function compare(store: Store, baseline: Baseline, now: Surveyed[]): Promise<Differences> {
+export async function compare(
+  store: Store,
+  baseline: Baseline,
+  now: Surveyed[],
+  inCopy?: boolean,
+): Promise<Differences> {
   const sources = await listSources(baseline, now);
   const suspects = listSuspects(sources);
   const unusual = new Map(
@@ -88,7 +93,8 @@ export async function compare(store: Store, baseline: Baseline, now: Surveyed[])
     .map((path) => ({ path, before: UNSAVED, after: null }));
   const [top, ...inner] = sources.map(({ path, candidates }) => [path, listStaged(candidates)] as const);
   const changes = compose([...top[1], ...lost], files.filter(changesFile));
-  return { changes, ignored: [...ignored, ...gone], hidden, staged: new Map(inner) };
+  const made = await findOutput(comparison, now, suspects, inCopy);
+  return { changes, ignored: [...ignored, ...gone, ...made], hidden, staged: new Map(inner) };
 }
 
 const listStaged = (candidates: Map<Path, Candidate>): Change[] =>
@@ -258,21 +264,21 @@ function listOutputPlaces(baseline: Baseline, now: Surveyed[], look: View, inCop
 }
 
 /** The new ignored files that are part of a run's work. What is past the budget is named, with an unsaved side. */
-export async function findOutput(
-  store: Store,
-  baseline: Baseline,
+async function findOutput(
+  { store, baseline }: Comparison,
   now: Surveyed[],
+  known: Map<Path, Suspect>,
   inCopy?: boolean,
 ): Promise<Change[]> {
+  const look = viewOf(store.repo.root);
   const { root } = store.repo;
-  const [look, wasUnsaved] = [viewOf(root), within(baseline.unsaved)];
+  const wasUnsaved = within(baseline.unsaved);
   const isOutput = (path: Path): boolean => {
-    const stats = baseline.saved.get(path) ? undefined : attempt(() => look(path));
+    const stats = baseline.saved.get(path) || known.has(path) ? undefined : attempt(() => look(path));
     return stats !== undefined && !stats.isDirectory() && (!wasUnsaved(path) || stats.ctimeMs > baseline.takenAt);
   };
-  const isUnlisted = isNotIn(inCopy ? fromTop(now, ({ found }) => found.listed.keys()) : []);
   const places = listOutputPlaces(baseline, now, look, inCopy);
-  const { chosen, passedOver } = await chooseIgnored(root, places, (path) => isUnlisted(path) && isOutput(path));
+  const { chosen, passedOver } = await chooseIgnored(root, places, isOutput);
   const beforeOf = (path: Path): Side =>
     wasUnsaved(path) && (look(path)?.birthtimeMs ?? 0) <= baseline.takenAt ? UNSAVED : null;
   const made = passedOver.map((path): Change => ({ path, before: beforeOf(path), after: UNSAVED }));

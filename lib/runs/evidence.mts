@@ -22,7 +22,7 @@ import {
   showPath,
 } from "../git/checkout-files.mts";
 import { listRefs, stampRefs } from "../git/commits.mts";
-import { compare, type Differences, findOutput } from "../git/compare.mts";
+import { compare, type Differences } from "../git/compare.mts";
 import { compareFolders, composeFolders, FOLDER_CHANGE, listFolders } from "../git/folders.mts";
 import { loadPatchIndex, writePatch } from "../git/patch.mts";
 import { fromTop, type Surveyed, surveyAll } from "../git/repositories.mts";
@@ -129,15 +129,14 @@ export async function findWork(
 ): Promise<Found> {
   const [{ repo }, { carried, generated }] = [store, earlier];
   const now = finding.now ?? (await surveyAll(repo, { known: baseline.repositories }));
-  const [latest, made, foldersNow] = await together(
-    compare(store, baseline, now),
-    findOutput(store, baseline, now, finding.inCopy),
+  const [latest, foldersNow] = await together(
+    compare(store, baseline, now, finding.inCopy),
     listFolders(repo.root, [...baseline.ignored.keys(), ...fromTop(now, ({ found }) => found.ignored)]),
   );
   const [isGenerated, isVisible] = [new Set(generated), new Set(latest.hidden)];
   for (const change of latest.changes) if (isGenerated.has(change.path)) change.before = null;
-  const own = pathsOf([...latest.changes.filter(changesFile), ...latest.ignored, ...made]);
-  const unseen = compose(carried?.ignored ?? [], [...latest.ignored, ...made]).filter(changesFile);
+  const own = pathsOf([...latest.changes.filter(changesFile), ...latest.ignored]);
+  const unseen = compose(carried?.ignored ?? [], latest.ignored).filter(changesFile);
   // A file that an earlier run made is no secret of the user's, so it joins the changes once it is not ignored.
   const plain = unseen.filter(({ path, before }) => !before && isVisible.has(path));
   const [changes, ignored] = [

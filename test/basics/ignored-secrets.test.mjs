@@ -6,6 +6,7 @@ import { test } from "node:test";
 import { startBridge } from "../support/bridge.mjs";
 import { finishedRun, listed, liveRun, POSIX } from "../support/checkout.mjs";
 import { contents } from "../support/checks.mjs";
+import { many, seeded } from "../support/random.mjs";
 import { makeRepo } from "../support/repo.mjs";
 
 const FILES = {
@@ -18,7 +19,8 @@ const FILES = {
     "APP_NAME=an-ordinary-value\n",
   ].join("\n"),
   ".npmrc": "//registry.invalid/:_authToken=hidden-6-value\n",
-  "local/account.json": '{"client_secret":"hidden-7-value","private_key":"hidden-8-first\\nhidden-8-second\\n"}',
+  "local/account.json":
+    '{"version":1,"client_secret":"hidden-7-value","private_key":"hidden-8-first\\nhidden-8-second\\n"}',
   "local/app.yml": "database:\n  password: hidden-9-value\n  key: an-ordinary-label\n",
   "local/master.key": "hidden-10-value\n",
   "local/id_ed25519": "-----BEGIN OPENSSH PRIVATE KEY-----\nhidden/11/value\n-----END OPENSSH PRIVATE KEY-----\n",
@@ -95,4 +97,24 @@ test("a path is never masked, even when a secret is part of it", async (t) => {
   assert.deepEqual((await undo()).conflicts, ["postgres/compose.yml"]);
   assert.match(run.changes.patch, /^\+password: \[masked\]$/m);
   assert.doesNotMatch(JSON.stringify(bridge.messages), /\[masked\]\//);
+});
+
+test("a secret is masked however it is assigned, and whatever stands around it", async (t) => {
+  const random = seeded(1);
+  const forms = [
+    (name, value) => `${name}=${value}`,
+    (name, value) => `export ${name} = '${value}' # it's "mine`,
+    (name, value) => `  ${name}: ${value} # note: 'x`,
+    (name, value) => `{"n":1,"${name}":"${value}","m":[]}`,
+    (name, value) => `'${name}' => '${value}',`,
+  ];
+  const noise = ["", "# it's: 'open", 'NOTE="open', "URL=http://a/b?c=d", "=", "\t"];
+  const values = many(300, (at) => `v${many(8, () => random.pick([..."aZ09-_+/=.$#:!é"])).join("")}${at}`);
+  const lines = values.map((value) => random.pick(forms)(random.pick(["API_KEY", "authToken", "db-password"]), value));
+  const repo = makeRepo(t, { ".gitignore": ".env\n" });
+  repo.write(".env", lines.map((line) => `${line}${random.pick(["\n", "\r\n"])}${random.pick(noise)}\n`).join(""));
+
+  const { bridge, run } = await finishedRun(t, repo, [{ stderr: values.join("\n") }]);
+
+  assert.equal(await bridge.read(run.runId, "stderr"), values.map(() => "[masked]").join("\n"));
 });

@@ -144,3 +144,11 @@ test("an ignored file that is moved aside for a new one stays out of the patch",
 
   assert.deepEqual([listed(run), run.changes.ignored], [[], [".env"]]);
 });
+
+test("a tracked file that an isolated worker untracks, ignores and edits is an ordinary change", async (t) => {
+  const steps = "git rm -q --cached base.txt; echo base.txt > .gitignore; git commit -qm out; echo more >> base.txt";
+
+  const { run } = await finishedRun(t, makeRepo(t), steps, { isolate: true });
+
+  assert.deepEqual([listed(run), run.changes.ignored], [["added .gitignore", "modified base.txt"], []]);
+});

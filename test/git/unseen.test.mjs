@@ -107,7 +107,10 @@ test("a private file that an isolated worker renames arrives private", POSIX, as
   assert.equal(modeOf(repo, "moved.txt"), 0o600);
 });
 
-for (const [setting, kept] of [["input", "\r\n"], ["true", "\n"]]) {
+for (const [setting, kept] of [
+  ["input", "\r\n"],
+  ["true", "\n"],
+]) {
   test(`under autocrlf=${setting}, clean files come back with the line endings that they had`, async (t) => {
     const files = { "edited.txt": `a${kept}b${kept}`, "removed.txt": `c${kept}` };
     const repo = makeRepo(t, files, { config: { "core.autocrlf": setting } });
