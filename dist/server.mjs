@@ -4112,14 +4112,19 @@ function withPermissions(content, { before, after }, now) {
 async function mergeFile(store, { before, after }, now, label) {
   if (now?.kind !== "file" || before?.kind === "link" || after?.kind === "link" || !(before || label)) return undefined;
   if (sameContent(before, after)) return before ? now : undefined;
+  if ([now, before, after].some((side) => side && isBinarySide(store, side.id))) return undefined;
   const texts = [now, before, after].map((side) => (side ? getBytes(store, side.id).toString("latin1") : ""));
-  if (texts.some((text) => text.includes("\0"))) return undefined;
   const differOnlyInEndings = unique(texts.map((text) => text.replaceAll("\r\n", "\n"))).length === 1;
   if (after && differOnlyInEndings) return { ...now, id: after.id };
   const [current, base, target] = alignLineEndings(texts);
   if (!after) return current === base ? null : undefined;
   const merged = await mergeTexts(store, [current, base, target], label);
   return merged && { ...now, id: putBytes(store, merged) };
+}
+
+function isBinarySide(store, id) {
+  for (const chunk of storedContent(store, id).chunks()) if (chunk.includes(0)) return true;
+  return false;
 }
 
 function mergeTexts(store, texts, label) {
@@ -4271,6 +4276,8 @@ function placeFile(root, path, staged) {
 // /** `path` leads to the repository from the top. `own` are the run's commits, not those that it fetched or merged. */
 // type Move = { path: Path; from: Position; to: Position; changes: Change[]; own: string[] };
 
+const blobsIn = (stages) => stages.flatMap((entry) => /^1[02]0\d+ (\w+)/.exec(entry)?.[1] ?? []);
+
 function reverseMove({ from, to, changes, ...rest }) {
   return { ...rest, from: to, to: from, changes: changes.map(reverse) };
 }
@@ -4306,6 +4313,7 @@ async function prepareMove(store, move, undoing, resuming) {
     return { obstacle: "they have changed since" };
   const isTaken = move.to.headRef !== now.headRef && (await listCheckedOut(repo)).includes(move.to.headRef);
   if (isTaken) return { obstacle: "that branch is now in another worktree" };
+  if (await lacksObjects(store, move)) return { obstacle: "Git no longer has what they would point to" };
   if (!undoing) return { commits: [] };
   const left = commitsLeftBy(move);
   if (left.length > 0 && (await isPushed(repo, left, move.own))) return { obstacle: "its commits are on a remote" };
@@ -4315,6 +4323,16 @@ async function prepareMove(store, move, undoing, resuming) {
     keepObjects(store, move.path, left, staged),
   );
   return { commits };
+}
+
+/** Unpacks what the run has kept. Git may have pruned the rest, or this may be a new clone in the old one's place. */
+async function lacksObjects(store, { path, to, changes }) {
+  await unpackObjects(store, path);
+  // Only what is staged is asked for, as a partial clone lacks other files by design.
+  const staged = to.staged ? blobsIn(changes.flatMap(({ after, index }) => (after && index?.after) || [])) : [];
+  const input = terminated([to.head, ...Object.values(to.tips), ...staged].filter(Boolean), "\n");
+  const { exitCode, stdout } = await tryGit(store.repo, ["cat-file", "--batch-check"], { input });
+  return exitCode !== 0 || stdout.includes(" missing\n");
 }
 
 /** The index moves before HEAD, so until HEAD has arrived the two may differ in any way. */
@@ -4331,7 +4349,7 @@ const packsOf = ({ folder }, path) => join(folder, path && `objects-${digest(pat
 /** Packs commits and staged files into the run's store, out of the reach of `git gc`. */
 async function keepObjects(store, path, revisions, stages) {
   const [{ repo }, folder] = [store, packsOf(store, path)];
-  const blobs = stages.flatMap((entry) => /^1[02]0\d+ (\w+)/.exec(entry)?.[1] ?? []);
+  const blobs = blobsIn(stages);
   if (revisions.length + blobs.length === 0) return;
   makeFolder(folder);
   // A partial clone lacks objects that its remote still has.
@@ -4347,9 +4365,7 @@ async function unpackObjects(store, path = "") {
   }
 }
 
-async function moveGit(store, { path: place, from, to, changes }) {
-  const { repo, folder } = store;
-  await unpackObjects(store, place);
+async function moveGit({ repo, folder }, { from, to, changes }) {
   const entries = changes.flatMap(({ path, index }) => (index ? [[path, index.after]] : []));
   await moveIndex(repo, entries);
   const logged = (command, ...args) => git(repo, [command, "-m", `${NAME}: restore ${basename(folder)}`, ...args]);
@@ -7076,10 +7092,8 @@ function saveTraces({ record, here, elsewhere }) {
 /** `isDone` says that an undo has just taken something out. A run that was never in keeps waiting for a decision. */
 function stateIn({ record, evidence, here }, present, isDone = false) {
   const { state, appliedTo = here.root } = record;
-  if (present.size === 0)
-    return isDone || (/applied|partial/.test(state) && state !== "unapplied" && appliedTo === here.root)
-      ? "undone"
-      : state;
+  const wasHere = (state === "applied" || state === "partial") && appliedTo === here.root;
+  if (present.size === 0) return isDone || wasHere ? "undone" : state;
   return essentialPaths(record, evidence, here.root).every((path) => present.has(path)) ? "applied" : "partial";
 }
 
@@ -7136,6 +7150,7 @@ function pathsBroughtBy(other, { record, evidence, here }) {
 // };
 
 const byPath = (items) => new Map(items.map((item) => [item.path, item]));
+const isSameSide = (before, after) => !changesFile({ before, after });
 const labelOf = ({ run }) => `run ${run.runId}`;
 
 /** The changes that the earlier runs which this one includes have brought into the checkout by themselves. */
@@ -7221,12 +7236,7 @@ function footprintAfter({ here }, scope, plan, folders, undoing) {
   const [pairs, present, declined] = [byPath(here.pairs), new Set(here.present), new Set(here.declined)];
   const note = (pair) => {
     const [usual] = scope.routesOf(pair.path);
-    const isUsual =
-      usual &&
-      ![
-        { ...pair, after: usual.before },
-        { ...pair, before: usual.after },
-      ].some(changesFile);
+    const isUsual = usual && isSameSide(usual.before, pair.before) && isSameSide(usual.after, pair.after);
     return isUsual ? pairs.delete(pair.path) : pairs.set(pair.path, pair);
   };
   for (const step of plan.steps) note(undoing ? reverse(step) : step);
@@ -7279,7 +7289,10 @@ async function planGit(store, traces, undoing, isWhole) {
   const { record, evidence, here } = traces;
   const plan = { first: [], later: [], commits: [], warnings: [] };
   const top = { ...evidence, path: "" };
-  if (!ranIn(record, here.root)) return plan;
+  if (!ranIn(record, here.root)) {
+    const moved = undoing ? [] : evidence.nested.filter(hasMoved);
+    return { ...plan, warnings: moved.map(({ path }) => onlyFiles(path, "the run took place elsewhere")) };
+  }
   if (!isWhole) {
     if ([top, ...evidence.nested].some(hasMoved)) plan.warnings.push(onlyFiles("", "only a part of the run was named"));
     return plan;
@@ -7375,46 +7388,50 @@ function otherRefsOf({ run }, { end }) {
 
 // type Outcome = { files: Path[]; warnings: string[]; commits?: Commit[]; conflicts?: Path[]; branch?: string };
 // type Transfer = Direction & { force?: boolean };
-// /** Everything that a transfer will write. */
-// type Writes = { steps: Change[]; folders: FolderChange[]; moves: GitPlan };
+// /** A transfer, planned: everything that it will write. */
+// type Planned = Direction & {
+//   store: Store;
+//   traces: Traces;
+//   scope: Scope;
+//   plan: Plan;
+//   folders: FolderChange[];
+//   moves: GitPlan;
+// };
 
 const showCommit = ({ id, subject }) => `${id.slice(0, 10)} ${oneLine(subject, 60)}`.trim();
 
 async function transfer(record, checkout, request) {
-  const { undoing } = request;
-  const [traces, store] = [loadTraces(record, checkout.root), storeOf(record, checkout)];
+  const planned = await planTransfer(storeOf(record, checkout), loadTraces(record, checkout.root), request);
+  const { store, traces, scope, plan, folders, moves, undoing } = planned;
+  const files = pathsOf(plan.steps);
+  const listExposed = await watchIgnored(checkout, files);
+  checkout.signal.throwIfAborted();
+  const rescued = undoing ? await rescueOnlyCopies(planned) : [];
+  const next = { ...traces, here: footprintAfter(traces, scope, plan, folders, undoing) };
+  await carryOut(planned, next);
+  attempt(() => updateRelatives(next, undoing ? files : []));
+  const conflicts = undoing ? [] : listMarked(store, next, plan);
+  const gaps = describePaths({
+    "Resolve the conflict markers in": conflicts,
+    "These are no longer ignored, so take care not to commit them": await listExposed(),
+    "These ignored files have changed again since, and stay as they are": plan.clashes,
+    "Cannot restore what was too large, unreadable or unsafely named": pathsOf(scope.unsaved),
+    [`Undo cannot put these back, so they are in ${rescuePath(record.run.runId)}`]: rescued,
+  });
+  const remarks = undoing ? remarkOnUndo(next) : remarkOnApply(planned, next);
+  const warnings = [...remarkOnIdleness(planned), ...moves.warnings, ...remarks, ...gaps];
+  return undoing ? { files, warnings, commits: moves.commits } : { files, warnings, conflicts };
+}
+
+async function planTransfer(store, traces, request) {
+  const { undoing, force } = request;
   const scope = scopeOf(traces, request);
   const moves = await planGit(store, traces, undoing, scope.isWhole);
-  if (undoing && record.late && !request.force) refuseLate(moves.commits);
+  if (undoing && traces.record.late && !force) refuseLate(moves.commits);
   const plan = await planFiles(store, traces, scope, request);
   refuseMisfit(traces, scope, plan, request);
-  const { steps } = plan;
-  const folders = planFoldersOf(traces, scope, steps, undoing);
-  const listExposed = await watchIgnored(checkout, steps);
-  checkout.signal.throwIfAborted();
-  const rescued = undoing ? await rescueOnlyCopies(store, traces, scope, plan) : [];
-  const next = { ...traces, here: footprintAfter(traces, scope, plan, folders, undoing) };
-  await carryOut(store, { steps, folders, moves }, traces, next, () => noteState(next, scope, steps, undoing));
-  attempt(() => updateRelatives(next, undoing ? pathsOf(steps) : []));
-  const conflicts = undoing ? [] : listMarked(store, next, plan);
-  const warnings = describeLists({
-    ...listRemarks(next, scope, plan, request),
-    "Resolve the conflict markers in": conflicts.map(showPath),
-    [`Undo cannot put these back, so they are in ${rescuePath(record.run.runId)}`]: rescued.map(showPath),
-    "These are no longer ignored, so take care not to commit them": (await listExposed()).map(showPath),
-  });
-  const isIdle = steps.length + moves.later.length + moves.first.length + plan.clashes.length === 0;
-  if (isIdle)
-    moves.warnings.unshift(
-      `The files already are as ${undoing ? "undo" : "apply"} would leave them, so nothing was changed.`,
-    );
-  const commits = undoing ? moves.commits : undefined;
-  return {
-    files: pathsOf(steps),
-    commits,
-    conflicts: undoing ? undefined : conflicts,
-    warnings: [...moves.warnings, ...warnings],
-  };
+  const folders = planFoldersOf(traces, scope, plan.steps, undoing);
+  return { ...request, store, traces, scope, plan, folders, moves };
 }
 
 function refuseLate(commits) {
@@ -7441,59 +7458,53 @@ function refuseMisfit({ record, here }, scope, plan, { undoing, markers }) {
   }
 }
 
-function noteState(traces, { isWhole }, steps, undoing) {
-  const state =
-    isWhole && !undoing && traces.here.declined.length === 0
-      ? "applied"
-      : stateIn(traces, new Set(traces.here.present), undoing && steps.length > 0);
-  recordDecision(traces.record, { state, appliedTo: traces.here.root });
+const describePaths = (lists) =>
+  Object.entries(lists).flatMap(([text, names]) => describeLists({ [text]: names.map(showPath) }));
+
+function remarkOnIdleness({ plan, moves, folders, undoing }) {
+  const work = [plan.steps, plan.clashes, moves.first, moves.later];
+  const isIdle =
+    work.every((list) => list.length === 0) && folders.every(({ before, after }) => after === null || before === after);
+  return isIdle
+    ? [`The files already are as ${undoing ? "undo" : "apply"} would leave them, so nothing was changed.`]
+    : [];
 }
 
-/** What a caller would not expect from the list of files. */
-function listRemarks({ record, evidence, here, elsewhere }, scope, plan, request) {
-  const [written, present] = [new Set(pathsOf(plan.steps)), new Set(here.present)];
-  const withheld =
-    request.paths || ranIn(record, here.root) ? [] : pathsOf(evidence.ignored.filter(({ after }) => after));
-  const ofApply = () => ({
-    "This takes out uncommitted work from before the run, which undo gives back": listTakenOut(
-      record.run.runId,
-      evidence,
-    )
-      .filter((path) => written.has(path))
-      .map(showPath),
-    [`Undo found these without the run's change, so they get it only when ${nameArgument("paths")} names them`]:
-      here.declined.map(showPath),
-    [`Ignored files are written only when ${nameArgument("paths")} names them`]: withheld
-      .filter((path) => !present.has(path))
-      .map(showPath),
+function remarkOnUndo({ elsewhere }) {
+  return describeLists({
+    "The run is still in": elsewhere.flatMap(({ root, present }) => (present.length > 0 ? root : [])),
   });
-  const others = elsewhere.filter((each) => each.present.length > 0).map(({ root }) => root);
-  return {
-    "Cannot restore what was too large, unreadable or unsafely named": scope.unsaved.map(({ path }) => showPath(path)),
-    "These ignored files have changed again since, and stay as they are": plan.clashes.map(showPath),
-    ...(request.undoing ? { "The run is still in": others } : ofApply()),
+}
+
+function remarkOnApply({ plan, scope, paths: given }, { record, evidence, here }) {
+  const takenOut = listTakenOut(record.run.runId, evidence).filter(within(pathsOf(plan.steps)));
+  const withheld = given ? [] : scope.unwanted.filter(isNotIn([...here.present, ...here.declined]));
+  const onRequest = `written only when ${nameArgument("paths")} names them`;
+  return describePaths({
+    "This takes out uncommitted work from before the run, which undo gives back": takenOut,
+    [`Undo found these without the run's change, so they are ${onRequest}`]: here.declined,
+    [`Ignored files are ${onRequest}`]: withheld,
+  });
+}
+
+/** Returns a way to list the ignored files that a transfer brings into Git's sight. Only a `.gitignore` can do that. */
+async function watchIgnored(checkout, written) {
+  if (!written.some((path) => nameOf(path) === ".gitignore")) return async () => [];
+  const repo = { ...(await repin(checkout)), signal: NEVER };
+  const wasIgnored = within(fromTop(await surveyAll(repo), ({ found }) => found.ignored));
+  return async () => {
+    const all = await surveyAll(repo).catch(() => []); // By now the transfer is done, and must not read as failed.
+    return fromTop(all, ({ found }) => found.listed.keys())
+      .filter(wasIgnored)
+      .filter(isNotIn(written));
   };
 }
 
-/** Returns a way to list the ignored files that the steps bring into Git's sight. Only a `.gitignore` can do that. */
-async function watchIgnored(checkout, steps) {
-  if (!steps.some(({ path }) => /(^|\/)\.gitignore$/.test(path))) return async () => [];
-  const repo = { ...(await repin(checkout)), signal: NEVER };
-  const wasIgnored = within(fromTop(await surveyAll(repo), ({ found }) => found.ignored));
-  const written = new Set(pathsOf(steps));
-  return async () =>
-    fromTop(await surveyAll(repo), ({ found }) => found.listed.keys()).filter(
-      (path) => wasIgnored(path) && !written.has(path),
-    );
-}
-
 /** What an undo would otherwise lose: files that were moved in from out of Git's sight, and those it cannot restore. */
-async function rescueOnlyCopies(store, { record, evidence, here }, scope, { steps, clashes }) {
-  const [pairs, stuck] = [new Map(here.pairs.map((pair) => [pair.path, pair])), new Set(clashes)];
-  const changedAgain = evidence.ignored
-    .filter(({ path }) => stuck.has(path))
-    .map((change) => pairs.get(change.path) ?? change);
-  const lost = ranIn(record, here.root) ? [...listMovedIn(record, here.root, steps), ...scope.unsaved] : [];
+async function rescueOnlyCopies({ store, traces: { record, here }, scope, plan }) {
+  const pairOf = (path) => here.pairs.find((pair) => pair.path === path) ?? scope.routesOf(path)[0];
+  const changedAgain = plan.clashes.filter(within(here.present)).map(pairOf);
+  const lost = ranIn(record, here.root) ? [...listMovedIn(record, here.root, plan.steps), ...scope.unsaved] : [];
   const rescued = [];
   await forEachGently([...changedAgain, ...lost], ({ path, before }) => {
     if (before && rescue(record, path, before, () => storedContent(store, before.id))) rescued.push(path);
@@ -7510,26 +7521,25 @@ function listMovedIn({ run, createdAt }, root, steps) {
 }
 
 /** All or nothing, so a cancel is ignored here. The footprint is saved first, so that a kill loses no part of it. */
-async function carryOut(store, { steps, folders, moves }, was, next, finish) {
-  const reversals = [];
-  const done = [];
-  const takeAll = async (actions) => {
-    for (const { take, takeBack } of actions) {
-      reversals.push(takeBack);
-      await take();
-    }
-  };
+async function carryOut({ store, traces, scope, plan, folders, moves, undoing }, next) {
+  const [begun, done] = [[], []];
   const files = {
-    take: () => writeSteps(store, steps, folders, done),
+    take: () => writeSteps(store, plan.steps, folders, done),
     takeBack: () => writeSteps(store, done.map(reverse), folders.map(reverseFolder)),
   };
+  const { root, present, declined } = next.here;
+  const isAllIn = !undoing && scope.isWhole && declined.length === 0;
+  const state = isAllIn ? "applied" : stateIn(next, new Set(present), undoing && plan.steps.length > 0);
   saveTraces({ ...next, here: { ...next.here, unfinished: true } });
   try {
-    await takeAll([...moves.first, files, ...moves.later]);
-    finish();
+    for (const part of [...moves.first, files, ...moves.later]) {
+      begun.unshift(part);
+      await part.take();
+    }
+    recordDecision(next.record, { state, appliedTo: root });
   } catch (error) {
-    for (const takeBack of reversals.reverse()) await takeBack?.();
-    attempt(() => saveTraces(was));
+    for (const part of begun) await part.takeBack?.();
+    attempt(() => saveTraces(traces));
     const { code, message, details } = asFailure(error);
     refuse(code, code === "conflict" ? message : `${message} Nothing was changed.`, details);
   }
@@ -7559,7 +7569,9 @@ async function branchRun(record, checkout, name, given) {
   const plan = { base, tip, changes: all.filter(isRestorable), uncommitted, nested: pathsOf(nested), message };
   const { commits, files } = await makeBranch(store, name, plan);
   const onBranch = new Set(commits.map(({ id }) => id));
+  const inner = record.copy && !named ? (record.run.commits?.created.filter(({ repository }) => repository) ?? []) : [];
   const warnings = describeLists({
+    "These commits are in the copy's submodules, and do not come with the branch": inner.map(showCommit),
     "The branch lacks what was too large, unreadable or unsafely named": pathsOf(leftOut(all)).map(showPath),
     "These commits of the worker's are now in the repository, but not on the branch": created
       .filter(({ id }) => !onBranch.has(id))

@@ -17,6 +17,8 @@ import type { Store } from "./store.mts";
 /** `path` leads to the repository from the top. `own` are the run's commits, not those that it fetched or merged. */
 type Move = { path: Path; from: Position; to: Position; changes: Change[]; own: string[] };
 
+const blobsIn = (stages: Stages): string[] => stages.flatMap((entry) => /^1[02]0\d+ (\w+)/.exec(entry)?.[1] ?? []);
+
 export function reverseMove({ from, to, changes, ...rest }: Move): Move {
   return { ...rest, from: to, to: from, changes: changes.map(reverse) };
 }
@@ -52,6 +54,7 @@ export async function prepareMove(store: Store, move: Move, undoing: boolean, re
     return { obstacle: "they have changed since" };
   const isTaken = move.to.headRef !== now.headRef && (await listCheckedOut(repo)).includes(move.to.headRef);
   if (isTaken) return { obstacle: "that branch is now in another worktree" };
+  if (await lacksObjects(store, move)) return { obstacle: "Git no longer has what they would point to" };
   if (!undoing) return { commits: [] };
   const left = commitsLeftBy(move);
   if (left.length > 0 && (await isPushed(repo, left, move.own))) return { obstacle: "its commits are on a remote" };
@@ -61,6 +64,16 @@ export async function prepareMove(store: Store, move: Move, undoing: boolean, re
     keepObjects(store, move.path, left, staged),
   );
   return { commits };
+}
+
+/** Unpacks what the run has kept. Git may have pruned the rest, or this may be a new clone in the old one's place. */
+async function lacksObjects(store: Store, { path, to, changes }: Move): Promise<boolean> {
+  await unpackObjects(store, path);
+  // Only what is staged is asked for, as a partial clone lacks other files by design.
+  const staged = to.staged ? blobsIn(changes.flatMap(({ after, index }) => (after && index?.after) || [])) : [];
+  const input = terminated([to.head, ...Object.values(to.tips), ...staged].filter(Boolean), "\n");
+  const { exitCode, stdout } = await tryGit(store.repo, ["cat-file", "--batch-check"], { input });
+  return exitCode !== 0 || stdout.includes(" missing\n");
 }
 
 /** The index moves before HEAD, so until HEAD has arrived the two may differ in any way. */
@@ -77,7 +90,7 @@ const packsOf = ({ folder }: Store, path: Path): string => join(folder, path && 
 /** Packs commits and staged files into the run's store, out of the reach of `git gc`. */
 export async function keepObjects(store: Store, path: Path, revisions: string[], stages: Stages): Promise<void> {
   const [{ repo }, folder] = [store, packsOf(store, path)];
-  const blobs = stages.flatMap((entry) => /^1[02]0\d+ (\w+)/.exec(entry)?.[1] ?? []);
+  const blobs = blobsIn(stages);
   if (revisions.length + blobs.length === 0) return;
   makeFolder(folder);
   // A partial clone lacks objects that its remote still has.
@@ -93,9 +106,7 @@ export async function unpackObjects(store: Store, path: Path = ""): Promise<void
   }
 }
 
-export async function moveGit(store: Store, { path: place, from, to, changes }: Move): Promise<void> {
-  const { repo, folder } = store;
-  await unpackObjects(store, place);
+export async function moveGit({ repo, folder }: Store, { from, to, changes }: Move): Promise<void> {
   const entries = changes.flatMap(({ path, index }): [Path, Stages][] => (index ? [[path, index.after]] : []));
   await moveIndex(repo, entries);
   const logged = (command: string, ...args: string[]): Promise<string> =>

@@ -19,7 +19,7 @@ import {
   viewOf,
   withExecutable,
 } from "./checkout-files.mts";
-import { getBytes, keepFile, putBytes, type Side, type Store, withScratch } from "./store.mts";
+import { getBytes, keepFile, putBytes, type Side, type Store, storedContent, withScratch } from "./store.mts";
 
 /** A path that is to change. `routes` are the known ways from one version of it to another, the most exact first. */
 type Course = {
@@ -98,14 +98,19 @@ async function mergeFile(
 ): Promise<Side | undefined> {
   if (now?.kind !== "file" || before?.kind === "link" || after?.kind === "link" || !(before || label)) return undefined;
   if (sameContent(before, after)) return before ? now : undefined;
+  if ([now, before, after].some((side) => side && isBinarySide(store, side.id))) return undefined;
   const texts = [now, before, after].map((side) => (side ? getBytes(store, side.id).toString("latin1") : ""));
-  if (texts.some((text) => text.includes("\0"))) return undefined;
   const differOnlyInEndings = unique(texts.map((text) => text.replaceAll("\r\n", "\n"))).length === 1;
   if (after && differOnlyInEndings) return { ...now, id: after.id };
   const [current, base, target] = alignLineEndings(texts);
   if (!after) return current === base ? null : undefined;
   const merged = await mergeTexts(store, [current, base, target], label);
   return merged && { ...now, id: putBytes(store, merged) };
+}
+
+function isBinarySide(store: Store, id: string): boolean {
+  for (const chunk of storedContent(store, id).chunks()) if (chunk.includes(0)) return true;
+  return false;
 }
 
 function mergeTexts(store: Store, texts: string[], label?: string): Promise<Buffer | undefined> {

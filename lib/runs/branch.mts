@@ -32,7 +32,9 @@ export async function branchRun(record: RunRecord, checkout: Git, name: string, 
   const plan = { base, tip, changes: all.filter(isRestorable), uncommitted, nested: pathsOf(nested), message };
   const { commits, files } = await makeBranch(store, name, plan);
   const onBranch = new Set(commits.map(({ id }) => id));
+  const inner = record.copy && !named ? (record.run.commits?.created.filter(({ repository }) => repository) ?? []) : [];
   const warnings = describeLists({
+    "These commits are in the copy's submodules, and do not come with the branch": inner.map(showCommit),
     "The branch lacks what was too large, unreadable or unsafely named": pathsOf(leftOut(all)).map(showPath),
     "These commits of the worker's are now in the repository, but not on the branch": created
       .filter(({ id }) => !onBranch.has(id))

@@ -25,6 +25,7 @@ export type Scope = {
 };
 
 const byPath = <T extends { path: Path }>(items: T[]): Map<Path, T> => new Map(items.map((item) => [item.path, item]));
+const isSameSide = (before: Side, after: Side): boolean => !changesFile({ before, after });
 const labelOf = ({ run }: RunRecord): string => `run ${run.runId}`;
 
 /** The changes that the earlier runs which this one includes have brought into the checkout by themselves. */
@@ -126,12 +127,7 @@ export function footprintAfter(
   const [pairs, present, declined] = [byPath(here.pairs), new Set(here.present), new Set(here.declined)];
   const note = (pair: Change): unknown => {
     const [usual] = scope.routesOf(pair.path);
-    const isUsual =
-      usual &&
-      ![
-        { ...pair, after: usual.before },
-        { ...pair, before: usual.after },
-      ].some(changesFile);
+    const isUsual = usual && isSameSide(usual.before, pair.before) && isSameSide(usual.after, pair.after);
     return isUsual ? pairs.delete(pair.path) : pairs.set(pair.path, pair);
   };
   for (const step of plan.steps) note(undoing ? reverse(step) : step);

@@ -68,10 +68,8 @@ export function saveTraces({ record, here, elsewhere }: Traces): void {
 /** `isDone` says that an undo has just taken something out. A run that was never in keeps waiting for a decision. */
 export function stateIn({ record, evidence, here }: Traces, present: Set<Path>, isDone = false): RunRecord["state"] {
   const { state, appliedTo = here.root } = record;
-  if (present.size === 0)
-    return isDone || (/applied|partial/.test(state) && state !== "unapplied" && appliedTo === here.root)
-      ? "undone"
-      : state;
+  const wasHere = (state === "applied" || state === "partial") && appliedTo === here.root;
+  if (present.size === 0) return isDone || wasHere ? "undone" : state;
   return essentialPaths(record, evidence, here.root).every((path) => present.has(path)) ? "applied" : "partial";
 }
 

@@ -37,7 +37,10 @@ export async function planGit(store: Store, traces: Traces, undoing: boolean, is
   const { record, evidence, here } = traces;
   const plan: GitPlan = { first: [], later: [], commits: [], warnings: [] };
   const top = { ...evidence, path: "" };
-  if (!ranIn(record, here.root)) return plan;
+  if (!ranIn(record, here.root)) {
+    const moved = undoing ? [] : evidence.nested.filter(hasMoved);
+    return { ...plan, warnings: moved.map(({ path }) => onlyFiles(path, "the run took place elsewhere")) };
+  }
   if (!isWhole) {
     if ([top, ...evidence.nested].some(hasMoved)) plan.warnings.push(onlyFiles("", "only a part of the run was named"));
     return plan;

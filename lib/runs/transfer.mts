@@ -3,11 +3,11 @@
 import { nameArgument, nameSwitch } from "../basics/advice.mts";
 import { oneLine } from "../basics/budget.mts";
 import { asFailure, attempt, invalid, refuse } from "../basics/errors.mts";
-import { describeLists } from "../basics/values.mts";
+import { describeLists, isNotIn } from "../basics/values.mts";
 import { forEachGently, NEVER } from "../basics/waits.mts";
 import { type Git, repin } from "../git/calls.mts";
 import { type Change, pathsOf } from "../git/changes.mts";
-import { lstat, type Path, showPath, within } from "../git/checkout-files.mts";
+import { lstat, nameOf, type Path, showPath, within } from "../git/checkout-files.mts";
 import type { Commit } from "../git/commits.mts";
 import type { FolderChange } from "../git/folders.mts";
 import { fromTop, surveyAll } from "../git/repositories.mts";
@@ -30,46 +30,50 @@ import { type GitPlan, planGit, type Reversible } from "./transfer-git.mts";
 
 export type Outcome = { files: Path[]; warnings: string[]; commits?: Commit[]; conflicts?: Path[]; branch?: string };
 type Transfer = Direction & { force?: boolean };
-/** Everything that a transfer will write. */
-type Writes = { steps: Change[]; folders: FolderChange[]; moves: GitPlan };
+/** A transfer, planned: everything that it will write. */
+type Planned = Direction & {
+  store: Store;
+  traces: Traces;
+  scope: Scope;
+  plan: Plan;
+  folders: FolderChange[];
+  moves: GitPlan;
+};
 
 export const showCommit = ({ id, subject }: Commit): string => `${id.slice(0, 10)} ${oneLine(subject, 60)}`.trim();
 
 export async function transfer(record: RunRecord, checkout: Git, request: Transfer): Promise<Outcome> {
-  const { undoing } = request;
-  const [traces, store] = [loadTraces(record, checkout.root), storeOf(record, checkout)];
+  const planned = await planTransfer(storeOf(record, checkout), loadTraces(record, checkout.root), request);
+  const { store, traces, scope, plan, folders, moves, undoing } = planned;
+  const files = pathsOf(plan.steps);
+  const listExposed = await watchIgnored(checkout, files);
+  checkout.signal.throwIfAborted();
+  const rescued = undoing ? await rescueOnlyCopies(planned) : [];
+  const next = { ...traces, here: footprintAfter(traces, scope, plan, folders, undoing) };
+  await carryOut(planned, next);
+  attempt(() => updateRelatives(next, undoing ? files : []));
+  const conflicts = undoing ? [] : listMarked(store, next, plan);
+  const gaps = describePaths({
+    "Resolve the conflict markers in": conflicts,
+    "These are no longer ignored, so take care not to commit them": await listExposed(),
+    "These ignored files have changed again since, and stay as they are": plan.clashes,
+    "Cannot restore what was too large, unreadable or unsafely named": pathsOf(scope.unsaved),
+    [`Undo cannot put these back, so they are in ${rescuePath(record.run.runId)}`]: rescued,
+  });
+  const remarks = undoing ? remarkOnUndo(next) : remarkOnApply(planned, next);
+  const warnings = [...remarkOnIdleness(planned), ...moves.warnings, ...remarks, ...gaps];
+  return undoing ? { files, warnings, commits: moves.commits } : { files, warnings, conflicts };
+}
+
+async function planTransfer(store: Store, traces: Traces, request: Transfer): Promise<Planned> {
+  const { undoing, force } = request;
   const scope = scopeOf(traces, request);
   const moves = await planGit(store, traces, undoing, scope.isWhole);
-  if (undoing && record.late && !request.force) refuseLate(moves.commits);
+  if (undoing && traces.record.late && !force) refuseLate(moves.commits);
   const plan = await planFiles(store, traces, scope, request);
   refuseMisfit(traces, scope, plan, request);
-  const { steps } = plan;
-  const folders = planFoldersOf(traces, scope, steps, undoing);
-  const listExposed = await watchIgnored(checkout, steps);
-  checkout.signal.throwIfAborted();
-  const rescued = undoing ? await rescueOnlyCopies(store, traces, scope, plan) : [];
-  const next = { ...traces, here: footprintAfter(traces, scope, plan, folders, undoing) };
-  await carryOut(store, { steps, folders, moves }, traces, next, () => noteState(next, scope, steps, undoing));
-  attempt(() => updateRelatives(next, undoing ? pathsOf(steps) : []));
-  const conflicts = undoing ? [] : listMarked(store, next, plan);
-  const warnings = describeLists({
-    ...listRemarks(next, scope, plan, request),
-    "Resolve the conflict markers in": conflicts.map(showPath),
-    [`Undo cannot put these back, so they are in ${rescuePath(record.run.runId)}`]: rescued.map(showPath),
-    "These are no longer ignored, so take care not to commit them": (await listExposed()).map(showPath),
-  });
-  const isIdle = steps.length + moves.later.length + moves.first.length + plan.clashes.length === 0;
-  if (isIdle)
-    moves.warnings.unshift(
-      `The files already are as ${undoing ? "undo" : "apply"} would leave them, so nothing was changed.`,
-    );
-  const commits = undoing ? moves.commits : undefined;
-  return {
-    files: pathsOf(steps),
-    commits,
-    conflicts: undoing ? undefined : conflicts,
-    warnings: [...moves.warnings, ...warnings],
-  };
+  const folders = planFoldersOf(traces, scope, plan.steps, undoing);
+  return { ...request, store, traces, scope, plan, folders, moves };
 }
 
 function refuseLate(commits: Commit[]): never {
@@ -96,69 +100,53 @@ function refuseMisfit({ record, here }: Traces, scope: Scope, plan: Plan, { undo
   }
 }
 
-function noteState(traces: Traces, { isWhole }: Scope, steps: Change[], undoing: boolean): void {
-  const state =
-    isWhole && !undoing && traces.here.declined.length === 0
-      ? "applied"
-      : stateIn(traces, new Set(traces.here.present), undoing && steps.length > 0);
-  recordDecision(traces.record, { state, appliedTo: traces.here.root });
+const describePaths = (lists: Record<string, Path[]>): string[] =>
+  Object.entries(lists).flatMap(([text, names]) => describeLists({ [text]: names.map(showPath) }));
+
+function remarkOnIdleness({ plan, moves, folders, undoing }: Planned): string[] {
+  const work = [plan.steps, plan.clashes, moves.first, moves.later];
+  const isIdle =
+    work.every((list) => list.length === 0) && folders.every(({ before, after }) => after === null || before === after);
+  return isIdle
+    ? [`The files already are as ${undoing ? "undo" : "apply"} would leave them, so nothing was changed.`]
+    : [];
 }
 
-/** What a caller would not expect from the list of files. */
-function listRemarks(
-  { record, evidence, here, elsewhere }: Traces,
-  scope: Scope,
-  plan: Plan,
-  request: Transfer,
-): Record<string, string[]> {
-  const [written, present] = [new Set(pathsOf(plan.steps)), new Set(here.present)];
-  const withheld =
-    request.paths || ranIn(record, here.root) ? [] : pathsOf(evidence.ignored.filter(({ after }) => after));
-  const ofApply = (): Record<string, string[]> => ({
-    "This takes out uncommitted work from before the run, which undo gives back": listTakenOut(
-      record.run.runId,
-      evidence,
-    )
-      .filter((path) => written.has(path))
-      .map(showPath),
-    [`Undo found these without the run's change, so they get it only when ${nameArgument("paths")} names them`]:
-      here.declined.map(showPath),
-    [`Ignored files are written only when ${nameArgument("paths")} names them`]: withheld
-      .filter((path) => !present.has(path))
-      .map(showPath),
+function remarkOnUndo({ elsewhere }: Traces): string[] {
+  return describeLists({
+    "The run is still in": elsewhere.flatMap(({ root, present }) => (present.length > 0 ? root : [])),
   });
-  const others = elsewhere.filter((each) => each.present.length > 0).map(({ root }) => root);
-  return {
-    "Cannot restore what was too large, unreadable or unsafely named": scope.unsaved.map(({ path }) => showPath(path)),
-    "These ignored files have changed again since, and stay as they are": plan.clashes.map(showPath),
-    ...(request.undoing ? { "The run is still in": others } : ofApply()),
+}
+
+function remarkOnApply({ plan, scope, paths: given }: Planned, { record, evidence, here }: Traces): string[] {
+  const takenOut = listTakenOut(record.run.runId, evidence).filter(within(pathsOf(plan.steps)));
+  const withheld = given ? [] : scope.unwanted.filter(isNotIn([...here.present, ...here.declined]));
+  const onRequest = `written only when ${nameArgument("paths")} names them`;
+  return describePaths({
+    "This takes out uncommitted work from before the run, which undo gives back": takenOut,
+    [`Undo found these without the run's change, so they are ${onRequest}`]: here.declined,
+    [`Ignored files are ${onRequest}`]: withheld,
+  });
+}
+
+/** Returns a way to list the ignored files that a transfer brings into Git's sight. Only a `.gitignore` can do that. */
+async function watchIgnored(checkout: Git, written: Path[]): Promise<() => Promise<Path[]>> {
+  if (!written.some((path) => nameOf(path) === ".gitignore")) return async () => [];
+  const repo = { ...(await repin(checkout)), signal: NEVER };
+  const wasIgnored = within(fromTop(await surveyAll(repo), ({ found }) => found.ignored));
+  return async () => {
+    const all = await surveyAll(repo).catch(() => []); // By now the transfer is done, and must not read as failed.
+    return fromTop(all, ({ found }) => found.listed.keys())
+      .filter(wasIgnored)
+      .filter(isNotIn(written));
   };
 }
 
-/** Returns a way to list the ignored files that the steps bring into Git's sight. Only a `.gitignore` can do that. */
-async function watchIgnored(checkout: Git, steps: Change[]): Promise<() => Promise<Path[]>> {
-  if (!steps.some(({ path }) => /(^|\/)\.gitignore$/.test(path))) return async () => [];
-  const repo = { ...(await repin(checkout)), signal: NEVER };
-  const wasIgnored = within(fromTop(await surveyAll(repo), ({ found }) => found.ignored));
-  const written = new Set(pathsOf(steps));
-  return async () =>
-    fromTop(await surveyAll(repo), ({ found }) => found.listed.keys()).filter(
-      (path) => wasIgnored(path) && !written.has(path),
-    );
-}
-
 /** What an undo would otherwise lose: files that were moved in from out of Git's sight, and those it cannot restore. */
-async function rescueOnlyCopies(
-  store: Store,
-  { record, evidence, here }: Traces,
-  scope: Scope,
-  { steps, clashes }: Plan,
-): Promise<Path[]> {
-  const [pairs, stuck] = [new Map(here.pairs.map((pair) => [pair.path, pair])), new Set(clashes)];
-  const changedAgain = evidence.ignored
-    .filter(({ path }) => stuck.has(path))
-    .map((change) => pairs.get(change.path) ?? change);
-  const lost = ranIn(record, here.root) ? [...listMovedIn(record, here.root, steps), ...scope.unsaved] : [];
+async function rescueOnlyCopies({ store, traces: { record, here }, scope, plan }: Planned): Promise<Path[]> {
+  const pairOf = (path: Path): Change => here.pairs.find((pair) => pair.path === path) ?? scope.routesOf(path)[0];
+  const changedAgain = plan.clashes.filter(within(here.present)).map(pairOf);
+  const lost = ranIn(record, here.root) ? [...listMovedIn(record, here.root, plan.steps), ...scope.unsaved] : [];
   const rescued: Path[] = [];
   await forEachGently([...changedAgain, ...lost], ({ path, before }) => {
     if (before && rescue(record, path, before, () => storedContent(store, before.id))) rescued.push(path);
@@ -175,32 +163,25 @@ function listMovedIn({ run, createdAt }: RunRecord, root: string, steps: Change[
 }
 
 /** All or nothing, so a cancel is ignored here. The footprint is saved first, so that a kill loses no part of it. */
-async function carryOut(
-  store: Store,
-  { steps, folders, moves }: Writes,
-  was: Traces,
-  next: Traces,
-  finish: () => void,
-): Promise<void> {
-  const reversals: Reversible["takeBack"][] = [];
-  const done: Change[] = [];
-  const takeAll = async (actions: Reversible[]): Promise<void> => {
-    for (const { take, takeBack } of actions) {
-      reversals.push(takeBack);
-      await take();
-    }
-  };
+async function carryOut({ store, traces, scope, plan, folders, moves, undoing }: Planned, next: Traces): Promise<void> {
+  const [begun, done]: [Reversible[], Change[]] = [[], []];
   const files: Reversible = {
-    take: () => writeSteps(store, steps, folders, done),
+    take: () => writeSteps(store, plan.steps, folders, done),
     takeBack: () => writeSteps(store, done.map(reverse), folders.map(reverseFolder)),
   };
+  const { root, present, declined } = next.here;
+  const isAllIn = !undoing && scope.isWhole && declined.length === 0;
+  const state = isAllIn ? "applied" : stateIn(next, new Set(present), undoing && plan.steps.length > 0);
   saveTraces({ ...next, here: { ...next.here, unfinished: true } });
   try {
-    await takeAll([...moves.first, files, ...moves.later]);
-    finish();
+    for (const part of [...moves.first, files, ...moves.later]) {
+      begun.unshift(part);
+      await part.take();
+    }
+    recordDecision(next.record, { state, appliedTo: root });
   } catch (error) {
-    for (const takeBack of reversals.reverse()) await takeBack?.();
-    attempt(() => saveTraces(was));
+    for (const part of begun) await part.takeBack?.();
+    attempt(() => saveTraces(traces));
     const { code, message, details } = asFailure(error);
     refuse(code, code === "conflict" ? message : `${message} Nothing was changed.`, details);
   }

@@ -156,17 +156,30 @@ for (const kind of Object.keys(NESTINGS)) {
   });
 }
 
-for (const line of ["rm -rf sub", "git rm -qf sub"]) {
+for (const line of ["rm -rf sub", "git rm -qf sub", "git mv sub moved", "git submodule -q deinit -f sub"]) {
   test(`a submodule comes back with its uncommitted work after ${line}`, POSIX, (t) =>
     assertRoundTrip(t, withNested(t, "submodule"), line, withInner),
   );
 }
 
+test("a repository that the worker replaced with a new one comes back", POSIX, (t) =>
+  assertRoundTrip(t, withNested(t, "nested repository"), "rm -rf sub; git init -q sub; echo > sub/c", withInner),
+);
+
+test("a repository that the worker made stays if the user has committed in it since", POSIX, async (t) => {
+  const repo = makeRepo(t);
+  const { undo } = await finishedRun(t, repo, "git init -q sub; echo > sub/a");
+  repo.git("-C", "sub", ...COMMIT.split(" "), "--allow-empty", "-m", "mine");
+
+  assert.match(assertOk(await undo()).warnings.join(), /Only files changed in sub/);
+  assert.match(repo.git("-C", "sub", "log", "--format=%s"), /^mine/);
+});
+
 test("a repository that the worker made goes with undo, and comes back with apply", POSIX, (t) =>
   assertRoundTrip(t, makeRepo(t), `git init -q sub; cd sub; echo > a; git add a; git ${COMMIT} -m inner`, withInner),
 );
 
-test("a pull in a sparse partial clone is undone and applied again", POSIX, async (t) => {
+test("a pull in a sparse partial clone is undone, applied again and made a branch", POSIX, async (t) => {
   const config = { "uploadpack.allowFilter": "true", "uploadpack.allowAnySHA1InWant": "true" };
   const origin = makeRepo(t, { "a.txt": "a\n", "out/b.txt": "b\n" }, { config });
   const repo = makeRepo(t, null);
@@ -176,4 +189,10 @@ test("a pull in a sparse partial clone is undone and applied again", POSIX, asyn
   origin.commit();
 
   await assertRoundTrip(t, repo, "git pull -q; echo y >> a.txt", () => ({ ...stateOf(repo), refs: undefined }));
+
+  for (const [key, value] of Object.entries({ name: "test", email: "test@example.invalid" }))
+    repo.git("config", `user.${key}`, value);
+  const { apply } = await finishedRun(t, repo, "git pull -q; echo y >> a.txt");
+  assertOk(await apply({ branch: "topic" }));
+  assert.equal(repo.git("diff", "--name-only", "origin/main", "topic"), "a.txt\n");
 });

@@ -199,3 +199,27 @@ test("a file that the user took out before undo stays out of the next apply, unt
   assert.match(warnings.join(), /paths.*unwanted\.txt/);
   assert.equal(assertOk(await apply({ paths: ["unwanted.txt"] })).state, "applied");
 });
+
+test("a run's files are applied to a new clone, which lacks its commits, once the checkout is gone", async (t) => {
+  const [repo, clone] = [makeRepo(t), makeRepo(t, null)];
+  clone.git("pull", "-q", repo.path, "main");
+  const { apply } = await finishedRun(t, repo, [{ write: "new.txt" }, ...commitAll("work")]);
+  fs.renameSync(repo.path, repo.beside("lost"));
+
+  assert.match(assertOk(await apply({ workspacePath: clone.path })).warnings.join(), /Only files changed/);
+
+  assert.equal(clone.git("status", "--short"), "?? new.txt\n");
+});
+
+test("undo and apply of large files hold none of them in memory", NEEDS_LINUX, async (t) => {
+  const [repo, size] = [makeRepo(t), 90 * 2 ** 20];
+  const { bridge, run } = await finishedRun(t, repo, `for n in 1 2 3; do echo $n > $n; truncate -s ${size} $n; done`);
+  const fresh = startBridge(t, { home: bridge.home });
+
+  for (const tool of ["undo_run", "apply_run"])
+    assert.equal((await fresh.call(tool, { runId: run.runId })).fileCount, 3);
+
+  const peak = /VmHWM:\s+(\d+)/.exec(fs.readFileSync(`/proc/${fresh.child.pid}/status`, "utf8"))[1] / 1024;
+  assert.ok(peak < 150, `${peak} MiB`);
+  assert.equal(fs.statSync(`${repo.path}/3`).size, size);
+});
