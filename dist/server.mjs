@@ -9,8 +9,9 @@
  *   workspace-lock.mts
  *   lib/process-tree    programs, windows-scripts, spawning, owners, process-table, teardown, leaders, containment
  *   lib/git             checkout-files, calls, folders, ignored, status, repositories, store, baseline, candidates,
- *                       changes, commits, compare, relocation, copy-files, position, copy-repository, copy-base,
- *                       copy, patch, restore-plan, restore-files, restore-git, restore-branch, restore-nested
+ *                       changes, commits, compare, relocation, copy-links, copy-files, position, copy-repository,
+ *                       copy-base, copy, patch, restore-plan, restore-files, restore-git, restore-branch,
+ *                       restore-nested
  *   lib/workers         configuration, templates, settings, invocation, events, mcp-servers, workspaces, permissions,
  *                       conversation, acp-calls, acp, brief, claude
  *   lib/runs            migration, record, answers, checkout-watch, order, copy-paths, moves, evidence, trash,
@@ -3315,6 +3316,53 @@ function writeSiteCustomize(folder, relocations) {
   );
 }
 
+// ==== lib/git/copy-links.mts ====
+// A link that had to be pointed elsewhere in a copy is no change: the worker's Git passes over it, and the evidence has
+// each link as it is, or would be, in the checkout.
+
+/** `place` is the link's whole path in the copy. `original` is its text in the checkout. */
+const RELINKED = having({ place: TEXT, original: TEXT, text: TEXT });
+const LINKS = having({ checkout: TEXT, links: listOf(RELINKED) });
+// type Relinked = TypeOf<typeof RELINKED>;
+
+const linksPath = (root) => `${root}.links`;
+
+/** `copies` are the copy's repositories, the top one first. */
+async function noteLinks(checkout, copies, links) {
+  writeWhole(linksPath(copies[0].root), JSON.stringify({ checkout: checkout.root, links }));
+  const originals = new Map(links.map(({ place, original }) => [place, Buffer.from(original)]));
+  for (const copy of links.length > 0 ? copies : []) {
+    const clean = [...(await readIndex(copy))].flatMap(([path, entry]) => {
+      const original = entry.startsWith("120000") && originals.get(join(copy.root, fromBytes(path)));
+      return original && entry.includes(objectId(copy, "blob", original)) ? path : [];
+    });
+    const input = terminated(clean);
+    if (clean.length > 0) await git(copy, ["update-index", "--assume-unchanged", "-z", "--stdin"], { input });
+  }
+}
+
+/** Rewrites the links among a copy's changes. One that the worker moved keeps its text, as it would in place. */
+function pointLinksBack(store, changes) {
+  const { root } = store.repo;
+  const ofLinks = changes.filter(({ before, after }) => before?.kind === "link" || after?.kind === "link");
+  if (ofLinks.length === 0 || !exists(linksPath(root))) return;
+  const { checkout, links } = readStored(linksPath(root), LINKS, LONGEST_LISTING);
+  const [byPlace, back] = [new Map(links.map((link) => [link.place, link])), relocator({ [root]: checkout })];
+  const linkAt = ({ path }) => byPlace.get(join(root, fromBytes(path)));
+  const moved = new Map(ofLinks.flatMap((change) => linkAt(change) ?? []).map((link) => [link.text, link]));
+  const pointBack = (side, here) => {
+    if (side?.kind !== "link") return side;
+    const text = getBytes(store, side.id).toString();
+    const original = (here?.text === text ? here : moved.get(text))?.original ?? back(text);
+    const id = original === text ? side.id : putBytes(store, Buffer.from(original));
+    return { ...side, id, entry: side.entry && `120000 ${id} 0` };
+  };
+  for (const change of ofLinks) {
+    change.before = pointBack(change.before, linkAt(change));
+    change.after = pointBack(change.after, linkAt(change));
+  }
+}
+
 // ==== lib/git/copy-files.mts ====
 // Lists a folder and copies it file for file, with permissions and times. Nothing is read through a link, a file of the
 // user's is never linked to, and whatever cannot be read is named.
@@ -3338,11 +3386,12 @@ const ONE_FILE = /^(EACCES|EPERM|EBUSY|ENAMETOOLONG)$/;
 //   unreadable: Path[];
 // };
 // type Allowance = { bytes: number; files: number };
-// /** One copy in the making. `missed` collects what could not be copied, and `onFiles` hears of what was. */
+// /** One copy in the making. `missed` collects what could not be copied, and `relinked` the links whose text changed. */
 // type Copying = {
 //   relocate(text: string): string;
 //   signal: AbortSignal;
 //   missed: Path[];
+//   relinked?: Relinked[];
 //   onFiles?(count: number): void;
 // };
 // type Walk = { signal: AbortSignal; skip?(path: Path): boolean; most?: Allowance };
@@ -3478,13 +3527,16 @@ async function copyFile(from, to, { path, time }) {
 }
 
 /** Makes, in place of any that is there, a link under `to` that does what one with the text `bytes` does under `from`. */
-function placeLink(from, to, path, bytes, { relocate }) {
+function placeLink(from, to, path, bytes, { relocate, relinked }) {
   const target = isUtf8(bytes) && relocateLink(from, fromBytes(path), fromBytes(bytes), relocate);
   const isToFolder = () => attempt(() => fs.statSync(onDisk(from, path)).isDirectory());
   // A junction needs no privilege, and is what npm and pnpm make.
   const isJunction = WINDOWS && target && isAbsolute(target) && isToFolder();
   if (lstat(to, path)?.isSymbolicLink()) fs.unlinkSync(onDisk(to, path));
   fs.symlinkSync(target || toBytes(bytes), onDisk(to, path), isJunction ? "junction" : undefined);
+  if (!target || target === fromBytes(bytes)) return;
+  const place = join(to, fromBytes(path));
+  relinked?.push({ place, original: fromBytes(bytes), text: fs.readlinkSync(place) });
 }
 
 /** Rewrites those of the copied files in which an installer wrote down where it was. */
@@ -3738,7 +3790,8 @@ const repositoriesIn = ({ skipped }) => skipped.filter(isGitFolder).map(parentOf
 /** `ignored` is what Git ignores in the checkout and its submodules. */
 async function makeCopy(checkout, ignored, plan) {
   const copy = repositoryAt(checkout, plan.root);
-  const copying = { relocate: relocator(plan.relocations), signal: checkout.signal, missed: [] };
+  const relinked = [];
+  const copying = { relocate: relocator(plan.relocations), signal: checkout.signal, missed: [], relinked };
   const [selection] = await together(select(checkout, ignored, plan), copyRepository(checkout, copy, copying));
   const listings = [selection.main, ...selection.ignored];
   copying.onFiles = countFiles(listings, plan.tell);
@@ -3747,6 +3800,7 @@ async function makeCopy(checkout, ignored, plan) {
   await together(refreshIndex(copy), copyIgnored(selection, copy.root, copying));
   const nested = await copyNested(checkout, copy, listings.flatMap(repositoriesIn), copying);
   const behind = plan.base ? await moveToBase({ source: checkout, copy }, plan.base, nested, copying) : [];
+  await noteLinks(checkout, [copy, ...nested.map((pair) => pair.copy).filter(({ root }) => exists(root))], relinked);
   for (const listing of listings) closeFolders(listing, copy.root);
   const gaps = describeLists({
     [OVER_BUDGET]: selection.overBudget.sort().map(showPath),
@@ -6702,6 +6756,7 @@ async function findWork(store, baseline, earlier, finding = {}) {
     compare(store, baseline, now, finding.inCopy),
     listFolders(repo.root, [...baseline.ignored.keys(), ...fromTop(now, ({ found }) => found.ignored)]),
   );
+  if (finding.inCopy) pointLinksBack(store, [...latest.changes, ...latest.ignored]);
   const [isGenerated, isVisible] = [new Set(generated), new Set(latest.hidden)];
   for (const change of latest.changes) if (isGenerated.has(change.path)) change.before = null;
   const own = pathsOf([...latest.changes.filter(changesFile), ...latest.ignored]);
@@ -6842,10 +6897,14 @@ function listTakenOut(runId, { changes, uncommitted, start, end }) {
 
 async function throwAway(folders) {
   if (folders.length === 0) return;
-  const bin = fs.mkdtempSync(join(stateFolder("trash"), "bin-"));
-  for (const [at, folder] of folders.entries()) rename(folder, join(bin, `${at}`));
-  if (!canRestart()) return emptyTrash(basename(bin));
-  await startProcess(nodeCommand(ENTRY, "--empty-trash", basename(bin)), { stdio: "ignore", detached: true });
+  try {
+    const bin = fs.mkdtempSync(join(stateFolder("trash"), "bin-"));
+    for (const [at, folder] of folders.entries()) rename(folder, join(bin, `${at}`));
+    if (!canRestart()) return emptyTrash(basename(bin));
+    await startProcess(nodeCommand(ENTRY, "--empty-trash", basename(bin)), { stdio: "ignore", detached: true });
+  } catch {
+    for (const folder of folders) removeAll(folder); // A full disk has no room even for a bin.
+  }
 }
 
 /** The work of that process. It also takes any bin that an earlier one did not finish. */
@@ -6907,6 +6966,9 @@ async function keepOrRemove(record, copy, checkout) {
   const takenOut = listTakenOut(run.runId, evidence).map(showPath);
   for (const text of describeLists({ "Applying this run takes out your uncommitted work in": takenOut }))
     warn(record, text);
+  if (attempt(() => readRange(runPath(run.runId, "patch"), 0, 16 * MIB).bytes.includes(copy.root))) {
+    warn(record, `The patch holds the path of the copy, which will not last: ${copy.root}.`);
+  }
   const work = [...changes, ...ignored].filter((change) => changesFile(change) && !change.by);
   if (!carried && !run.commits && run.treeTerminated && work.length + hidden.length + unkept.length === 0) {
     if (holdsWork(record)) record.state = "discarded"; // What only the check wrote waits for no decision.

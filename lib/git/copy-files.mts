@@ -24,6 +24,7 @@ import {
   toBytes,
   under,
 } from "./checkout-files.mts";
+import type { Relinked } from "./copy-links.mts";
 import { isPointer, relocateLink, relocatePointer } from "./relocation.mts";
 
 /** So many batches are copied side by side. */
@@ -45,11 +46,12 @@ export type FileList = {
   unreadable: Path[];
 };
 export type Allowance = { bytes: number; files: number };
-/** One copy in the making. `missed` collects what could not be copied, and `onFiles` hears of what was. */
+/** One copy in the making. `missed` collects what could not be copied, and `relinked` the links whose text changed. */
 export type Copying = {
   relocate(text: string): string;
   signal: AbortSignal;
   missed: Path[];
+  relinked?: Relinked[];
   onFiles?(count: number): void;
 };
 type Walk = { signal: AbortSignal; skip?(path: Path): boolean; most?: Allowance };
@@ -190,13 +192,16 @@ export async function copyFile(from: string, to: string, { path, time }: Entry):
 }
 
 /** Makes, in place of any that is there, a link under `to` that does what one with the text `bytes` does under `from`. */
-export function placeLink(from: string, to: string, path: Path, bytes: Path, { relocate }: Copying): void {
+export function placeLink(from: string, to: string, path: Path, bytes: Path, { relocate, relinked }: Copying): void {
   const target = isUtf8(bytes) && relocateLink(from, fromBytes(path), fromBytes(bytes), relocate);
   const isToFolder = (): unknown => attempt(() => fs.statSync(onDisk(from, path)).isDirectory());
   // A junction needs no privilege, and is what npm and pnpm make.
   const isJunction = WINDOWS && target && isAbsolute(target) && isToFolder();
   if (lstat(to, path)?.isSymbolicLink()) fs.unlinkSync(onDisk(to, path));
   fs.symlinkSync(target || toBytes(bytes), onDisk(to, path), isJunction ? "junction" : undefined);
+  if (!target || target === fromBytes(bytes)) return;
+  const place = join(to, fromBytes(path));
+  relinked?.push({ place, original: fromBytes(bytes), text: fs.readlinkSync(place) });
 }
 
 /** Rewrites those of the copied files in which an installer wrote down where it was. */

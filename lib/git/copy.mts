@@ -2,7 +2,7 @@
 // submodules and, within a budget, ignored files. What it lacks is named. The checkout is only read.
 
 import { attempt } from "../basics/errors.mts";
-import { listFolder, readWhole, realPath, statePath } from "../basics/files.mts";
+import { exists, listFolder, readWhole, realPath, statePath } from "../basics/files.mts";
 import { dirname, fs, join, MIB, paths } from "../basics/runtime.mts";
 import { describeLists, plural, unique } from "../basics/values.mts";
 import { together } from "../basics/waits.mts";
@@ -19,6 +19,7 @@ import {
   listFiles,
   relocatePointers,
 } from "./copy-files.mts";
+import { noteLinks, type Relinked } from "./copy-links.mts";
 import { copyRepository, type Pair, repositoryAt } from "./copy-repository.mts";
 import { pathInside, type Relocations, relocator } from "./relocation.mts";
 import { openNested } from "./repositories.mts";
@@ -46,7 +47,8 @@ const repositoriesIn = ({ skipped }: FileList): Path[] => skipped.filter(isGitFo
 /** `ignored` is what Git ignores in the checkout and its submodules. */
 export async function makeCopy(checkout: Git, ignored: Path[], plan: CopyPlan): Promise<Made> {
   const copy = repositoryAt(checkout, plan.root);
-  const copying: Copying = { relocate: relocator(plan.relocations), signal: checkout.signal, missed: [] };
+  const relinked: Relinked[] = [];
+  const copying: Copying = { relocate: relocator(plan.relocations), signal: checkout.signal, missed: [], relinked };
   const [selection] = await together(select(checkout, ignored, plan), copyRepository(checkout, copy, copying));
   const listings = [selection.main, ...selection.ignored];
   copying.onFiles = countFiles(listings, plan.tell);
@@ -55,6 +57,7 @@ export async function makeCopy(checkout: Git, ignored: Path[], plan: CopyPlan): 
   await together(refreshIndex(copy), copyIgnored(selection, copy.root, copying));
   const nested = await copyNested(checkout, copy, listings.flatMap(repositoriesIn), copying);
   const behind = plan.base ? await moveToBase({ source: checkout, copy }, plan.base, nested, copying) : [];
+  await noteLinks(checkout, [copy, ...nested.map((pair) => pair.copy).filter(({ root }) => exists(root))], relinked);
   for (const listing of listings) closeFolders(listing, copy.root);
   const gaps = describeLists({
     [OVER_BUDGET]: selection.overBudget.sort().map(showPath),

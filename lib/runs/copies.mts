@@ -2,8 +2,8 @@
 
 import { nameArgument, nameTool } from "../basics/advice.mts";
 import { attempt, messageOf, refuse } from "../basics/errors.mts";
-import { exists, makeFolder, readWhole, removeAll, writeWhole } from "../basics/files.mts";
-import { fs, join, paths } from "../basics/runtime.mts";
+import { exists, makeFolder, readRange, readWhole, removeAll, writeWhole } from "../basics/files.mts";
+import { fs, join, MIB, paths } from "../basics/runtime.mts";
 import { describeLists, digest, unique } from "../basics/values.mts";
 import { together } from "../basics/waits.mts";
 import { type Git, git, patient, type Repo, repin, stdoutOf, terminated, tryGit } from "../git/calls.mts";
@@ -70,6 +70,9 @@ async function keepOrRemove(record: RunRecord, copy: Copy, checkout: Git): Promi
   const takenOut = listTakenOut(run.runId, evidence).map(showPath);
   for (const text of describeLists({ "Applying this run takes out your uncommitted work in": takenOut }))
     warn(record, text);
+  if (attempt(() => readRange(runPath(run.runId, "patch"), 0, 16 * MIB).bytes.includes(copy.root))) {
+    warn(record, `The patch holds the path of the copy, which will not last: ${copy.root}.`);
+  }
   const work = [...changes, ...ignored].filter((change) => changesFile(change) && !change.by);
   if (!carried && !run.commits && run.treeTerminated && work.length + hidden.length + unkept.length === 0) {
     if (holdsWork(record)) record.state = "discarded"; // What only the check wrote waits for no decision.

@@ -23,6 +23,7 @@ import {
 } from "../git/checkout-files.mts";
 import { listRefs, stampRefs } from "../git/commits.mts";
 import { compare, type Differences } from "../git/compare.mts";
+import { pointLinksBack } from "../git/copy-links.mts";
 import { compareFolders, composeFolders, FOLDER_CHANGE, listFolders } from "../git/folders.mts";
 import { loadPatchIndex, writePatch } from "../git/patch.mts";
 import { fromTop, type Surveyed, surveyAll } from "../git/repositories.mts";
@@ -133,6 +134,7 @@ export async function findWork(
     compare(store, baseline, now, finding.inCopy),
     listFolders(repo.root, [...baseline.ignored.keys(), ...fromTop(now, ({ found }) => found.ignored)]),
   );
+  if (finding.inCopy) pointLinksBack(store, [...latest.changes, ...latest.ignored]);
   const [isGenerated, isVisible] = [new Set(generated), new Set(latest.hidden)];
   for (const change of latest.changes) if (isGenerated.has(change.path)) change.before = null;
   const own = pathsOf([...latest.changes.filter(changesFile), ...latest.ignored]);

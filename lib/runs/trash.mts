@@ -9,10 +9,14 @@ import { startProcess } from "../process-tree/spawning.mts";
 
 export async function throwAway(folders: string[]): Promise<void> {
   if (folders.length === 0) return;
-  const bin = fs.mkdtempSync(join(stateFolder("trash"), "bin-"));
-  for (const [at, folder] of folders.entries()) rename(folder, join(bin, `${at}`));
-  if (!canRestart()) return emptyTrash(basename(bin));
-  await startProcess(nodeCommand(ENTRY, "--empty-trash", basename(bin)), { stdio: "ignore", detached: true });
+  try {
+    const bin = fs.mkdtempSync(join(stateFolder("trash"), "bin-"));
+    for (const [at, folder] of folders.entries()) rename(folder, join(bin, `${at}`));
+    if (!canRestart()) return emptyTrash(basename(bin));
+    await startProcess(nodeCommand(ENTRY, "--empty-trash", basename(bin)), { stdio: "ignore", detached: true });
+  } catch {
+    for (const folder of folders) removeAll(folder); // A full disk has no room even for a bin.
+  }
 }
 
 /** The work of that process. It also takes any bin that an earlier one did not finish. */

@@ -300,3 +300,32 @@ test("a run that takes out the user's uncommitted work says so, and so does its 
   for (const { warnings } of [run, assertOk(await apply())])
     assert.match(warnings.join("\n"), /uncommitted.*edited\.txt, notes\.txt/);
 });
+
+test(
+  "a link that was pointed elsewhere for the copy is committed, removed, moved and made as in place",
+  POSIX,
+  async (t) => {
+    const repo = makeRepo(t, { "deep/a.txt": "a\n" });
+    const links = { kept: "../shared", gone: "../shared", "deep/old": "../../shared", whole: join(repo.path, "deep") };
+    for (const [name, target] of Object.entries(links)) fs.symlinkSync(target, join(repo.path, name));
+    repo.commit("links");
+    const script =
+      'git status -s; touch b; git add -A; git commit -qm b; git show --format= --name-only; rm gone whole; mv deep/old deep/new; ln -s "$PWD/b" made';
+
+    const { run, apply } = await isolatedRun(t, repo, script);
+    assertOk(await apply());
+
+    const targets = ["kept", "deep/new", "made"].map((name) => fs.readlinkSync(join(repo.path, name)));
+    assert.deepEqual([run.answer, run.warnings], ["b\n", []]);
+    assert.deepEqual(targets, ["../shared", "../../shared", join(repo.path, "b")]);
+    assert.deepEqual(["gone", "whole", "deep/old"].filter(repo.has), []);
+  },
+);
+
+test("a run warns when the copy's own path has found its way into a file", async (t) => {
+  const repo = makeRepo(t);
+
+  const { run } = await isolatedRun(t, repo, [{ write: "settings.ini", content: `top = ${repo.path}\n` }]);
+
+  assert.match(run.warnings.join(), /holds the path of the copy/);
+});

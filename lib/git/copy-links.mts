@@ -1,0 +1,54 @@
+// A link that had to be pointed elsewhere in a copy is no change: the worker's Git passes over it, and the evidence has
+// each link as it is, or would be, in the checkout.
+
+import { exists, writeWhole } from "../basics/files.mts";
+import { join } from "../basics/runtime.mts";
+import { having, listOf, readStored, TEXT, type TypeOf } from "../basics/shapes.mts";
+import { type Git, git, objectId, readIndex, terminated } from "./calls.mts";
+import type { Change } from "./changes.mts";
+import { fromBytes, LONGEST_LISTING } from "./checkout-files.mts";
+import { relocator } from "./relocation.mts";
+import { getBytes, putBytes, type Side, type Store } from "./store.mts";
+
+/** `place` is the link's whole path in the copy. `original` is its text in the checkout. */
+const RELINKED = having({ place: TEXT, original: TEXT, text: TEXT });
+const LINKS = having({ checkout: TEXT, links: listOf(RELINKED) });
+export type Relinked = TypeOf<typeof RELINKED>;
+
+const linksPath = (root: string): string => `${root}.links`;
+
+/** `copies` are the copy's repositories, the top one first. */
+export async function noteLinks(checkout: Git, copies: Git[], links: Relinked[]): Promise<void> {
+  writeWhole(linksPath(copies[0].root), JSON.stringify({ checkout: checkout.root, links }));
+  const originals = new Map(links.map(({ place, original }) => [place, Buffer.from(original)]));
+  for (const copy of links.length > 0 ? copies : []) {
+    const clean = [...(await readIndex(copy))].flatMap(([path, entry]) => {
+      const original = entry.startsWith("120000") && originals.get(join(copy.root, fromBytes(path)));
+      return original && entry.includes(objectId(copy, "blob", original)) ? path : [];
+    });
+    const input = terminated(clean);
+    if (clean.length > 0) await git(copy, ["update-index", "--assume-unchanged", "-z", "--stdin"], { input });
+  }
+}
+
+/** Rewrites the links among a copy's changes. One that the worker moved keeps its text, as it would in place. */
+export function pointLinksBack(store: Store, changes: Change[]): void {
+  const { root } = store.repo;
+  const ofLinks = changes.filter(({ before, after }) => before?.kind === "link" || after?.kind === "link");
+  if (ofLinks.length === 0 || !exists(linksPath(root))) return;
+  const { checkout, links } = readStored(linksPath(root), LINKS, LONGEST_LISTING);
+  const [byPlace, back] = [new Map(links.map((link) => [link.place, link])), relocator({ [root]: checkout })];
+  const linkAt = ({ path }: Change): Relinked | undefined => byPlace.get(join(root, fromBytes(path)));
+  const moved = new Map(ofLinks.flatMap((change) => linkAt(change) ?? []).map((link) => [link.text, link]));
+  const pointBack = (side: Side, here?: Relinked): Side => {
+    if (side?.kind !== "link") return side;
+    const text = getBytes(store, side.id).toString();
+    const original = (here?.text === text ? here : moved.get(text))?.original ?? back(text);
+    const id = original === text ? side.id : putBytes(store, Buffer.from(original));
+    return { ...side, id, entry: side.entry && `120000 ${id} 0` };
+  };
+  for (const change of ofLinks) {
+    change.before = pointBack(change.before, linkAt(change));
+    change.after = pointBack(change.after, linkAt(change));
+  }
+}
