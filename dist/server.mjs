@@ -1933,9 +1933,15 @@ function readPath(root, path, stats, limit = LARGEST_FILE) {
   return { kind: content ? kind : "unsaved", permissions, signature: signatureOf(stats), size, chunks };
 }
 
+/** On Windows a junction, unlike other links, needs no privilege. It is what npm and pnpm make. */
+function createLink(target, place) {
+  const isJunction = WINDOWS && isAbsolute(`${target}`) && attempt(() => fs.statSync(target).isDirectory());
+  fs.symlinkSync(WINDOWS ? `${target}` : target, place, isJunction ? "junction" : undefined);
+}
+
 /** Fails if anything is already there. */
 function createFile(place, about, content) {
-  if (about.kind === "link") fs.symlinkSync(bytesOf(content), place);
+  if (about.kind === "link") createLink(bytesOf(content), place);
   else withFile(place, "wx", (descriptor) => writeContent(descriptor, content));
   if (about.kind !== "link") fs.chmodSync(place, about.permissions & 0o777);
 }

@@ -3,7 +3,7 @@
 import type { Dirent, PathLike, Stats } from "node:fs";
 import { attempt, codeOf } from "../basics/errors.mts";
 import { readRange, readWhole, withFile } from "../basics/files.mts";
-import { fs, MIB, WINDOWS } from "../basics/runtime.mts";
+import { fs, isAbsolute, MIB, WINDOWS } from "../basics/runtime.mts";
 import { aFew } from "../basics/values.mts";
 
 export const LARGEST_FILE = 100 * MIB;
@@ -131,9 +131,15 @@ export function readPath(root: string, path: Path, stats: Stats | undefined, lim
   return { kind: content ? kind : "unsaved", permissions, signature: signatureOf(stats), size, chunks };
 }
 
+/** On Windows a junction, unlike other links, needs no privilege. It is what npm and pnpm make. */
+function createLink(target: Buffer, place: PathLike): void {
+  const isJunction = WINDOWS && isAbsolute(`${target}`) && attempt(() => fs.statSync(target).isDirectory());
+  fs.symlinkSync(WINDOWS ? `${target}` : target, place, isJunction ? "junction" : undefined);
+}
+
 /** Fails if anything is already there. */
 export function createFile(place: PathLike, about: FileMode, content: Content): void {
-  if (about.kind === "link") fs.symlinkSync(bytesOf(content), place);
+  if (about.kind === "link") createLink(bytesOf(content), place);
   else withFile(place, "wx", (descriptor) => writeContent(descriptor, content));
   if (about.kind !== "link") fs.chmodSync(place, about.permissions & 0o777);
 }

@@ -3,7 +3,7 @@ import assert from "node:assert/strict";
 import * as fs from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
-import { assertOk, filesIn, finishedRun, listed, withScripts, writes } from "../support/checkout.mjs";
+import { assertOk, filesIn, finishedRun, listed, POSIX, withScripts, writes } from "../support/checkout.mjs";
 import { contents } from "../support/checks.mjs";
 import { makeRepo } from "../support/repo.mjs";
 
@@ -39,7 +39,7 @@ test("overwritten and removed ignored files are named but not shown, and undo re
   assert.deepEqual(filesIn(repo.path), before);
 });
 
-test("undo brings back an ignored file that the worker copied before overwriting it", async (t) => {
+test("undo brings back an ignored file that the worker copied before overwriting it", POSIX, async (t) => {
   const repo = withSettings(t);
   const before = filesIn(repo.path);
   const { undo } = await finishedRun(t, repo, "cp .env .env.backup; cp .env.example .env");
