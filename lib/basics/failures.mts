@@ -13,7 +13,7 @@ const LINES_BEFORE = { step: -1, most: 3, cost: 3 };
 const LINE_START = String.raw`(?:^|[:|\]] )[ \t]{0,40}`;
 /** A runner's own word that a test failed: TAP; node:test, Jest, Vitest and Mocha; pytest, Cargo and Go; and many. */
 const VERDICT = [
-  String.raw`${LINE_START}not ok\b(?!.{0,300}# TODO)`,
+  String.raw`${LINE_START}not ok\b(?!.{0,300}# [A-Z]{4}\b)`, // With a directive, TAP expected the failure.
   String.raw`${LINE_START}(?:[✖✕✗×]|●(?! Console$)|\d+\)) \S`,
   String.raw`${LINE_START}(?:E {3}|___ \S|---- \S|panic: )|^_{4,} \S`,
   String.raw`(?<![\w-])FAIL(?:ED|URE)?(?![\w-])`,

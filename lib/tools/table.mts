@@ -77,7 +77,7 @@ export const TOOLS = [
     effect: "reads",
     input: only(
       { workspacePath: textArg("Absolute path of the checkout, or of a folder in it.") },
-      { offset: described(atLeast(0), "The last nextOffset, for older runs.") },
+      { offset: described(atLeast(0), "The last nextOffset, for older runs. Default 0.") },
     ),
     run: ({ workspacePath, offset }, { signal }) => describeWorkspace(workspacePath, signal, offset),
   }),

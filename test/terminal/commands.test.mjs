@@ -17,6 +17,7 @@ import {
   startBridge,
   terminal,
 } from "../support/bridge.mjs";
+import { largeFile } from "../support/checkout.mjs";
 import { assertFailure, makeRecorder, needs, onlyBackends, startHanging, storedRuns } from "../support/checks.mjs";
 import { cleanEnvironment, defer, makeFolder, makeRepo } from "../support/repo.mjs";
 
@@ -249,10 +250,10 @@ test("run goes on when nobody reads its activity any more", async (t) => {
 test("a comparison shows each run's warnings, and advice names commands rather than tools", async (t) => {
   const { type } = setUp(t);
 
-  const { stdout } = await type(0, "run", "scripted,scripted", JSON.stringify([{ git: ["init", "-q", "nested"] }]));
+  const { stdout } = await type(0, "run", "scripted,scripted", JSON.stringify([largeFile("large.bin")]));
   const { stderr } = await type(1, "discard", /\w+-[0-9a-f]{10}/.exec(stdout)[0]);
 
-  assert.equal(stdout.match(/^scripted: A submodule or nested repository changed/gm).length, 2);
+  assert.equal(stdout.match(/^scripted: Over 100 MiB/gm).length, 2);
   assert.match(stderr, /"cli-agent-bridge discard" with --force removes it/);
 });
 

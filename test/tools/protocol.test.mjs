@@ -232,7 +232,7 @@ test("the tool list is the same whatever is installed or configured", async (t) 
   assert.deepEqual(await listTools(startBridge(t, onlyBackends(t, {}, { PATH: "" }))), usual);
 });
 
-test("tools/list names the nine tools in 9,500 bytes, with truthful annotations", async (t) => {
+test("tools/list names the ten tools in 9,500 bytes, with truthful annotations", async (t) => {
   const response = await startBridge(t).request("tools/list", modern());
   const { tools } = response.result;
   const named = (wanted) => tools.filter((tool) => wanted(tool.annotations)).map((tool) => tool.name);
@@ -244,7 +244,7 @@ test("tools/list names the nine tools in 9,500 bytes, with truthful annotations"
   );
   assert.deepEqual(
     named((hints) => !hints.readOnlyHint),
-    ["delegate_task", "cancel_run", "apply_run", "undo_run", "discard_run"],
+    ["delegate_task", "steer_run", "cancel_run", "apply_run", "undo_run", "discard_run"],
   );
   assert.ok(
     named((hints) => hints.destructiveHint !== false && hints.openWorldHint !== false).includes("delegate_task"),

@@ -4,6 +4,7 @@ import * as fs from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
 import { SCRIPTED, startBridge } from "../support/bridge.mjs";
+import { largeFile } from "../support/checkout.mjs";
 import { assertFailure, onlyBackends, runFolder, runWhen, startHanging } from "../support/checks.mjs";
 import { makeRepo } from "../support/repo.mjs";
 
@@ -177,7 +178,7 @@ test("read_run refuses what it cannot give rather than returning nothing", async
 
 test("a row that stands in for a run names the warnings and error that it leaves out", async (t) => {
   const bridge = startChecked(t);
-  const { runId } = await bridge.delegate(makeRepo(t), [{ git: ["init", "-q", "nested"] }, { exit: 3 }]);
+  const { runId } = await bridge.delegate(makeRepo(t), [largeFile("large.bin"), { exit: 3 }]);
 
   const { runs } = await bridge.call("wait_runs", { runIds: Array(16).fill(runId) });
 
