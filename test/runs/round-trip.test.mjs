@@ -230,7 +230,9 @@ async function roundTrip(t, seed) {
   const isolated = await start({ isolate: true });
   const { isolatedPath } = isolated.run;
   const inCopy = () => (fs.existsSync(isolatedPath) ? filesIn(isolatedPath) : before.files);
-  const checked = check ? JSON.parse(repo.read("../seen")) : inCopy();
+  // In the copy, a link that leaves the checkout names its target in full.
+  const asInCheckout = (file) => (file.link === dirname(repo.path) ? { link: ".." } : file);
+  const checked = mapFiles(check ? JSON.parse(repo.read("../seen")) : inCopy(), asInCheckout);
   assert.deepEqual(observe(repos), before, "the checkout after an isolated run");
   const [inPlace] = await Promise.all([start(), drawn.editDuringCheck && editDuringCheck(repo, seed)]);
   const after = observe(repos);

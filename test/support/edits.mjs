@@ -51,7 +51,7 @@ function editor(root, seed, env) {
     () => fs.writeFileSync(vacant(), text()),
     () => fs.writeFileSync(vacant(), text()),
     () => fs.writeFileSync(vacant(), Buffer.from([0, 13, 10, random.below(256), random.below(256)])),
-    () => POSIX && fs.symlinkSync(random.pick(["e.txt", "i", ".", "nowhere"]), vacant()),
+    () => POSIX && fs.symlinkSync(random.pick(["e.txt", "i", "..", "nowhere"]), vacant()),
   ];
   const change = [
     rewrite((content) => content + text()),
