@@ -3353,19 +3353,28 @@ function pointLinksBack(store, changes) {
   const ofLinks = changes.filter(({ before, after }) => before?.kind === "link" || after?.kind === "link");
   if (ofLinks.length === 0 || !exists(linksPath(root))) return;
   const { checkout, links } = readStored(linksPath(root), LINKS, LONGEST_LISTING);
-  const [byPlace, back] = [new Map(links.map((link) => [link.place, link])), relocator({ [root]: checkout })];
-  const linkAt = ({ path }) => byPlace.get(join(root, fromBytes(path)));
-  const moved = new Map(ofLinks.flatMap((change) => linkAt(change) ?? []).map((link) => [link.text, link]));
-  const pointBack = (side, here) => {
+  const placeOf = ({ path }) => join(root, fromBytes(path));
+  const [changed, back] = [new Set(ofLinks.map(placeOf)), relocator({ [root]: checkout })];
+  // Several links may lead to one target. The one at this place comes first, then one from the same folder.
+  const keysOf = (place, text) => [place, dirname(place), ""].map((near) => `${near}\0${text}`);
+  const originals = new Map(
+    links.flatMap(({ place, text, original }) =>
+      (changed.has(place) ? keysOf(place, text) : []).map((key) => [key, original]),
+    ),
+  );
+  const pointBack = (side, place) => {
     if (side?.kind !== "link") return side;
     const text = getBytes(store, side.id).toString();
-    const original = (here?.text === text ? here : moved.get(text))?.original ?? back(text);
+    const original =
+      keysOf(place, text)
+        .map((key) => originals.get(key))
+        .find(Boolean) ?? back(text);
     const id = original === text ? side.id : putBytes(store, Buffer.from(original));
     return { ...side, id, entry: side.entry && `120000 ${id} 0` };
   };
   for (const change of ofLinks) {
-    change.before = pointBack(change.before, linkAt(change));
-    change.after = pointBack(change.after, linkAt(change));
+    change.before = pointBack(change.before, placeOf(change));
+    change.after = pointBack(change.after, placeOf(change));
   }
 }
 

@@ -2,7 +2,7 @@
 // each link as it is, or would be, in the checkout.
 
 import { exists, writeWhole } from "../basics/files.mts";
-import { join } from "../basics/runtime.mts";
+import { dirname, join } from "../basics/runtime.mts";
 import { having, listOf, readStored, TEXT, type TypeOf } from "../basics/shapes.mts";
 import { type Git, git, objectId, readIndex, terminated } from "./calls.mts";
 import type { Change } from "./changes.mts";
@@ -37,18 +37,28 @@ export function pointLinksBack(store: Store, changes: Change[]): void {
   const ofLinks = changes.filter(({ before, after }) => before?.kind === "link" || after?.kind === "link");
   if (ofLinks.length === 0 || !exists(linksPath(root))) return;
   const { checkout, links } = readStored(linksPath(root), LINKS, LONGEST_LISTING);
-  const [byPlace, back] = [new Map(links.map((link) => [link.place, link])), relocator({ [root]: checkout })];
-  const linkAt = ({ path }: Change): Relinked | undefined => byPlace.get(join(root, fromBytes(path)));
-  const moved = new Map(ofLinks.flatMap((change) => linkAt(change) ?? []).map((link) => [link.text, link]));
-  const pointBack = (side: Side, here?: Relinked): Side => {
+  const placeOf = ({ path }: Change): string => join(root, fromBytes(path));
+  const [changed, back] = [new Set(ofLinks.map(placeOf)), relocator({ [root]: checkout })];
+  // Several links may lead to one target. The one at this place comes first, then one from the same folder.
+  const keysOf = (place: string, text: string): string[] =>
+    [place, dirname(place), ""].map((near) => `${near}\0${text}`);
+  const originals = new Map(
+    links.flatMap(({ place, text, original }) =>
+      (changed.has(place) ? keysOf(place, text) : []).map((key) => [key, original]),
+    ),
+  );
+  const pointBack = (side: Side, place: string): Side => {
     if (side?.kind !== "link") return side;
     const text = getBytes(store, side.id).toString();
-    const original = (here?.text === text ? here : moved.get(text))?.original ?? back(text);
+    const original =
+      keysOf(place, text)
+        .map((key) => originals.get(key))
+        .find(Boolean) ?? back(text);
     const id = original === text ? side.id : putBytes(store, Buffer.from(original));
     return { ...side, id, entry: side.entry && `120000 ${id} 0` };
   };
   for (const change of ofLinks) {
-    change.before = pointBack(change.before, linkAt(change));
-    change.after = pointBack(change.after, linkAt(change));
+    change.before = pointBack(change.before, placeOf(change));
+    change.after = pointBack(change.after, placeOf(change));
   }
 }
