@@ -11,7 +11,7 @@ import { foldersAround } from "./folders.mts";
 
 const IGNORED_BUDGET = { files: 2000, bytes: 64 * MIB };
 const CACHES = String.raw`
-  node_modules bower_components jspm_packages \.pnpm-store \.next \.nuxt \.svelte-kit \.turbo \.angular \.vite
+  node_modules bower_components jspm_packages \.pnpm-store \.next \.nuxt \.svelte-kit \.turbo \.angular \.vite \.nyc_output
   __pycache__ site-packages \.venv \.tox \.nox \.eggs \.hypothesis [^/]+\.egg-info \.gradle \.terraform \.dart_tool Pods
   \.[\w-]*cache \.DS_Store Thumbs\.db [^/]+\.(py[co]|o|class|tsbuildinfo|swp)`;
 /** Only where the folder itself is ignored: a project may keep its own code under these names. */
