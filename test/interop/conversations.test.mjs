@@ -112,6 +112,39 @@ for (const cli of CLIS.filter((name) => name !== "dsh")) {
   });
 }
 
+test("an agent that is not bundled edits, asks, is steered and followed up from a one-line entry", async (t) => {
+  const first = [
+    { write: "first.txt" },
+    { shell: OTHER },
+    { shell: "npm test" },
+    { write: "steered.txt", after: "okapi" },
+  ];
+  const config = { backends: { any: { command: "claude-agent-acp", buildArgs: [], protocol: "acp" } } };
+  const { repo, setting, allow, followUp } = await prepare(
+    t,
+    "claude",
+    { turns: [first, [{ write: "second.txt" }]] },
+    config,
+  );
+  commitTests(repo, "test -e began || { touch began; sleep 4; }");
+  allow("npm test");
+  const bridge = startBridge(t, setting);
+  const { runId } = await bridge.call("delegate_task", {
+    backend: "any",
+    task: "Go.",
+    workspacePath: repo.path,
+    waitMs: 0,
+  });
+  await eventually(() => repo.has("began"));
+
+  await bridge.call("steer_run", { runId, message: "Think of the okapi." });
+
+  const run = await bridge.wait(runId);
+  assertStatus(run, "succeeded");
+  assert.deepEqual([paths(run), run.answer, run.denials.length], [["began", "first.txt", "steered.txt"], ANSWER, 1]);
+  assert.deepEqual(paths(await followUp(run)), ["second.txt"]);
+});
+
 const UNAUTHORIZED = { status: 401, error: { type: "authentication_error", message: "the key is stale" } };
 
 for (const cli of ["claude", "codex"]) {
