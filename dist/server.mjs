@@ -7027,7 +7027,7 @@ async function keepCommits(record, checkout) {
 
 /** What no run can hold: files past a budget, and in `.git`, a person's commits and those of a new repository. */
 async function listUnheld(repo, latest, now) {
-  const unsaved = [...now.changes, ...now.ignored].filter(({ after }) => !isSaved(after));
+  const unsaved = now.changes.filter(({ after }) => !isSaved(after));
   const inner = loadEvidence(latest.run.runId).nested.filter(({ start, end }) => !start && end?.head);
   const isMoved = latest.tips !== undefined && latest.tips !== (await listTips(repo));
   const histories = [...(isMoved ? [""] : []), ...pathsOf(inner)].map((path) => under(path, ".git"));

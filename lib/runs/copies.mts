@@ -118,9 +118,9 @@ export async function keepCommits(record: RunRecord, checkout: Git): Promise<voi
 export async function listUnheld(
   repo: Git,
   latest: RunRecord,
-  now: Pick<Evidence, "changes" | "ignored" | "hidden" | "unkept">,
+  now: Pick<Evidence, "changes" | "hidden" | "unkept">,
 ): Promise<Path[]> {
-  const unsaved = [...now.changes, ...now.ignored].filter(({ after }) => !isSaved(after));
+  const unsaved = now.changes.filter(({ after }) => !isSaved(after));
   const inner = loadEvidence(latest.run.runId).nested.filter(({ start, end }) => !start && end?.head);
   const isMoved = latest.tips !== undefined && latest.tips !== (await listTips(repo));
   const histories = [...(isMoved ? [""] : []), ...pathsOf(inner)].map((path) => under(path, ".git"));
