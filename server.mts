@@ -23,6 +23,7 @@
  *   - on Windows, Node with LAUNCHER, PowerShell with ps1-runner.ps1 or a .ps1 backend, and cmd.exe for a .cmd one;
  *   - itself, by way of Node with DETACHER, as the runner of a detached run;
  *   - itself, to finish the runs of a killed server, and to empty the trash.
+ *   A worker may in turn start the MCP servers that the configuration names, directly or by way of Node with RELAY.
  * IT SIGNALS only the processes that a bridge started, and their descendants. On macOS and BSD, an orphan that began
  *   during a run and works in its isolated copy counts as one.
  * IT READS its environment, configuration and state folder, PATH and the shims on it, the checkout with its Git

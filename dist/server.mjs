@@ -40,6 +40,7 @@
  *   - on Windows, Node with LAUNCHER, PowerShell with ps1-runner.ps1 or a .ps1 backend, and cmd.exe for a .cmd one;
  *   - itself, by way of Node with DETACHER, as the runner of a detached run;
  *   - itself, to finish the runs of a killed server, and to empty the trash.
+ *   A worker may in turn start the MCP servers that the configuration names, directly or by way of Node with RELAY.
  * IT SIGNALS only the processes that a bridge started, and their descendants. On macOS and BSD, an orphan that began
  *   during a run and works in its isolated copy counts as one.
  * IT READS its environment, configuration and state folder, PATH and the shims on it, the checkout with its Git
@@ -5173,6 +5174,8 @@ const LASTING_REFUSALS = 3;
 //   state?: "done" | "garbled";
 //   /** The next part of an answer begins a new one. */
 //   answerIsOld?: boolean;
+//   answerStart?: string;
+//   answerIsFull?: boolean;
 //   /** Some line was a JSON event. If none was, stdout is the answer. */
 //   understood?: boolean;
 //   overflowed?: boolean;
@@ -5201,7 +5204,7 @@ function meetsRule({ when, match }, event) {
 function applyRule(report, rule, event, cumulative = []) {
   const [session, answer, part, activity, error, denial] = TEXT_EFFECTS.map((effect) => render(rule[effect], event));
   if (session && !findFault(session, PLAIN_VALUE)) report.session = session;
-  if (answer !== undefined) report.answer = answer;
+  if (answer !== undefined) Object.assign(report, { answer, answerIsFull: false });
   if (part) addToAnswer(report, part);
   if (activity !== undefined) report.activities.push(activity);
   if (activity !== undefined && report.refusals < LASTING_REFUSALS) report.problem = undefined;
@@ -5222,11 +5225,15 @@ function noteProgress(report) {
   if (report.problem === "auth") report.problem = undefined;
 }
 
+/** Of an answer that outgrows the limit only the start is kept, since storing all of it would take several copies. */
 function addToAnswer(report, part) {
-  const earlier = report.answerIsOld ? "" : (report.answer ?? "");
-  report.answerIsOld = false;
-  if (earlier.length > LONGEST_EVENT) report.overflowed = true;
-  else report.answer = earlier + part;
+  if (report.answerIsOld) Object.assign(report, { answer: "", answerIsOld: false, answerIsFull: false });
+  const { answer = "", answerStart } = report;
+  if (report.answerIsFull) return;
+  report.answer = answer + part;
+  if (answer.length < MIB) report.answerStart = report.answer;
+  else if (answer.length > LONGEST_EVENT)
+    Object.assign(report, { answer: answerStart, answerIsFull: true, overflowed: true });
 }
 
 function countUsage(report, rule, event, cumulative) {
@@ -5593,7 +5600,7 @@ function placeIn(root, cwd, path) {
 
 const MOST_NUDGES = 20;
 const REMEMBERED_CALLS = 64;
-const LONGEST_REMEMBERED = 64 * 1024;
+const LONGEST_REMEMBERED = 16 * 1024;
 const EXIT_MS = 3000;
 /** These follow an entry's own rules, and see the same messages. */
 const ACP_RULES = [
@@ -5616,6 +5623,8 @@ const ACP_RULES = [
 //   calls: Map<string, ToolCall>;
 //   /** Why the agent was refused, if it has neither said nor done anything since. */
 //   lastRefusal?: string;
+//   /** It has sent an update since the last prompt. */
+//   updated?: boolean;
 //   answered?: boolean;
 // };
 
@@ -5661,22 +5670,23 @@ function callAgent(agent, method, params) {
 async function converse(agent) {
   const { talk } = agent;
   await chooseOptions(agent, await openSession(agent));
-  let nudges = 0;
-  for (let text = talk.task; text; ) {
+  for (let text = talk.task, nudges = 0, wasSteered = false; text; ) {
     const { stopReason, steered } = await sendPrompt(agent, text);
-    const refusal = agent.lastRefusal;
-    if (stopReason !== "end_turn" && !(stopReason === "cancelled" && (steered || refusal))) {
+    const { lastRefusal, updated } = agent;
+    if (stopReason !== "end_turn" && !(stopReason === "cancelled" && (steered || lastRefusal))) {
       throw new Error(`It stopped with the reason ${textOf(stopReason) || "missing"}.`);
     }
     if (talk.report.error) return;
-    // Some agents end their turn at a denial, before the model has heard of it.
-    text = talk.takeMessages() || (refusal && nudges++ < MOST_NUDGES ? refusal : "");
+    // Some agents end their turn before the model has heard: at a denial, or at once if the last one was cancelled.
+    const nudge = lastRefusal ?? (wasSteered && !updated ? "Go on with the task." : "");
+    text = talk.takeMessages() || (nudge && nudges++ < MOST_NUDGES ? nudge : "");
+    wasSteered = steered;
   }
 }
 
 async function sendPrompt(agent, text) {
   const prompt = newController();
-  Object.assign(agent, { prompt, lastRefusal: undefined });
+  Object.assign(agent, { prompt, lastRefusal: undefined, updated: false });
   agent.talk.report.answerIsOld = true;
   const { stopReason } = await callAgent(agent, "session/prompt", { prompt: [{ type: "text", text }] });
   const steered = prompt.signal.aborted;
@@ -5744,6 +5754,7 @@ function hearAgent(agent, message) {
   const { id, method, params } = message;
   const update = method === "session/update" ? valueAt(params, "update") : undefined;
   if (update && !agent.prompt) return;
+  if (update) agent.updated = true;
   const { answer } = report;
   applyRules(backend, report, message);
   if (report.answer !== answer) agent.lastRefusal = undefined;
@@ -7941,6 +7952,7 @@ async function withLock(lock, claim, work) {
 // A live run's record is kept in memory and stored often enough for any other server to follow it.
 
 const LONGEST_ACTION = 2000;
+const LONGEST_LIVE_ANSWER = 256 * 1024;
 
 // /** A live run of this server. */
 // type Job = {
@@ -7967,7 +7979,8 @@ function setActivity(job, text) {
 }
 
 function saveJob(job) {
-  keepAnswer(job);
+  // Storing a long answer again and again as it grows would take many times its size in memory.
+  if ((job.report?.answer?.length ?? 0) < LONGEST_LIVE_ANSWER) keepAnswer(job);
   saveRecord(job.record);
   job.ahead = false;
 }
@@ -8452,6 +8465,7 @@ const SILENCE_MS = 30_000;
 const UNHEEDED_CANCEL_MS = 10_000;
 const MOST_OPEN_QUESTIONS = 64;
 const MOST_UNREAD_BYTES = 16 * MIB;
+const LONGEST_ACTIONS = 4 * MIB;
 const DIALECTS = { acp: speakAcp, claude: speakClaude };
 
 // type Launch = Pick<Invocation, "task" | "input" | "newSession"> & {
@@ -8606,7 +8620,8 @@ function followReport(worker) {
   } = worker;
   const { record, stop } = job;
   const activities = report.activities.splice(0);
-  for (const activity of activities) logAction(job, "did", activity);
+  if (logOf(job, "actions").size < LONGEST_ACTIONS) for (const activity of activities) logAction(job, "did", activity);
+  else warn(record, `What the worker did is logged only up to ${LONGEST_ACTIONS / MIB} MiB. The rest is in stdout.`);
   if (activities.length > 0) setActivity(job, activities[activities.length - 1]);
   job.ahead = true;
   worker.heardAt = Date.now();

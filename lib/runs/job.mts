@@ -15,6 +15,7 @@ import { type RunRecord, runPath, saveRecord, warn } from "./record.mts";
 import { noteSurvivors } from "./recovery.mts";
 
 const LONGEST_ACTION = 2000;
+const LONGEST_LIVE_ANSWER = 256 * 1024;
 
 /** A live run of this server. */
 export type Job = {
@@ -41,7 +42,8 @@ export function setActivity(job: Job, text: string): void {
 }
 
 export function saveJob(job: Job): void {
-  keepAnswer(job);
+  // Storing a long answer again and again as it grows would take many times its size in memory.
+  if ((job.report?.answer?.length ?? 0) < LONGEST_LIVE_ANSWER) keepAnswer(job);
   saveRecord(job.record);
   job.ahead = false;
 }

@@ -40,6 +40,7 @@ const SILENCE_MS = 30_000;
 const UNHEEDED_CANCEL_MS = 10_000;
 const MOST_OPEN_QUESTIONS = 64;
 const MOST_UNREAD_BYTES = 16 * MIB;
+const LONGEST_ACTIONS = 4 * MIB;
 const DIALECTS = { acp: speakAcp, claude: speakClaude };
 
 type Launch = Pick<Invocation, "task" | "input" | "newSession"> & {
@@ -194,7 +195,8 @@ function followReport(worker: Worker): void {
   } = worker;
   const { record, stop } = job;
   const activities = report.activities.splice(0);
-  for (const activity of activities) logAction(job, "did", activity);
+  if (logOf(job, "actions").size < LONGEST_ACTIONS) for (const activity of activities) logAction(job, "did", activity);
+  else warn(record, `What the worker did is logged only up to ${LONGEST_ACTIONS / MIB} MiB. The rest is in stdout.`);
   if (activities.length > 0) setActivity(job, activities[activities.length - 1]);
   job.ahead = true;
   worker.heardAt = Date.now();

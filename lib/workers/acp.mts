@@ -16,7 +16,7 @@ import { textOf, valueAt } from "./templates.mts";
 
 const MOST_NUDGES = 20;
 const REMEMBERED_CALLS = 64;
-const LONGEST_REMEMBERED = 64 * 1024;
+const LONGEST_REMEMBERED = 16 * 1024;
 const EXIT_MS = 3000;
 /** These follow an entry's own rules, and see the same messages. */
 const ACP_RULES: Rule[] = [
@@ -39,6 +39,8 @@ type Agent = {
   calls: Map<string, ToolCall>;
   /** Why the agent was refused, if it has neither said nor done anything since. */
   lastRefusal?: string;
+  /** It has sent an update since the last prompt. */
+  updated?: boolean;
   answered?: boolean;
 };
 
@@ -84,22 +86,23 @@ function callAgent(agent: Agent, method: string, params: Data): Promise<Data> {
 async function converse(agent: Agent): Promise<void> {
   const { talk } = agent;
   await chooseOptions(agent, await openSession(agent));
-  let nudges = 0;
-  for (let text = talk.task; text; ) {
+  for (let text = talk.task, nudges = 0, wasSteered = false; text; ) {
     const { stopReason, steered } = await sendPrompt(agent, text);
-    const refusal = agent.lastRefusal;
-    if (stopReason !== "end_turn" && !(stopReason === "cancelled" && (steered || refusal))) {
+    const { lastRefusal, updated } = agent;
+    if (stopReason !== "end_turn" && !(stopReason === "cancelled" && (steered || lastRefusal))) {
       throw new Error(`It stopped with the reason ${textOf(stopReason) || "missing"}.`);
     }
     if (talk.report.error) return;
-    // Some agents end their turn at a denial, before the model has heard of it.
-    text = talk.takeMessages() || (refusal && nudges++ < MOST_NUDGES ? refusal : "");
+    // Some agents end their turn before the model has heard: at a denial, or at once if the last one was cancelled.
+    const nudge = lastRefusal ?? (wasSteered && !updated ? "Go on with the task." : "");
+    text = talk.takeMessages() || (nudge && nudges++ < MOST_NUDGES ? nudge : "");
+    wasSteered = steered;
   }
 }
 
 async function sendPrompt(agent: Agent, text: string): Promise<{ stopReason: unknown; steered: boolean }> {
   const prompt = newController();
-  Object.assign(agent, { prompt, lastRefusal: undefined });
+  Object.assign(agent, { prompt, lastRefusal: undefined, updated: false });
   agent.talk.report.answerIsOld = true;
   const { stopReason } = await callAgent(agent, "session/prompt", { prompt: [{ type: "text", text }] });
   const steered = prompt.signal.aborted;
@@ -167,6 +170,7 @@ function hearAgent(agent: Agent, message: Data): void {
   const { id, method, params } = message;
   const update = method === "session/update" ? valueAt(params, "update") : undefined;
   if (update && !agent.prompt) return;
+  if (update) agent.updated = true;
   const { answer } = report;
   applyRules(backend, report, message);
   if (report.answer !== answer) agent.lastRefusal = undefined;

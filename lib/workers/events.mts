@@ -31,6 +31,8 @@ export type Report = Partial<Record<"answer" | "session" | "error", string>> & {
   state?: "done" | "garbled";
   /** The next part of an answer begins a new one. */
   answerIsOld?: boolean;
+  answerStart?: string;
+  answerIsFull?: boolean;
   /** Some line was a JSON event. If none was, stdout is the answer. */
   understood?: boolean;
   overflowed?: boolean;
@@ -59,7 +61,7 @@ function meetsRule({ when, match }: Rule, event: Data): boolean {
 function applyRule(report: Report, rule: Rule, event: Data, cumulative: string[] = []): void {
   const [session, answer, part, activity, error, denial] = TEXT_EFFECTS.map((effect) => render(rule[effect], event));
   if (session && !findFault(session, PLAIN_VALUE)) report.session = session;
-  if (answer !== undefined) report.answer = answer;
+  if (answer !== undefined) Object.assign(report, { answer, answerIsFull: false });
   if (part) addToAnswer(report, part);
   if (activity !== undefined) report.activities.push(activity);
   if (activity !== undefined && report.refusals < LASTING_REFUSALS) report.problem = undefined;
@@ -80,11 +82,15 @@ export function noteProgress(report: Report): void {
   if (report.problem === "auth") report.problem = undefined;
 }
 
+/** Of an answer that outgrows the limit only the start is kept, since storing all of it would take several copies. */
 function addToAnswer(report: Report, part: string): void {
-  const earlier = report.answerIsOld ? "" : (report.answer ?? "");
-  report.answerIsOld = false;
-  if (earlier.length > LONGEST_EVENT) report.overflowed = true;
-  else report.answer = earlier + part;
+  if (report.answerIsOld) Object.assign(report, { answer: "", answerIsOld: false, answerIsFull: false });
+  const { answer = "", answerStart } = report;
+  if (report.answerIsFull) return;
+  report.answer = answer + part;
+  if (answer.length < MIB) report.answerStart = report.answer;
+  else if (answer.length > LONGEST_EVENT)
+    Object.assign(report, { answer: answerStart, answerIsFull: true, overflowed: true });
 }
 
 function countUsage(report: Report, rule: Rule, event: Data, cumulative: string[]): void {

@@ -120,12 +120,7 @@ test("an agent that is not bundled edits, asks, is steered and followed up from 
     { write: "steered.txt", after: "okapi" },
   ];
   const config = { backends: { any: { command: "claude-agent-acp", buildArgs: [], protocol: "acp" } } };
-  const { repo, setting, allow, followUp } = await prepare(
-    t,
-    "claude",
-    { turns: [first, [{ write: "second.txt" }]] },
-    config,
-  );
+  const { repo, setting, model, allow, followUp } = await prepare(t, "claude", { turns: [first] }, config);
   commitTests(repo, "test -e began || { touch began; sleep 4; }");
   allow("npm test");
   const bridge = startBridge(t, setting);
@@ -142,6 +137,7 @@ test("an agent that is not bundled edits, asks, is steered and followed up from 
   const run = await bridge.wait(runId);
   assertStatus(run, "succeeded");
   assert.deepEqual([paths(run), run.answer, run.denials.length], [["began", "first.txt", "steered.txt"], ANSWER, 1]);
+  model.turns = [[], ...Array(3).fill([{ write: "second.txt" }])];
   assert.deepEqual(paths(await followUp(run)), ["second.txt"]);
 });
 

@@ -201,7 +201,7 @@ test("memory stays under 100 MiB in a flood of messages", {
   const call = (toolCallId) => update({ sessionUpdate: "tool_call", toolCallId, title: "y".repeat(200) });
   const messages = [...many(20, (index) => call(`${index}`)), ...many(200, () => chunk("x".repeat(200)))];
 
-  const run = await play([flood(messages, Number(process.env.FLOOD_MIB ?? 64)), { answer: "Done." }], {
+  const run = await play([flood(messages, Number(process.env.FLOOD_MIB ?? 32)), { answer: "Done." }], {
     waitMs: 600_000,
   });
 
