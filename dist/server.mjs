@@ -3799,6 +3799,8 @@ const OVER_BUDGET = "The copy takes 2 GiB and 200,000 ignored files, and what .w
 // /** `main` is all that Git does not ignore. */
 // type Selection = { main: FileList; ignored: FileList[]; overBudget: Path[] };
 
+const walks = new Map();
+
 const isGitFolder = (path) => path === ".git" || path.endsWith("/.git");
 const venvsAmong = (names) => names.filter((path) => path.endsWith("/pyvenv.cfg")).map(parentOf);
 const repositoriesIn = ({ skipped }) => skipped.filter(isGitFolder).map(parentOf).filter(Boolean);
@@ -3836,16 +3838,22 @@ async function select(checkout, ignored, { hasSetup }) {
   const optional = outermost([...ignored, ...venvsAmong(ignored)]).filter((path) => !isIncluded(path));
   const apart = new Set([...included, ...optional, ...foreign]);
   const skip = (path) => apart.has(path) || isGitFolder(path);
-  const listEach = async (tops, most) => {
-    const listings = [];
-    for (const top of tops.filter((path) => !isForeign(path)))
-      listings.push(await listFiles(root, top, { signal, skip, most }));
-    return listings;
-  };
-  const [main, ...always] = await listEach(["", ...included]);
-  const wanted = optional.filter((path) => !hasSetup || !lstat(root, path)?.isDirectory());
-  const { fitting, overBudget } = fitBudget(await listEach(wanted, COPY_BUDGET));
+  const isWanted = (path) => !isForeign(path) && !(hasSetup && lstat(root, path)?.isDirectory());
+  const [main, always, listings] = [await listFiles(root, "", { signal, skip }), [], []];
+  for (const top of included.filter((path) => !isForeign(path)))
+    always.push(await listFiles(root, top, { signal, skip }));
+  for (const top of optional.filter(isWanted)) listings.push(await abortable(listIgnored(root, top, skip), signal));
+  const { fitting, overBudget } = fitBudget(listings);
   return { main, ignored: [...always, ...fitting], overBudget };
+}
+
+/** Runs that start together share one walk of an ignored folder. */
+function listIgnored(root, top, skip) {
+  const key = `${root}/${top}`;
+  const walk =
+    walks.get(key) ?? listFiles(root, top, { signal: NEVER, skip, most: COPY_BUDGET }).finally(() => walks.delete(key));
+  walks.set(key, walk);
+  return walk;
 }
 
 function outermost(names) {

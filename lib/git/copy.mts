@@ -5,7 +5,7 @@ import { attempt } from "../basics/errors.mts";
 import { exists, listFolder, readWhole, realPath, statePath } from "../basics/files.mts";
 import { dirname, fs, join, MIB, paths } from "../basics/runtime.mts";
 import { describeLists, plural, unique } from "../basics/values.mts";
-import { together } from "../basics/waits.mts";
+import { abortable, NEVER, together } from "../basics/waits.mts";
 import { type Git, git, records } from "./calls.mts";
 import { pathsOf } from "./changes.mts";
 import { fromBytes, lstat, onDisk, type Path, parentOf, showPath, within } from "./checkout-files.mts";
@@ -39,6 +39,8 @@ type CopyPlan = {
 type Made = { gaps: string[]; hasPython: boolean };
 /** `main` is all that Git does not ignore. */
 type Selection = { main: FileList; ignored: FileList[]; overBudget: Path[] };
+
+const walks = new Map<string, Promise<FileList>>();
 
 const isGitFolder = (path: Path): boolean => path === ".git" || path.endsWith("/.git");
 const venvsAmong = (names: Path[]): Path[] => names.filter((path) => path.endsWith("/pyvenv.cfg")).map(parentOf);
@@ -77,16 +79,22 @@ async function select(checkout: Git, ignored: Path[], { hasSetup }: CopyPlan): P
   const optional = outermost([...ignored, ...venvsAmong(ignored)]).filter((path) => !isIncluded(path));
   const apart = new Set([...included, ...optional, ...foreign]);
   const skip = (path: Path): boolean => apart.has(path) || isGitFolder(path);
-  const listEach = async (tops: Path[], most?: Allowance): Promise<FileList[]> => {
-    const listings: FileList[] = [];
-    for (const top of tops.filter((path) => !isForeign(path)))
-      listings.push(await listFiles(root, top, { signal, skip, most }));
-    return listings;
-  };
-  const [main, ...always] = await listEach(["", ...included]);
-  const wanted = optional.filter((path) => !hasSetup || !lstat(root, path)?.isDirectory());
-  const { fitting, overBudget } = fitBudget(await listEach(wanted, COPY_BUDGET));
+  const isWanted = (path: Path): boolean => !isForeign(path) && !(hasSetup && lstat(root, path)?.isDirectory());
+  const [main, always, listings] = [await listFiles(root, "", { signal, skip }), [] as FileList[], [] as FileList[]];
+  for (const top of included.filter((path) => !isForeign(path)))
+    always.push(await listFiles(root, top, { signal, skip }));
+  for (const top of optional.filter(isWanted)) listings.push(await abortable(listIgnored(root, top, skip), signal));
+  const { fitting, overBudget } = fitBudget(listings);
   return { main, ignored: [...always, ...fitting], overBudget };
+}
+
+/** Runs that start together share one walk of an ignored folder. */
+function listIgnored(root: string, top: Path, skip: (path: Path) => boolean): Promise<FileList> {
+  const key = `${root}/${top}`;
+  const walk =
+    walks.get(key) ?? listFiles(root, top, { signal: NEVER, skip, most: COPY_BUDGET }).finally(() => walks.delete(key));
+  walks.set(key, walk);
+  return walk;
 }
 
 function outermost(names: Path[]): Path[] {
