@@ -18,8 +18,8 @@
  *   - the backends, and in the system's shell the checks and setups, that the configuration names;
  *   - `git`, which may run the filters of the user's or the system's Git configuration, but no repository's;
  *   - on a terminal `ps`, to learn whether it is in the foreground;
- *   - on Linux `perl` with REAPER; on macOS and BSD `ps` and `lsof`, and on macOS `cp`; on all `mkfifo`, and `/bin/sh`
- *     with GATE, WATCHDOG or REDIRECT;
+ *   - on Linux `perl` with REAPER; on macOS and BSD `ps` and `lsof`; on both `mkfifo`, and `/bin/sh` with GATE,
+ *     WATCHDOG or REDIRECT; on Linux and macOS `cp`, for a copy;
  *   - on Windows, Node with LAUNCHER, PowerShell with ps1-runner.ps1 or a .ps1 backend, and cmd.exe for a .cmd one;
  *   - itself, by way of Node with DETACHER, as the runner of a detached run;
  *   - itself, to finish the runs of a killed server, and to empty the trash.
@@ -31,7 +31,8 @@
  *   copy, the instruction files above the checkout and the active venv. Like the configuration,
  *   the state folder is trusted: its files are checked for damage, not for forgery.
  * IT KEEPS, in the state folder, small ignored files such as .env while a run is measured, and hard links to the files
- *   of each Git directory inside the checkout. It looks at the times of Git's configuration files.
+ *   of each Git directory inside the checkout. It looks at the times of Git's configuration files. A copy has the
+ *   checkout's ignored files and Git settings, hard links to its Git objects, and SITE_CUSTOMIZE for Python to run.
  * IT WRITES
  *   - the state folder, ~/.cli-agent-bridge: runs/, copies/, owners/, locks/, sessions/, trash/ and always.jsonl;
  *   - in the Git directory, lock tickets, and it removes the entries of the worktrees that release 0.1.0 made;

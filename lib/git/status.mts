@@ -29,7 +29,7 @@ export const SNAPSHOT = having({
   changedCount: NUMBER,
 });
 
-/** `refresh` lets Git update the index, which spares later surveys from rereading files. Only a worktree's is ours. */
+/** `refresh` lets Git update the index, which spares later surveys from rereading files. Only a copy's is ours. */
 export async function survey(repo: Git, { refresh = false, ignored = "matching" } = {}): Promise<Survey> {
   const flags = `--porcelain=v2 -z --branch --no-ahead-behind --no-renames -uall --ignored=${ignored}`.split(" ");
   // Left to itself, Git would look inside each submodule under that submodule's own configuration.

@@ -7,7 +7,7 @@ import { makeCheckout } from "./checkouts.mjs";
 import { expect, heading, interleave, report, run, time } from "./timing.mjs";
 
 const PACKAGES = `date-fns@2.30.0 eslint@8.57.1 express@4.21.2 jest@29.7.0 lodash@4.17.21 rxjs@7.8.1
-  typescript@5.6.3 webpack@5.97.1`.split(/\s+/);
+  typescript@5.6.3 webpack@5.97.1 es-abstract@1.23.5`.split(/\s+/);
 const EDIT = "echo more >> a.txt; echo more >> b.txt";
 const GOAL = 1.1;
 

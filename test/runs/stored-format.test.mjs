@@ -132,6 +132,18 @@ for (const [name, before, after] of [
     assertNoWorktree(scene);
   });
 
+  test(`the ${name} scene of format 1 is continued at the same path after its worktree has gone`, POSIX, async (t) => {
+    const scene = openScene(t, name);
+    const { isolatedPath } = scene.expected[scene.runIds[0]].run;
+    fs.rmSync(isolatedPath, { recursive: true });
+
+    const run = assertOk(await scene.followUp("cat new.txt"));
+    assertOk(await scene.call("apply_run", { runId: run.runId }));
+
+    assert.deepEqual([run.isolatedPath, run.answer], [isolatedPath, after["new.txt"]]);
+    assertNoWorktree(scene);
+  });
+
   test(`the ${name} scene of format 1 is continued, and the follow-up brings in all its work`, POSIX, async (t) => {
     const scene = openScene(t, name);
 
@@ -142,6 +154,7 @@ for (const [name, before, after] of [
     // A follow-up may run the check again, and that writes a file.
     fs.rmSync(join(scene.repo.path, "check.txt"), { force: true });
     scene.assertFiles({ ...after, "seen.txt": after["new.txt"] });
+    assertNoWorktree(scene);
   });
 }
 
