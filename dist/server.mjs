@@ -5632,8 +5632,6 @@ const ACP_RULES = [
 //   calls: Map<string, ToolCall>;
 //   /** Why the agent was refused, if it has neither said nor done anything since. */
 //   lastRefusal?: string;
-//   /** It has sent an update since the last prompt. */
-//   updated?: boolean;
 //   answered?: boolean;
 // };
 
@@ -5679,30 +5677,33 @@ function callAgent(agent, method, params) {
 async function converse(agent) {
   const { talk } = agent;
   await chooseOptions(agent, await openSession(agent));
-  for (let text = talk.task, nudges = 0, wasSteered = false; text; ) {
-    const { stopReason, steered } = await sendPrompt(agent, text);
-    const { lastRefusal, updated } = agent;
+  for (let text = talk.task, nudges = 0; text; ) {
+    const { stopReason, steered, unheard } = await sendPrompt(agent, text);
+    const { lastRefusal } = agent;
     if (stopReason !== "end_turn" && !(stopReason === "cancelled" && (steered || lastRefusal))) {
       throw new Error(`It stopped with the reason ${textOf(stopReason) || "missing"}.`);
     }
     if (talk.report.error) return;
-    // Some agents end their turn before the model has heard: at a denial, or at once if the last one was cancelled.
-    const nudge = lastRefusal ?? (wasSteered && !updated ? "Go on with the task." : "");
+    // Some agents end their turn before the model has heard: at a denial, or at once after a cancel or a resume.
+    const nudge = lastRefusal ?? (unheard ? "Go on with the task." : "");
     text = talk.takeMessages() || (nudge && nudges++ < MOST_NUDGES ? nudge : "");
-    wasSteered = steered;
   }
 }
 
+// /** `unheard` says that the agent did nothing, and spent no tokens. */
+// type PromptEnd = { stopReason: unknown; steered: boolean; unheard: boolean };
+
 async function sendPrompt(agent, text) {
   const prompt = newController();
-  Object.assign(agent, { prompt, lastRefusal: undefined, updated: false });
+  Object.assign(agent, { prompt, lastRefusal: undefined });
   agent.talk.report.answerIsOld = true;
-  const { stopReason } = await callAgent(agent, "session/prompt", { prompt: [{ type: "text", text }] });
+  const { stopReason, usage } = await callAgent(agent, "session/prompt", { prompt: [{ type: "text", text }] });
   const steered = prompt.signal.aborted;
+  const unheard = valueAt(usage, "totalTokens") === 0 && agent.talk.report.answerIsOld && agent.calls.size === 0;
   prompt.abort();
   for (const call of agent.calls.values()) logCall(agent, call);
   agent.calls.clear();
-  return { stopReason, steered };
+  return { stopReason, steered, unheard };
 }
 
 function cancelPrompt({ talk, prompt, sessionId }) {
@@ -5763,7 +5764,6 @@ function hearAgent(agent, message) {
   const { id, method, params } = message;
   const update = method === "session/update" ? valueAt(params, "update") : undefined;
   if (update && !agent.prompt) return;
-  if (update) agent.updated = true;
   const { answer } = report;
   applyRules(backend, report, message);
   if (report.answer !== answer) agent.lastRefusal = undefined;

@@ -77,7 +77,7 @@ for (const cli of CLIS) {
     test("passes on the model and effort", { skip: !backend.modelArgs && "it has no such flags" }, async (t) => {
       const { model, delegate } = await prepare(t, cli);
       const effort = backend.effortArgs && "low";
-      const name = { claude: "claude-opus-4-6", opencode: "scripted/chosen" }[cli] ?? "chosen";
+      const name = { claude: "claude-opus-4-6", opencode: "scripted/chosen", copilot: "gpt-5.4" }[cli] ?? "chosen";
 
       assertStatus(await delegate({ model: name, effort }), "no_changes");
 

@@ -55,6 +55,12 @@ test("an agent that ends its turn at a denial is told why, and goes on", async (
   assert.match(run.answer, /^Heard: Denied, because there is nobody to ask/);
 });
 
+test("an agent that ends a prompt without a word or a token is prompted again", async (t) => {
+  const run = await startAgent(t).play([{ reply: { result: { stopReason: "end_turn", usage: { totalTokens: 0 } } } }]);
+
+  assert.equal(run.answer, "Heard: Go on with the task.");
+});
+
 test("only the command that would run is matched against the allow list", async (t) => {
   const { repo, play } = startAgent(t, { allow: ["npm test"] });
   const calls = {
