@@ -36,9 +36,10 @@ export async function listFolders(root: string, skipped: Iterable<Path>): Promis
 /** The folders that came, went or changed their permissions, and those that lead to the `changed` files. */
 export function compareFolders(root: string, then: Folders | undefined, now: Folders, changed: Path[]): FolderChange[] {
   if (!then) return [];
-  const look = viewOf(root);
   const leading = foldersAround(changed);
-  return unique([...then.keys(), ...now.keys(), ...leading]).flatMap((path) => {
+  const names = unique([...then.keys(), ...now.keys(), ...leading]);
+  const look = viewOf(root, names);
+  return names.flatMap((path) => {
     const [before, after] = [then.get(path) ?? null, now.get(path) ?? permissionsOf(attempt(() => look(path)))];
     return before !== after || leading.has(path) ? { path, before, after } : [];
   });

@@ -14,7 +14,10 @@ const EXCLUSIVE = 0x10000000; // libuv's UV_FS_O_EXLOCK
 /** Steps that edit a file and leave two detached processes: one holds stdout, one is an orphan with no environment. */
 function makeStrays(repo) {
   const files = [repo.beside("holder"), repo.beside("orphan")];
-  const linger = "fs.writeFileSync(process.argv[1], String(process.pid)); setTimeout(() => {}, 120000)";
+  const linger = `const [, file] = process.argv;
+    fs.writeFileSync(file + ".new", String(process.pid));
+    fs.renameSync(file + ".new", file);
+    setTimeout(() => {}, 120000)`;
   const orphan = `child_process.spawn(process.execPath, process.argv.slice(1), { detached: true, stdio: "ignore", env: {} }).unref()`;
   const commands = [
     ["-e", linger, files[0]],
