@@ -97,7 +97,7 @@ async function decide({ host, repo }, { number, partial }, runId) {
   const [before, a, b] = [stateOf(repo), `a-${number}.txt`, `b-${number}.txt`];
   const { state } = await host.call("apply_run", { runId, ...(partial && { paths: [a] }) });
   const applied = state === (partial ? "partial" : "applied") && repo.has(a) && repo.has(b) !== partial;
-  await host.call("undo_run", { runId });
+  await host.call("undo_run", { runId, force: true }); // The evidence may have come late.
   await host.call("discard_run", { runId });
   return applied && isDeepStrictEqual(stateOf(repo), before);
 }
