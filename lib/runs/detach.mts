@@ -1,6 +1,7 @@
 // A detached run is an ordinary run in a bridge process of its own, its runner, which is no descendant of the server.
 
 import type { Readable } from "node:stream";
+import { adviseInCommands } from "../basics/advice.mts";
 import { asFailure, attempt, refuse } from "../basics/errors.mts";
 import { lineReader } from "../basics/lines.mts";
 import { ENTRY, fs, require } from "../basics/runtime.mts";
@@ -43,6 +44,7 @@ export async function runDetached(): Promise<void> {
   const reply = (answer: Data): unknown => attempt(() => fs.writeSync(1, `${JSON.stringify(answer)}\n`));
   try {
     const { request, ...caller } = await require("node:stream/consumers").json(process.stdin);
+    if (caller.isPerson) adviseInCommands();
     const job = await startRun(request, { ...caller, signal: shutdown.signal });
     reply({ runId: job.record.run.runId });
     await job.done;

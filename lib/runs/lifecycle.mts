@@ -87,6 +87,13 @@ function newRun({ checkout, turn: { backend, mode, session } }: Order, containme
   return { runId, status: "queued", backend, mode, ...output, ...evidence, ...tree, warnings: [], truncated: [] };
 }
 
+/** A task's first paragraph, as Git takes a subject from a message. A long one is cut between words. */
+function titleOf(task: string): string {
+  const [opening] = task.trim().split(/\n\s*\n/, 1);
+  const title = oneLine(opening, 80);
+  return title === oneLine(opening) ? title : `${oneLine(opening, 77).replace(/ \S{0,20}$/, "")}...`;
+}
+
 /** A record that cannot be written stops the launch. */
 function createRecord(order: Order, run: Run, owner: Owner, createdAt: number): RunRecord {
   const { request, backend, turn, checkout, previous } = order;
@@ -96,7 +103,7 @@ function createRecord(order: Order, run: Run, owner: Owner, createdAt: number): 
     phase: "queued",
     run,
     state: request.isolate ? "unapplied" : "applied",
-    title: oneLine(turn.task, 80),
+    title: titleOf(turn.task),
     createdAt,
     activity: { text: "Starting", at: createdAt },
     owner,

@@ -10,13 +10,28 @@ import { shutdown } from "../runs/lifecycle.mts";
 import { describeFailure } from "../tools/results.mts";
 import { described } from "../tools/table.mts";
 import { type TerminalCommand, terminalCommands, usageFailure } from "./commands.mts";
-import { printable, showProgress } from "./output.mts";
+import { showProgress, showProse, wrap } from "./output.mts";
 import { prompting, terminalAsker } from "./prompt.mts";
 
+/** The word for a flag's value, and its description where the tool's would not suit a person. */
+const FLAG_HELP: Record<string, [value: string, description?: string]> = {
+  backend: ["NAME", `As BACKENDS. "${NAME} backends" lists them.`],
+  workspacePath: ["FOLDER"],
+  mode: ["MODE"],
+  base: ["REVISION"],
+  diffBase: ["REVISION"],
+  detach: ["", "Return at once, and go on even if the terminal closes. Needs --isolate or --mode read-only."],
+  mcpServers: ["NAME", "An MCP server from your backends.json, for the worker. Repeat for several."],
+  continueRunId: ["RUN"],
+  check: ["", "Afterwards, run the check that you configured for this checkout."],
+  checkCommand: ["COMMAND", "Afterwards, run this command as the check. The worker may run it too."],
+  paths: ["PATH", "Only this file or folder, from the checkout's top. Repeat for several."],
+  branch: ["NAME"],
+};
+
 function showHelp(commands: Record<string, TerminalCommand>, name: string): string[] {
-  const wrap = (words: string): string => words.replace(/(.{1,50})(?: |$)/g, `$1\n${" ".repeat(29)}`).trimEnd();
   const line = (left: string, right = ""): string =>
-    `  ${left.padEnd(27)}${wrap(right.replace(" Default false.", ""))}`;
+    `  ${left.padEnd(27)}${wrap(right.replace(" Default false.", ""), 50).join(`\n${" ".repeat(29)}`)}`;
   if (!Object.hasOwn(commands, name)) {
     const rows = Object.entries(commands).map(([each, [usage, summary]]) => line(`${each} ${usage}`, summary));
     const closing = "Each takes --json and --help. Exit status: 0 success, 1 failure, 2 bad usage.";
@@ -24,9 +39,12 @@ function showHelp(commands: Record<string, TerminalCommand>, name: string): stri
   }
   const [usage, summary, flags] = commands[name];
   const rows = Object.entries({ ...flags, json: described(BOOLEAN, "Print the result as JSON.") }).map(
-    ([each, shape]) => line(`--${flagOf(each)}${shape.type === "boolean" ? "" : " VALUE"}`, shape.description),
+    ([each, shape]) => {
+      const [value, description = shape.description] = FLAG_HELP[each] ?? [shape.type === "boolean" ? "" : "VALUE"];
+      return line(`--${flagOf(each)} ${value}`, description);
+    },
   );
-  return [`Usage: ${NAME} ${name} ${usage}`.trim(), summary, "", ...rows];
+  return [`Usage: ${NAME} ${name} ${usage}`.trim(), ...wrap(summary, 79), "", ...rows];
 }
 
 /** Turns flags into a tool's arguments. The tool then checks them, as it would a host's. */
@@ -64,7 +82,8 @@ export async function runTerminal([name, ...argv]: string[]): Promise<[string[],
   const json = options.includes("--json");
   if (process.stderr.isTTY) process.once("SIGINT", () => process.stderr.write("\n")); // After the terminal's ^C.
   process.stderr.on("error", () => {}); // Whoever read the activity may have gone; the run goes on.
-  if (options.includes("--help") || options.includes("-h") || name === "help") return [showHelp(commands, name), 0];
+  if (name === "help") return [showHelp(commands, argv[0]), 0];
+  if (options.includes("--help") || options.includes("-h")) return [showHelp(commands, name), 0];
   if (!json) adviseInCommands();
   if (name === "--version") return [[VERSION], 0];
   let result: Result;
@@ -80,7 +99,7 @@ export async function runTerminal([name, ...argv]: string[]): Promise<[string[],
   } catch (error) {
     result = describeFailure(codeOf(error)?.startsWith("ERR_PARSE_ARGS") ? usageFailure(messageOf(error)) : error);
   }
-  if (!json) process.stderr.write(`${NAME}: ${printable(String(result.error))}\n`);
+  if (!json) process.stderr.write(`${showProse(`${NAME}: ${result.error}`, process.stderr)}\n`);
   const isMisuse = result.code === "usage" || result.code === "invalid_argument";
   return [json ? [toJson(result, 2)] : [], result.ok ? 0 : isMisuse ? 2 : 1];
 }

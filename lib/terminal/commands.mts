@@ -31,7 +31,7 @@ import {
   textArg,
 } from "../tools/table.mts";
 import { READ_ONLY } from "../workers/configuration.mts";
-import { showBackends, showDecision, showListing, showPart, showRuns, showUnlocked } from "./output.mts";
+import { showBackends, showDecision, showListing, showPart, showRuns, showSteered, showUnlocked } from "./output.mts";
 
 type Invoked = { words: string[]; args: Data; json: boolean; call: Call };
 type Action = (invoked: Invoked) => Promise<Result>;
@@ -68,12 +68,24 @@ export function terminalCommands(): Record<string, TerminalCommand> {
   const backends: Action = ({ words: [backend], call }) =>
     callByName("list_backends", backend ? { backend } : {}, call);
   return {
-    run: ["[BACKENDS] TASK", "Delegate a task (- for stdin). a,b,c compares them.", running, delegate, showRuns],
+    run: [
+      "[BACKENDS] TASK",
+      "Delegate a task (- for stdin). Several backends, as in claude,codex, are compared.",
+      running,
+      delegate,
+      showRuns,
+    ],
     backends: ["[BACKEND]", "Show which CLIs are ready.", {}, backends, showBackends],
     runs: ["", "List the checkout's live and latest runs.", listing, listHere, showListing],
     watch: ["[RUN...]", "Follow runs to their end; by default, the checkout's live ones.", here, watch, showRuns],
-    diff: ["RUN [PATH]", "Print a run's patch (PATH is from the checkout's top).", part, printPart, showPart],
-    steer: onRun("steer_run", "RUN MESSAGE", "Give a live run further words.", showRuns),
+    diff: [
+      "RUN [PATH]",
+      "Print a run's patch, even while it is live, or another part. PATH is from the checkout's top.",
+      part,
+      printPart,
+      showPart,
+    ],
+    steer: onRun("steer_run", "RUN MESSAGE", "Give a live run further words.", showSteered),
     cancel: onRun("cancel_run", "RUN", "Stop a run, keeping its edits so far.", showRuns),
     apply: onRun("apply_run", "RUN", "Bring in a run's changes, or some of them.", showDecision),
     undo: onRun("undo_run", "RUN", "Take a run's changes back out.", showDecision),

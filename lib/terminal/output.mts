@@ -31,7 +31,7 @@ type ShownBackend = {
   experimental: boolean;
 };
 
-export const printable = (value: string): string =>
+const printable = (value: string): string =>
   value
     .replace(/\r(?=\n|$)/g, "")
     .replace(/[^\P{Cc}\n\t]/gu, escapeCharacter)
@@ -39,12 +39,28 @@ export const printable = (value: string): string =>
 const cell = (value: unknown): string => printable(String(value ?? "")).replace(/[\n\t]/g, escapeCharacter);
 const withoutColours = (text: string): string => require("node:util").stripVTControlCharacters(text);
 
+/** Breaks lines between words, but not inside quotes, so that a command or a setting can be copied whole. */
+export function wrap(text: string, width: number): string[] {
+  return text.split("\n").flatMap((line) => {
+    const [first = "", ...words] = line.match(/ *(?:"[^"]*"|[^ ])+/g) ?? [];
+    const lines = [first];
+    for (const word of words) {
+      if (lines[lines.length - 1].length + word.length <= width) lines[lines.length - 1] += word;
+      else lines.push(word.trimStart());
+    }
+    return lines;
+  });
+}
+
+export const showProse = (text: string, stream: NodeJS.WriteStream = process.stdout): string =>
+  stream.columns ? wrap(printable(text), stream.columns).join("\n") : printable(text);
+
 type Troubles = { warnings?: string[]; denials?: string[]; error?: string } & Data;
 
 function showTroubles({ warnings = [], denials = [], error }: Troubles, prefix = ""): string[] {
   const others = denials.flatMap((denial) => (error?.includes(denial) ? [] : `Denied: ${denial}`));
-  const lines = [...others, ...warnings].map((warning) => paint("yellow", printable(prefix + warning)));
-  return error ? [...lines, paint("red", printable(prefix + error))] : lines;
+  const lines = [...others, ...warnings].map((warning) => paint("yellow", showProse(prefix + warning)));
+  return error ? [...lines, paint("red", showProse(prefix + error))] : lines;
 }
 
 export function paint(colour: Colour, value: string, stream: NodeJS.WriteStream = process.stdout): string {
@@ -91,13 +107,13 @@ function showRows(runs: ShownRun[]): string[] {
     run: runId,
     backend,
     status,
-    files: changes?.fileCount,
-    lines: changes && `+${changes.added} -${changes.deleted}`,
+    files: changes?.fileCount || "",
+    lines: changes?.fileCount ? `+${changes.added} -${changes.deleted}` : "",
     check: check && (check.passed ? "passed" : "failed"),
     state: changes?.fileCount ? changes.state : "",
     time: showDuration(durationMs),
     cost: showCost(usage?.costUsd),
-    note: activity?.text ?? task ?? (code === status ? "" : code),
+    note: [activity?.text, task].filter(Boolean).join(" | ") || (code === status ? "" : code),
   }));
   return runs.length > 0 ? showTable(rows, ["time", "files", "lines", "cost", "check"]) : ["No runs."];
 }
@@ -138,7 +154,7 @@ function showNextCommands({ runId }: ShownRun): string[] {
 const showCut = ({ runId, truncated }: ShownRun, field: string, part: string): string[] =>
   truncated.includes(field) ? [paint("dim", `(cut; see ${commandFor("read_run")} ${runId} --part ${part})`)] : [];
 const showAnswer = (run: ShownRun): string[] =>
-  run.answer.trim() ? [printable(run.answer.trim()), ...showCut(run, "answer", "answer")] : [];
+  run.answer.trim() ? [showProse(run.answer.trim()), ...showCut(run, "answer", "answer")] : [];
 const joinBlocks = (blocks: string[][]): string[] =>
   blocks.flatMap((block) => (block.length > 0 ? ["", ...block] : [])).slice(1);
 
@@ -165,8 +181,13 @@ export function showRuns(result: Data): string[] {
   const reviews = runs.filter(({ mode, answer }) => mode === READ_ONLY && answer.trim());
   const answers = reviews.map((run) => [paint("bold", `---- ${run.backend} ----`), ...showAnswer(run)]);
   const commands = reviews.length < runs.length ? [paint("dim", `${NAME} watch|diff|apply|discard RUN`)] : [];
-  return joinBlocks([[...showRows(runs), ...troubles], ...answers, commands]);
+  return joinBlocks([showRows(runs), troubles, ...answers, commands]);
 }
+
+export const showSteered = (result: Data): string[] => [
+  "The worker will be given the message.",
+  ...showNextCommands(result as ShownRun),
+];
 
 type ShownDecision = {
   runId: string;
@@ -179,7 +200,9 @@ type ShownDecision = {
 
 export function showDecision(result: Data): string[] {
   const { runId, state, files, fileCount, branch, commits = [] } = result as ShownDecision;
-  const outcome = branch ? `is on the new branch ${cell(branch)}` : `is ${state}`;
+  const outcome = branch
+    ? `is on the new branch ${cell(branch)}`
+    : `is ${state === "partial" ? "partly applied" : state}`;
   const heading = `Run ${runId} ${outcome}${fileCount > 0 ? `: ${plural(fileCount, "file")} changed` : ""}.`;
   const rest = fileCount > files.length ? [`and ${fileCount - files.length} more`] : [];
   return [
@@ -201,7 +224,7 @@ export function showBackends(result: Data): string[] {
   if (backends.length !== 1) return showTable(rows);
   const [{ error, modes }] = backends;
   const details = [error, ...Object.entries(modes).map((mode) => mode.join(": "))];
-  return [...showTable(rows), ...details.filter(Boolean).map(printable)];
+  return [...showTable(rows), ...details.filter(Boolean).map((line) => showProse(line))];
 }
 
 export function showUnlocked({ cleared }: Data): string[] {

@@ -1,7 +1,7 @@
 // One builder describes a run to every caller, within the size limit, and says what to do next.
 
 import type { ToolName } from "../basics/advice.mts";
-import { cutText, fit, RESULT_BYTES, type Result, sizeOf } from "../basics/budget.mts";
+import { cutText, fit, keepEnd, RESULT_BYTES, type Result, sizeOf } from "../basics/budget.mts";
 import { asFailure } from "../basics/errors.mts";
 import { NAME } from "../basics/runtime.mts";
 import type { Data } from "../basics/values.mts";
@@ -33,6 +33,11 @@ export function describeRun(record: RunRecord, bytes = RESULT_BYTES): Result {
   const { code: _code, error, ...rest } = run;
   const row = describeRow(record);
   const question = isLive(record) ? findQuestion(run.runId)?.leave : undefined;
+  const suggest = (steps: Step[]): string | undefined => {
+    const asking = question ? `Only the user can answer, here or in "${NAME} watch". ` : "";
+    return steps.length > 0 ? `${asking}Call ${steps.map(({ tool, how }) => `${tool} ${how}`).join("; ")}.` : undefined;
+  };
+  const steps = listNextSteps(record);
   const whole = {
     ...row,
     error: row.code && error,
@@ -43,11 +48,13 @@ export function describeRun(record: RunRecord, bytes = RESULT_BYTES): Result {
     activity: activity && { ...(row.activity as Data), text: activity.text },
     question,
     changes: run.changes && { state, ...run.changes },
-    next: question
-      ? `Only the user can answer, here or in "${NAME} watch". ${suggestNext(record)}`
-      : suggestNext(record),
+    next: suggest(steps),
   };
-  return fit(whole, bytes, cuttersOf(record));
+  // A check that passed has little to say, so its log leaves the room to the patch and the answer.
+  const briefly = (text: string, room: number): string => keepEnd(text, Math.min(room, Math.floor(bytes / 16)));
+  const result = fit(whole, bytes, { ...cuttersOf(record), ...(run.check?.passed && { outputTail: briefly }) });
+  const hasPatch = !result.truncated.includes("changes.patch");
+  return hasPatch ? { ...result, next: suggest(steps.filter(({ tool }) => tool !== "read_run")) } : result;
 }
 
 /** A call that makes sense now. `how` follows the tool's name in a sentence, and `words` its terminal command. */
@@ -70,7 +77,7 @@ export function listNextSteps(record: RunRecord): Step[] {
   const handOff = `${continuing}, another backend and the whole task, to hand the work over`;
   const steps: [applies: unknown, tool: ToolName, how: string, words?: string][] = [
     [limited, "delegate_task", handOff, `BACKEND TASK --continue-run-id ${runId}`],
-    [decidable, "read_run", "to review the patch", runId],
+    [decidable, "read_run", "for the rest of the patch", runId],
     [decidable && state !== "applied", "apply_run", "to bring it in", runId],
     [decidable && !record.late && ["applied", "partial"].includes(state), "undo_run", "if it is wrong", runId],
     [!editing && changedFiles && includes, "apply_run", `on the editing run before it, ${includes}`, includes],
@@ -78,11 +85,6 @@ export function listNextSteps(record: RunRecord): Step[] {
     [canResume && !limited, "delegate_task", `${continuing} to follow up`],
   ];
   return steps.flatMap(([applies, tool, how, words]) => (applies ? { tool, how, words } : []));
-}
-
-function suggestNext(record: RunRecord): string | undefined {
-  const calls = listNextSteps(record).map(({ tool, how }) => `${tool} ${how}`);
-  return calls.length > 0 ? `Call ${calls.join("; ")}.` : undefined;
 }
 
 /** A row that stands in for a whole run names the parts that it leaves out. */

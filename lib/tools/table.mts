@@ -94,7 +94,7 @@ export const TOOLS = [
         ),
       },
       {
-        backend: textArg("A name from list_backends, such as claude or codex."),
+        backend: textArg("The CLI, such as claude or codex. list_backends has them all."),
         workspacePath: textArg("Absolute path of the checkout, or of a folder in it. The worker starts there."),
         allowDirty: flag("Edit in place despite uncommitted changes. They stay out of the patch."),
         mode: textArg('A mode of the backend. Default "edit". "read-only" suits reviews, and accepts a dirty tree.'),
@@ -145,7 +145,13 @@ export const TOOLS = [
     description: "Read the whole of what a result cut, a page at a time. Logs can be read while the run is live.",
     effect: "reads",
     input: only(
-      { ...WHICH_RUN, part: described(PART, "files has a line each: status, added, deleted, path, old path.") },
+      {
+        ...WHICH_RUN,
+        part: described(
+          PART,
+          "actions is what the worker did. files has a line each: status, added, deleted, path, old path.",
+        ),
+      },
       {
         path: described(TEXT, "With part patch: only this file, named as in changes.files."),
         offset: described(atLeast(0), "The last page's nextOffset. Default 0."),
@@ -161,7 +167,8 @@ export const TOOLS = [
     async run({ runId, message }, { signal }) {
       const record = await findRun(runId, signal);
       postMessage(record, message);
-      return describeRun(record);
+      const run = describeRun(record);
+      return { ...run, next: `The worker will be given the message. ${run.next}` };
     },
   }),
   tool({
@@ -186,7 +193,7 @@ export const TOOLS = [
     effect: "writes",
     input: only(WHICH_RUN, {
       ...PATHS,
-      markers: flag("Write text conflicts with Git's markers."),
+      markers: flag("Write text conflicts with Git's markers, rather than refuse."),
       branch: textArg("Commit to this new branch instead. The checkout is untouched."),
       ...ELSEWHERE,
     }),

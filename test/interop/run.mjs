@@ -6,7 +6,7 @@ import { delimiter, dirname, join } from "node:path";
 import { fileURLToPath } from "node:url";
 
 const HERE = fileURLToPath(new URL(".", import.meta.url));
-const PACKAGES = [HERE, join(HERE, "dsh"), join(HERE, "acp")];
+const PACKAGES = [HERE, join(HERE, "dsh"), join(HERE, "acp"), join(HERE, "project")];
 // These put a native binary in place, and may run it, so they run offline too.
 const INSTALL_SCRIPTS = ["@anthropic-ai/claude-code/install.cjs", "opencode-ai/postinstall.mjs"];
 

@@ -87,5 +87,5 @@ test("a check that passes gives just its end", async (t) => {
 
   const { check } = await checking(t, output, 0).delegate([{ answer: "words ", times: 9000 }]);
 
-  assert.ok(check.outputTail.length > 1000 && output.endsWith(check.outputTail));
+  assert.ok(check.outputTail.length > 300 && check.outputTail.length < 700 && output.endsWith(check.outputTail));
 });

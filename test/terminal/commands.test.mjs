@@ -59,6 +59,27 @@ test("--help lists every command, and a command's help lists its flags", async (
   assert.match((await type(0, "run", "--help")).stdout, /--workspace.*--allow-dirty.*--timeout-ms.*--json/s);
 });
 
+test("help fits 80 columns, and advice names flags and commands rather than tools", async (t) => {
+  const { type } = setUp(t);
+
+  for (const command of COMMANDS) {
+    const { stdout } = await type(0, "help", command);
+    assert.ok(stdout.startsWith(`Usage: cli-agent-bridge ${command}`));
+    assert.doesNotMatch(stdout, /.{81}|\w_\w|changes\.files|this server/);
+  }
+  assert.match((await type(2, "run", "scripted", EDIT, "--detach")).stderr, /Pass --isolate/);
+});
+
+test("on a terminal, prose breaks between words, and never inside quotes", async (t) => {
+  const { type } = setUp(t);
+  const task = JSON.stringify([{ answer: 'Afterwards I ran "npm run lint" and it passed.\n\n  indented' }]);
+  const nodeArgs = ["--import", "data:text/javascript,process.stdout.columns=24"];
+
+  const { stdout } = await type(0, "run", "scripted", task, { nodeArgs });
+
+  assert.ok(stdout.includes('Afterwards I ran\n"npm run lint" and it\npassed.\n\n  indented'), stdout);
+});
+
 test("bad usage exits with 2, says why on stderr, and starts nothing", async (t) => {
   const { type, json, home } = setUp(t);
   const mistakes = [

@@ -197,3 +197,29 @@ test("a long answer can be paged whole while the run is live, and after its serv
   assert.equal((await other.wait(runId)).status, "interrupted");
   assert.equal((await other.read(runId, "answer")).length, 50_000);
 });
+
+test("next sends the caller to read_run only for a patch that was cut", async (t) => {
+  const [repo, bridge] = [makeRepo(t), startChecked(t)];
+
+  const small = await bridge.delegate(repo, [{ write: "small.txt" }]);
+  const large = await bridge.delegate(repo, [{ write: "large.txt", content: "line\n".repeat(5000) }], {
+    isolate: true,
+  });
+
+  assert.match(small.next, /^Call undo_run/);
+  assert.match(large.next, /^Call read_run.*apply_run/);
+});
+
+test("a run's title is its task's first paragraph, cut between words", async (t) => {
+  const [repo, bridge] = [makeRepo(t), startChecked(t)];
+
+  for (const task of ["\n# Fix the\n# dates\n\n# They are wrong.", `# ${"longer ".repeat(40)}`]) {
+    await bridge.delegate(repo, task);
+  }
+
+  const { runs } = await bridge.call("workspace_status", { workspacePath: repo.path });
+  assert.deepEqual(
+    runs.map(({ task }) => task),
+    [`#${" longer".repeat(10)}...`, "# Fix the # dates"],
+  );
+});
