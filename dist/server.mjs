@@ -10,7 +10,7 @@
  *   lib/process-tree    programs, windows-scripts, spawning, owners, process-table, teardown, leaders, containment
  *   lib/git             checkout-files, calls, folders, ignored, status, repositories, store, baseline, candidates,
  *                       changes, commits, compare, relocation, copy-links, copy-files, position, copy-repository,
- *                       copy-base, copy, patch, restore-plan, restore-files, restore-git, restore-branch,
+ *                       copy-base, copy, markers, patch, restore-plan, restore-files, restore-git, restore-branch,
  *                       restore-nested
  *   lib/workers         configuration, templates, settings, invocation, events, mcp-servers, workspaces, permissions,
  *                       conversation, acp-calls, acp, brief, claude
@@ -2040,7 +2040,7 @@ function tryGit(repo, args, { input, env, settings = [] } = {}) {
 function stdoutOf(command, output, highest = 0) {
   if (output.exitCode !== null && output.exitCode <= highest) return output.stdout.toString("latin1");
   const code = /No space left|Out of diskspace|quota exceeded/i.test(output.stderr) ? "disk_full" : "git_failed";
-  refuse(code, `git ${command} ${describeExit(output)}: ${output.stderr}`);
+  refuse(code, `git ${command} ${describeExit(output)}: ${mask(output.stderr)}`);
 }
 
 const git = async (repo, args, options) => stdoutOf(args[0], await tryGit(repo, args, options));
@@ -2633,7 +2633,7 @@ function linkFolder(from, to, skip = "") {
 //   root: string;
 //   /** Each ignored file or folder, with an identity by which to know it if it is moved. */
 //   ignored: Map<Path, string>;
-//   /** The ignored folders that were too large to save. */
+//   /** The ignored folders that were too large to save, and the `.git` of any that is a repository. */
 //   unsaved: Path[];
 //   /** Not every baseline knows them. */
 //   folders?: Folders;
@@ -2642,6 +2642,8 @@ function linkFolder(from, to, skip = "") {
 // };
 
 const LARGEST_SETTINGS = MIB / 4;
+/** It holds real secrets even where nobody has told Git to ignore it. */
+const ENV_FILE = /(^|\/)\.env(?!.*(example|sample|template|dist))(\.[^/]+)?$/;
 
 const identityOf = (stats) => (stats?.birthtimeMs ? `${stats.ino} ${stats.birthtimeMs}` : "");
 const savedFile = ({ data }, saved) => ({
@@ -2706,6 +2708,7 @@ async function saveFiles(repo, baseline, wanted, { chosen, passedOver }) {
     const stats = attempt(() => look(path));
     if (stats?.isDirectory()) baseline.folders?.set(path, stats.mode & 0o777);
     if (stats?.isDirectory() && !fits) baseline.unsaved.push(path);
+    else if (stats?.isDirectory() && attempt(() => look(`${path}/.git`))) baseline.unsaved.push(`${path}/.git`);
     if (!baseline.saved.has(path)) save(path, stats, true, fits ? undefined : -1);
   };
   try {
@@ -2727,7 +2730,7 @@ function learnSavedSecrets(baseline) {
       ? attempt(() => readWhole(fs.realpathSync(onDisk(baseline.root, path)), LARGEST_SETTINGS))
       : bytesOf(savedFile(baseline, saved));
   const settings = [...baseline.saved].flatMap(([path, saved]) =>
-    saved?.ignored && saved.size <= LARGEST_SETTINGS && holdsSettings(path)
+    saved && saved.size <= LARGEST_SETTINGS && (saved.ignored ? holdsSettings(path) : ENV_FILE.test(path))
       ? settingsIn(nameOf(path), read(path, saved)?.toString() ?? "")
       : [],
   );
@@ -2991,10 +2994,13 @@ async function missingFromStash(repo, entries, refs) {
 //   ignored: Change[];
 //   /** Paths that Git sees now, and that the changes leave out for having been ignored. */
 //   hidden: Path[];
+//   /** Those of them whose bytes the baseline lacks, so that nothing is recorded of them. */
+//   unrecorded: Path[];
 //   /** How the index of each repository inside the checkout changed, by its own paths. */
 //   staged: Map<Path, Change[]>;
 // };
-// type Comparison = { store: Store; baseline: Baseline; look: View; unusual: Map<Path, number> };
+// /** `unusual` and `sizes` are the permissions and sizes that the baseline saw of tracked files, by paths from the top. */
+// type Comparison = { store: Store; baseline: Baseline; look: View } & Record<"unusual" | "sizes", Map<Path, number>>;
 // /** A path from the top, as the repository that had it at the baseline knows it, or else the one that has it now. */
 // type Suspect = Candidate & { source: Source };
 
@@ -3003,28 +3009,27 @@ const UNSAVED = { kind: "unsaved", permissions: 0, id: "" };
 async function compare(store, baseline, now, inCopy) {
   const sources = await listSources(baseline, now);
   const suspects = listSuspects(sources);
-  const unusual = new Map(
-    [...baseline.repositories].flatMap(([top, { tracked }]) =>
-      tracked.unusual.map(([path, bits]) => [under(top, path), bits]),
-    ),
-  );
+  const [unusual, sizes] = [gatherInspected(baseline, "unusual"), gatherInspected(baseline, "sizes")];
   const all = unique([
     ...suspects.keys(),
     ...baseline.saved.keys(),
     ...unusual.keys(),
     ...fromTop(now, ({ strays }) => strays),
   ]);
-  const comparison = { store, baseline, unusual, look: viewOf(store.repo.root, all) };
-  const wasHidden = hiddenAt(comparison);
-  const [files, ignored, hidden] = [[], [], []];
+  const comparison = { store, baseline, unusual, sizes, look: viewOf(store.repo.root, all) };
+  const pastOf = readPasts(comparison);
+  const [files, ignored] = [[], []];
+  const [hidden, unrecorded] = [[], []];
   await forEachGently(expectWorkOn(all), (path) => {
-    const [suspect, isIgnored] = [suspects.get(path), baseline.saved.get(path)?.ignored];
-    const hide = suspect && wasHidden(path, suspect);
-    const change = (isIgnored || !hide) && readSides(comparison, path, suspect);
-    if (hide) hidden.push(path);
-    if (change) (isIgnored ? ignored : files).push(change);
+    const suspect = suspects.get(path);
+    const past = pastOf(path, suspect);
+    const change = past !== "unsaved" && readSides(comparison, path, suspect);
+    if (suspect && past !== "visible") hidden.push(path);
+    if (past === "unsaved") unrecorded.push(path);
+    if (change) (past === "visible" ? files : ignored).push(change);
   });
-  if (files.length > 0) await withScratch(store, (scratch) => consultGit(comparison, files, suspects, scratch));
+  const unsettled = [...files, ...ignored.filter(({ before }) => before?.entry)];
+  if (unsettled.length > 0) await withScratch(store, (scratch) => consultGit(comparison, unsettled, suspects, scratch));
   const lost = sources.filter((source) => source.lost).map(({ path }) => ({ path, before: UNSAVED, after: null }));
   const gone = baseline.unsaved
     .filter((path) => !comparison.look(path))
@@ -3032,7 +3037,15 @@ async function compare(store, baseline, now, inCopy) {
   const [top, ...inner] = sources.map(({ path, candidates }) => [path, listStaged(candidates)]);
   const changes = compose([...top[1], ...lost], files.filter(changesFile));
   const made = await findOutput(comparison, now, suspects, inCopy);
-  return { changes, ignored: [...ignored, ...gone, ...made], hidden, staged: new Map(inner) };
+  return { changes, ignored: [...ignored, ...gone, ...made], hidden, unrecorded, staged: new Map(inner) };
+}
+
+function gatherInspected({ repositories }, list) {
+  const all = new Map();
+  for (const [top, { tracked }] of repositories) {
+    for (const [path, value] of tracked[list] ?? []) all.set(under(top, path), value);
+  }
+  return all;
 }
 
 const listStaged = (candidates) =>
@@ -3059,16 +3072,28 @@ function findDisplaced({ ignored }, look) {
   return new Map(displaced.map(([path, identity]) => [identity, path]));
 }
 
-/** Tests whether a path that Git sees now is something of the user's that was ignored at the baseline. */
-function hiddenAt({ baseline, look }) {
+// /** Whether a file was ignored at the baseline, here or where it has been moved from, and if so whether it was saved. */
+// type Past = "visible" | "saved" | "unsaved";
+
+function readPasts({ baseline, look }) {
   const [wasIgnored, moved] = [within(baseline.ignored.keys()), findDisplaced(baseline, look)];
-  const wasMoved = (path) =>
-    moved.size > 0 && [...ancestorsOf(path), path].some((each) => moved.has(identityOf(look(each))));
-  return (path, { base, index }) => {
-    if (baseline.saved.has(path)) return baseline.saved.get(path)?.ignored === true;
-    return wasMoved(path) || (base.length + index.before.length === 0 && wasIgnored(path));
+  const wasAllSaved = within([...baseline.ignored.keys()].filter((path) => wasSavedFolder(baseline, path)));
+  const originOf = (path) => {
+    const place = moved.size > 0 && [...ancestorsOf(path), path].find((each) => moved.has(identityOf(look(each))));
+    return place ? moved.get(identityOf(look(place))) + path.slice(place.length) : undefined;
+  };
+  // A folder is saved without its caches, so only a file's age shows that it is new.
+  const isNew = (path) => wasAllSaved(path) && (look(path)?.birthtimeMs ?? 0) >= baseline.takenAt;
+  return (path, candidate) => {
+    if (!candidate || baseline.saved.has(path)) return baseline.saved.get(path)?.ignored ? "saved" : "visible";
+    const origin = originOf(path);
+    if (origin) return (baseline.saved.get(origin)?.kind ?? "unsaved") === "unsaved" ? "unsaved" : "saved";
+    const wasTracked = candidate.base.length + candidate.index.before.length > 0;
+    return wasTracked || !wasIgnored(path) || isNew(path) ? "visible" : "unsaved";
   };
 }
+
+const wasSavedFolder = ({ folders, unsaved }, path) => folders?.has(path) === true && !unsaved.includes(path);
 
 /** Undefined if the file is as it was. The before side of a clean file has only its entry until `consultGit`. */
 function readSides({ store, baseline, look, unusual }, path, suspect) {
@@ -3095,7 +3120,7 @@ const isSameFile = (store, a, b) =>
 
 /** Fills in what only Git knows: the bytes of files that were clean, and what it would commit for each file now. */
 async function consultGit(comparison, files, suspects, scratch) {
-  const { store, unusual } = comparison;
+  const { store } = comparison;
   const sourceOf = ({ path }) => suspects.get(path)?.source;
   const checkOutAll = async () => {
     for (const [at, source] of unique(files.map(sourceOf)).entries()) {
@@ -3113,17 +3138,19 @@ async function consultGit(comparison, files, suspects, scratch) {
     const { path, before, after } = change;
     const entry = entries.get(path);
     if (after && (before || entry !== rawEntryOf(after))) after.entry = entry;
-    if (before?.entry) change.before = settleClean(before, after, sourceOf(change), unusual.get(path));
+    if (before?.entry) change.before = settleClean(comparison, change, before, sourceOf(change));
   }
 }
 
 /** Gives the before side of a clean file its permissions. */
-function settleClean(before, after, { path, usual }, unusual) {
-  const known = unusual ?? (usual && withExecutable(usual, before.entry?.startsWith("100755") === true));
+function settleClean(comparison, { path, after }, before, source) {
+  const { unusual, sizes, look } = comparison;
+  const known = unusual.get(path) ?? (source.usual && withExecutable(source.usual, /^100755/.test(before.entry ?? "")));
   const permissions = before.kind === "file" ? (known ?? likelyPermissions(before, after)) : before.permissions;
-  // Only its index entry, say, changed.
-  if (after && before.entry === after.entry) return known ? { ...after, permissions } : after;
-  return { ...before, permissions, entry: path ? undefined : before.entry };
+  // Git would commit the same file, so its bytes are as they were, unless its size shows other line endings.
+  const isResized = sizes.has(path) && sizes.get(path) !== look(path)?.size;
+  if (after && before.entry === after.entry && !isResized) return known ? { ...after, permissions } : after;
+  return { ...before, permissions, entry: source.path ? undefined : before.entry };
 }
 
 /** Where a clean file's permissions were not looked at, it is taken to have been no more open than it is now. */
@@ -3145,7 +3172,7 @@ async function normalize(store, files, scratch) {
   return readIndex(store.repo, options);
 }
 
-async function checkOutClean({ store, baseline }, { path: top, repo }, touched, files) {
+async function checkOutClean({ store, sizes }, { path: top, repo }, touched, files) {
   const clean = touched.filter(({ before }) => before?.entry);
   if (clean.length === 0) return;
   const nameInRepo = ({ path }) => (top ? path.slice(top.length + 1) : path);
@@ -3158,11 +3185,10 @@ async function checkOutClean({ store, baseline }, { path: top, repo }, touched, 
   await setIndex(repo, entries, options);
   const args = ["checkout-index", `--prefix=${files.replaceAll(paths.sep, "/")}/`, "-f", "-z", "--stdin"];
   await git(repo, args, { ...options, input: terminated(clean.map(nameInRepo)) });
-  const sizes = new Map(baseline.repositories.get(top)?.tracked.sizes);
   await forEachGently(clean, (change) => {
     const name = nameInRepo(change);
     const file = readPath(files, name, lstat(files, name));
-    const side = keep(store, file && withEndingsFor(file, sizes.get(name)));
+    const side = keep(store, file && withEndingsFor(file, sizes.get(change.path)));
     change.before = side && { ...side, entry: change.before?.entry };
   });
 }
@@ -3182,8 +3208,7 @@ function listOutputPlaces(baseline, now, look, inCopy) {
   const deletedIn = ({ found }) => [...found.listed].flatMap(([path, { code }]) => (code === " D" ? path : []));
   if (inCopy) return [...ignored, ...fromTop(now, deletedIn)];
   const displaced = findDisplaced(baseline, look);
-  const wasSaved = (origin = "") =>
-    baseline.folders?.has(origin) ? !baseline.unsaved.includes(origin) : baseline.saved.get(origin)?.kind === "file";
+  const wasSaved = (origin = "") => wasSavedFolder(baseline, origin) || baseline.saved.get(origin)?.kind === "file";
   return displaced.size > 0 ? ignored.filter((path) => wasSaved(displaced.get(identityOf(look(path))))) : [];
 }
 
@@ -3942,6 +3967,33 @@ async function copyNested(checkout, top, folders, copying) {
   return pairs;
 }
 
+// ==== lib/git/markers.mts ====
+// Both ends of a conflict carry its label, so one run's markers can be taken out from among those of others.
+
+/** For the file as it was, the base, and the change that clashed with it. */
+const markerLabels = (label) => [`checkout before ${label}`, "base", label];
+
+const holdsMarkers = (store, side, label) =>
+  side?.kind === "file" && getBytes(store, side.id).includes(`>>>>>>> ${label}`);
+
+/** What markers add to a file: each opening line, and all from the end of the file's own side to the closing line. */
+function listAdditions(text, label) {
+  const [end, body] = [String.raw`\r?\n`, String.raw`(?:(?!={7}\r?\n)[^\n]*\n)*?`];
+  const opening = `<{7} ${markerLabels(label)[0]}${end}`;
+  const closing = `(?:\\|{7} base${end}${body})?={7}${end}${body}>{7} ${label}${end}`;
+  return text.match(RegExp(`^(?:${opening}|${closing})`, "gm")) ?? [];
+}
+
+/** Both versions without the markers that `written` has. Undefined if someone has edited or resolved any of those. */
+function withoutMarkers(store, written, now, label) {
+  if (written?.kind !== "file" || now?.kind !== "file") return undefined;
+  const texts = [written, now].map(({ id }) => getBytes(store, id).toString("latin1"));
+  const [added, left] = texts.map((text) => listAdditions(text, label));
+  if (added.length === 0 || added.join() !== left.join()) return undefined;
+  const bare = texts.map((text) => added.reduce((rest, addition) => rest.replace(addition, ""), text));
+  return [written, now].map((side, at) => ({ ...side, id: putBytes(store, toBytes(bare[at])) }));
+}
+
 // ==== lib/git/patch.mts ====
 // A run's folder gets the exact `patch`, two listings of its files, and `patch.masked` if results must show something
 // else. Paths are never masked. A large file is only named there: its part is made when the exact patch is asked for.
@@ -4127,6 +4179,8 @@ async function diffLarge(store, changes, scratch) {
 //   exact?: boolean;
 //   /** A clash in text is then written with Git's markers, and this names the last route's side in them. */
 //   label?: string;
+//   /** What to merge into, if not the file as it is. */
+//   from?: Side;
 // };
 // /** A step takes a file from what it is now to what it will be. For a path in `settled`, those are the same. */
 // type Plan = { steps: Change[]; settled: Change[]; clashes: Path[] };
@@ -4148,13 +4202,12 @@ async function planSteps(store, wanted, courseOf) {
   await forEachGently(wanted, (path) => {
     if (!isSafePath(path)) refuse("unreadable_run", `The run's record names the unsafe path ${quotePath(path)}.`);
     const now = keepFile(store, root, path, look(path));
-    const route = courseOf(path).routes.find(
-      ({ before, after }) => sameContent(now, before) || sameContent(now, after),
-    );
+    const course = courseOf(path, now);
+    const route = course.routes.find(({ before, after }) => sameContent(now, before) || sameContent(now, after));
     if (route) addStep(plan, route, now, route.after);
-    else edited.push([path, now]);
+    else edited.push([course, now]);
   });
-  for (const [path, now] of edited) await planMerge(store, plan, courseOf(path), now);
+  for (const [course, now] of edited) await planMerge(store, plan, course, now);
   const blocked = new Set(findBlocked(root, plan.steps));
   return {
     ...plan,
@@ -4168,9 +4221,9 @@ function addStep(plan, route, now, content) {
   (changesFile(step) ? plan.steps : plan.settled).push(step);
 }
 
-async function planMerge(store, plan, { routes, exact, label }, now) {
+async function planMerge(store, plan, { routes, exact, label, from }, now) {
   for (const route of exact ? [] : routes) {
-    const merged = await mergeFile(store, route, now);
+    const merged = await mergeFile(store, route, from ?? now);
     if (merged !== undefined) return addStep(plan, route, now, merged);
   }
   const last = routes[routes.length - 1];
@@ -4211,7 +4264,7 @@ function mergeTexts(store, texts, label) {
   return withScratch(store, async (scratch) => {
     const files = texts.map((_, at) => join(scratch, `${at}`));
     for (const [at, file] of files.entries()) fs.writeFileSync(file, texts[at], "latin1");
-    const labels = label ? ["-L", "checkout", "-L", "base", "-L", label] : [];
+    const labels = label ? markerLabels(label).flatMap((name) => ["-L", name]) : [];
     const output = await tryGit(store.repo, ["merge-file", "-p", ...labels, ...files]);
     stdoutOf("merge-file", output, 127); // Its exit status counts the clashes.
     return output.exitCode === 0 || label ? output.stdout : undefined;
@@ -4506,6 +4559,8 @@ async function moveIndex(repo, entries) {
 //   changes: Change[];
 //   /** The paths that were uncommitted before the run, and after it. */
 //   uncommitted: { before: Path[]; after: Path[] };
+//   /** The files and folders that were ignored before the run, and the places that such files were moved to. */
+//   ignored: Path[];
 //   nested: Path[];
 //   message: string;
 // };
@@ -4552,7 +4607,7 @@ async function makeBranch(store, name, plan) {
 const since = (base, tip) => (base ? [tip, `^${base}`] : [tip]);
 
 /** Every path that the worker's commits touch. They must not have swept up the user's work. */
-async function listCommitted(repo, { base, tip, uncommitted }) {
+async function listCommitted(repo, { base, tip, changes, uncommitted, ignored }) {
   if (tip === base) return [];
   const input = terminated(
     (await listCommits(repo, since(base, tip))).map(({ id }) => id),
@@ -4560,10 +4615,11 @@ async function listCommitted(repo, { base, tip, uncommitted }) {
   );
   const flags = ["--stdin", "--root", "-r", "-c", "-z", "--name-only", "--no-commit-id", "--ignore-submodules=none"];
   const committed = unique(records(await git(repo, ["diff-tree", ...flags], { input })));
-  const swept = committed.filter(within(uncommitted.before));
+  const secret = committed.filter(within(ignored)).filter(isNotIn(pathsOf(changes)));
+  const swept = unique([...committed.filter(within(uncommitted.before)), ...secret]);
   const remedy = `Pass ${nameArgument("paths")} for one commit of the run's own changes, without the worker's commits.`;
   return swept.length > 0
-    ? refuseConflicts(swept, "The worker's commits hold work that was uncommitted before the run", remedy)
+    ? refuseConflicts(swept, "The worker's commits hold work that was uncommitted or ignored before the run", remedy)
     : committed;
 }
 
@@ -6047,7 +6103,9 @@ function migrateRecord(stored) {
   const phase = status === "queued" ? status : status === "running" ? running : "ended";
   const { worktree: name } = stored;
   const isolated = typeof name === "string" && { copy: { name, root: worktreeOf(name) } };
-  return { ...stored, format: RECORD_FORMAT, ...isolated, phase, settings: { check: stored.run.check !== undefined } };
+  const late = String(stored.run.warnings).includes("The evidence was taken some time after the server died");
+  const settings = { check: stored.run.check !== undefined };
+  return { ...stored, format: RECORD_FORMAT, ...isolated, phase, late, settings };
 }
 
 /** Format 1 renewed its baseline after each worker, so what it had measured by then counts as carried over. */
@@ -6655,7 +6713,8 @@ async function measureNested(store, baseline, now, earlier, inCopy) {
     if (!start) continue;
     const then = baseline.repositories.get(was.path);
     const same = now.find((each) => each.path === was.path && isSameRepository(then, each));
-    const measured = same && (await measureMoves(same, { ...was, start }, await listRefs(same.repo), inCopy));
+    const all = same && (await measureMoves(same, { ...was, start }, await listRefs(same.repo), inCopy));
+    const measured = all && same.repo.commonDir === store.repo.commonDir ? withoutShared(all) : all;
     nested.push({ ...was, start, end: null, kept: same ? undefined : keepSpare(store, then), ...measured?.moves });
     if (measured?.commits) commits.push(labelCommits(measured.commits, showPath(was.path)));
   }
@@ -6672,6 +6731,12 @@ async function measureNested(store, baseline, now, earlier, inCopy) {
     });
   }
   return { nested: nested.sort((a, b) => (a.path < b.path ? -1 : 1)), commits };
+}
+
+/** A linked worktree of the top repository has only its HEAD to itself. Its refs and stash are reported with the top's. */
+function withoutShared({ moves, commits }) {
+  const refsChanged = commits?.refsChanged.filter(({ ref }) => ref === "HEAD") ?? [];
+  return { moves: { ...moves, dropped: [] }, commits: commits && { ...commits, refsChanged, otherCount: 0 } };
 }
 
 /** The baseline goes when the run ends, so its copy of a Git directory that the run removed has to be kept apart. */
@@ -6706,8 +6771,8 @@ const WORK = {
   /** The changes to ignored files, which no patch shows. In place, only to those that were there before, or moved. */
   ignored: listOf(CHANGE),
   folders: listOf(FOLDER_CHANGE),
-  /** The paths that `git status` listed at the two ends. */
-  uncommitted: having({ before: TEXTS, after: TEXTS }),
+  /** The paths that `git status` listed at the two ends, and those that it called ignored at the first. */
+  uncommitted: having({ before: TEXTS, after: TEXTS }, { ignored: TEXTS }),
 };
 const CARRIED = having(WORK);
 const EVIDENCE = having(
@@ -6767,7 +6832,7 @@ async function beginEvidence(record, { repo, admit, generated, ...outset }) {
     changes: [],
     ignored: [],
     folders: [],
-    uncommitted: { before: listUncommitted(all), after: [] },
+    uncommitted: { before: listUncommitted(all), after: [], ignored: [...baseline.ignored.keys()] },
   };
   saveEvidence(run.runId, { ...work, ...moves, nested, hidden: [], unkept: [], carried, generated });
   run.gitBefore = snapshot;
@@ -6781,7 +6846,7 @@ async function keepStaged(record, all) {
   }
 }
 
-// type Found = Differences & Carried & { unkept: Path[]; own: Path[] };
+// type Found = Omit<Differences, "unrecorded"> & Carried & { unkept: Path[]; own: Path[] };
 // type Finding = { inCopy?: boolean; checking?: boolean; now?: Surveyed[] };
 
 /** All the work in a place as it is now, that of earlier runs included. `own` are the paths that this run changed. */
@@ -6798,16 +6863,18 @@ async function findWork(store, baseline, earlier, finding = {}) {
   const own = pathsOf([...latest.changes.filter(changesFile), ...latest.ignored]);
   const unseen = compose(carried?.ignored ?? [], latest.ignored).filter(changesFile);
   // A file that an earlier run made is no secret of the user's, so it joins the changes once it is not ignored.
-  const plain = unseen.filter(({ path, before }) => !before && isVisible.has(path));
+  const wasMade = new Set(pathsOf(carried?.ignored.filter(({ before }) => !before) ?? []));
+  const plain = unseen.filter(({ path }) => wasMade.has(path) && isVisible.has(path));
   const [changes, ignored] = [
     compose(carried?.changes ?? [], [...latest.changes, ...plain]),
     unseen.filter(isNotIn(plain)),
   ];
   markChecked([...changes, ...ignored], [...(earlier.changes ?? []), ...(earlier.ignored ?? [])], finding.checking);
-  const unkept = finding.inCopy ? pathsOf(ignored.filter(({ after, by }) => !by && !isSaved(after))) : [];
+  const tooMuch = pathsOf(ignored.filter(({ after, by }) => !by && !isSaved(after)));
+  const unkept = finding.inCopy ? [...tooMuch, ...latest.unrecorded] : [];
   const hidden = latest.hidden.filter(isNotIn(pathsOf(plain)));
   const folders = composeFolders(carried?.folders ?? [], compareFolders(repo.root, baseline.folders, foldersNow, own));
-  const uncommitted = { before: earlier.uncommitted?.before ?? [], after: listUncommitted(now) };
+  const uncommitted = { before: [], ...earlier.uncommitted, after: listUncommitted(now) };
   return { changes, ignored, folders, uncommitted, hidden, unkept, staged: latest.staged, own };
 }
 
@@ -7271,8 +7338,10 @@ function scopeOf(traces, { undoing, paths: given }) {
   const ignored = new Set(pathsOf(evidence.ignored));
   const known = unique([...own.keys(), ...earlier.keys(), ...pathsOf(here.pairs)]);
   const ordinary = known.filter((path) => !ignored.has(path));
-  const named = given && selectPaths(record, [...ordinary, ...pathsOf(leftOut(evidence.changes))], [...ignored], given);
   const unasked = ranIn(record, here.root) ? ignored : new Set(undoing ? here.present : []);
+  const unrecorded = pathsOf(leftOut(evidence.changes));
+  const onRequest = [...ignored].filter((path) => !unasked.has(path));
+  const named = given && selectPaths(record, [...ordinary, ...unrecorded, ...unasked], onRequest, given);
   const declined = new Set(undoing ? [] : here.declined);
   const comesUnasked = (path) => !declined.has(path) && (!ignored.has(path) || unasked.has(path));
   const isWanted = (path) => (named ? named.has(path) : comesUnasked(path));
@@ -7295,19 +7364,32 @@ function scopeOf(traces, { undoing, paths: given }) {
   };
 }
 
-function holdsMarkers(store, record, side) {
-  return side?.kind === "file" && getBytes(store, side.id).includes(`>>>>>>> ${labelOf(record)}`);
+/** A change that the user took out before an undo, as with `git stash`, counts again once they have brought it back. */
+function noteReturned(store, { evidence, here }) {
+  const [own, look] = [byPath(evidence.changes), viewOf(here.root)];
+  const isBack = (path) =>
+    sameContent(keepFile(store, here.root, path, look(path)), own.get(path)?.after ?? null) && own.has(path);
+  const returned = here.declined.filter(isBack);
+  here.present = [...here.present, ...returned];
+  here.declined = here.declined.filter(isNotIn(returned));
 }
 
 function planFiles(store, { record, here }, scope, { undoing, markers }) {
   const [pairs, present] = [byPath(here.pairs), new Set(markers ? here.present : [])];
-  return planSteps(store, scope.wanted, (path) => {
+  const name = labelOf(record);
+  return planSteps(store, scope.wanted, (path, now) => {
     const [pair, exact] = [pairs.get(path), scope.optional.has(path)];
     const routes = pair ? [pair, ...scope.routesOf(path)] : scope.routesOf(path);
-    if (undoing) return { routes: routes.map(reverse), exact };
+    const isMarked = pair && holdsMarkers(store, pair.after, name);
+    if (undoing) {
+      const [before, from] = (isMarked && withoutMarkers(store, pair.after, now, name)) || [];
+      return before
+        ? { routes: [{ path, before, after: pair?.before ?? null }], from }
+        : { routes: routes.map(reverse), exact };
+    }
+    if (isMarked && holdsMarkers(store, now, name)) return { routes: [{ path, before: now, after: now }] };
     // Markers are written once: what clashes with them is their resolution.
-    const isMarked = pair && present.has(path) && holdsMarkers(store, record, pair.after);
-    const label = markers && !isMarked ? labelOf(record) : undefined;
+    const label = markers && !(isMarked && present.has(path)) ? name : undefined;
     // A route that changes nothing merges with anything, so it comes last.
     return { routes: [...routes.filter(changesFile), ...routes.filter((route) => !changesFile(route))], exact, label };
   });
@@ -7317,7 +7399,7 @@ function planFiles(store, { record, here }, scope, { undoing, markers }) {
 function listMarked(store, { record, here }, { steps, settled }) {
   const merged = new Set(pathsOf(here.pairs));
   return pathsOf(
-    [...steps, ...settled].filter(({ path, after }) => merged.has(path) && holdsMarkers(store, record, after)),
+    [...steps, ...settled].filter(({ path, after }) => merged.has(path) && holdsMarkers(store, after, labelOf(record))),
   );
 }
 
@@ -7523,6 +7605,7 @@ async function transfer(record, checkout, request) {
 
 async function planTransfer(store, traces, request) {
   const { undoing, force } = request;
+  if (!undoing) noteReturned(store, traces);
   const scope = scopeOf(traces, request);
   const moves = await planGit(store, traces, undoing, scope.isWhole);
   if (undoing && traces.record.late && !force) refuseLate(moves.commits);
@@ -7543,11 +7626,12 @@ function refuseLate(commits) {
 /** Refuses a clash, and an undo in a checkout that has never had the run. */
 function refuseMisfit({ record, here }, scope, plan, { undoing, markers }) {
   const clashes = plan.clashes.filter((path) => !scope.optional.has(path));
-  const byHand = `Move those edits aside, leave those files out of ${nameArgument("paths")}, or merge the patch by hand.`;
+  const byHand = `move those edits aside, leave those files out of ${nameArgument("paths")}, or merge the patch by hand`;
   const byMarkers = markers
-    ? "Markers go only once into a text file that both sides have."
-    : `Pass ${nameSwitch("markers")} to merge text with conflict markers.`;
-  if (clashes.length > 0) refuseConflicts(clashes, undefined, undoing ? byHand : `${byMarkers} ${byHand}`);
+    ? "Markers go only once into a text file that both sides have, so"
+    : `Pass ${nameSwitch("markers")} to merge text with conflict markers, or`;
+  const remedy = `${undoing ? "First undo any later run that changed them, or" : byMarkers} ${byHand}.`;
+  if (clashes.length > 0) refuseConflicts(clashes, undefined, remedy);
   const home = record.appliedTo ?? record.checkout.root;
   if (undoing && plan.steps.length + here.present.length === 0 && !isOrMovedTo(home, here.root)) {
     invalid(
@@ -7576,7 +7660,8 @@ function remarkOnUndo({ elsewhere }) {
 
 function remarkOnApply({ plan, scope, paths: given }, { record, evidence, here }) {
   const takenOut = listTakenOut(record.run.runId, evidence).filter(within(pathsOf(plan.steps)));
-  const withheld = given ? [] : scope.unwanted.filter(isNotIn([...here.present, ...here.declined]));
+  const built = pathsOf(evidence.ignored.filter(({ by }) => by));
+  const withheld = given ? [] : scope.unwanted.filter(isNotIn([...here.present, ...here.declined, ...built]));
   const onRequest = `written only when ${nameArgument("paths")} names them`;
   return describePaths({
     "This takes out uncommitted work from before the run, which undo gives back": takenOut,
@@ -7662,9 +7747,10 @@ async function branchRun(record, checkout, name, given) {
   await checkBranchName(checkout, name);
   await keepCommits(record, checkout);
   for (const { run } of chain) await unpackObjects({ ...store, folder: runPath(run.runId) });
-  const { uncommitted, nested } = evidence;
+  const { uncommitted, nested, hidden } = evidence;
+  const ignored = [...(uncommitted.ignored ?? []), ...hidden];
   const message = `${record.title}\n\nMade by ${record.run.backend} in run ${record.run.runId}.\n`;
-  const plan = { base, tip, changes: all.filter(isRestorable), uncommitted, nested: pathsOf(nested), message };
+  const plan = { base, tip, changes: all.filter(isRestorable), uncommitted, ignored, nested: pathsOf(nested), message };
   const { commits, files } = await makeBranch(store, name, plan);
   const onBranch = new Set(commits.map(({ id }) => id));
   const inner = record.copy && !named ? (record.run.commits?.created.filter(({ repository }) => repository) ?? []) : [];

@@ -45,7 +45,7 @@ export type Baseline = {
   root: string;
   /** Each ignored file or folder, with an identity by which to know it if it is moved. */
   ignored: Map<Path, string>;
-  /** The ignored folders that were too large to save. */
+  /** The ignored folders that were too large to save, and the `.git` of any that is a repository. */
   unsaved: Path[];
   /** Not every baseline knows them. */
   folders?: Folders;
@@ -54,6 +54,8 @@ export type Baseline = {
 };
 
 const LARGEST_SETTINGS = MIB / 4;
+/** It holds real secrets even where nobody has told Git to ignore it. */
+const ENV_FILE = /(^|\/)\.env(?!.*(example|sample|template|dist))(\.[^/]+)?$/;
 
 export const identityOf = (stats?: Stats): string => (stats?.birthtimeMs ? `${stats.ino} ${stats.birthtimeMs}` : "");
 export const savedFile = ({ data }: Baseline, saved: Saved): FileContent => ({
@@ -118,6 +120,7 @@ async function saveFiles(repo: Git, baseline: Baseline, wanted: Path[], { chosen
     const stats = attempt(() => look(path));
     if (stats?.isDirectory()) baseline.folders?.set(path, stats.mode & 0o777);
     if (stats?.isDirectory() && !fits) baseline.unsaved.push(path);
+    else if (stats?.isDirectory() && attempt(() => look(`${path}/.git`))) baseline.unsaved.push(`${path}/.git`);
     if (!baseline.saved.has(path)) save(path, stats, true, fits ? undefined : -1);
   };
   try {
@@ -139,7 +142,7 @@ function learnSavedSecrets(baseline: Baseline): Baseline {
       ? attempt(() => readWhole(fs.realpathSync(onDisk(baseline.root, path)), LARGEST_SETTINGS))
       : bytesOf(savedFile(baseline, saved));
   const settings = [...baseline.saved].flatMap(([path, saved]) =>
-    saved?.ignored && saved.size <= LARGEST_SETTINGS && holdsSettings(path)
+    saved && saved.size <= LARGEST_SETTINGS && (saved.ignored ? holdsSettings(path) : ENV_FILE.test(path))
       ? settingsIn(nameOf(path), read(path, saved)?.toString() ?? "")
       : [],
   );

@@ -4,6 +4,7 @@
 import type { Stats } from "node:fs";
 import { attempt, Failure, invalid, refuse } from "../basics/errors.mts";
 import { crypto, fs, isAbsolute, join, os, WINDOWS } from "../basics/runtime.mts";
+import { mask } from "../basics/secrets.mts";
 import { having, mapOf, oneOf, TEXT, TEXTS, type TypeOf, WORDS } from "../basics/shapes.mts";
 import type { Dictionary, Env } from "../basics/values.mts";
 import { abortable, NEVER, together, withGrace } from "../basics/waits.mts";
@@ -91,7 +92,7 @@ export function tryGit(repo: Git, args: string[], { input, env, settings = [] }:
 export function stdoutOf(command: string, output: Output, highest = 0): string {
   if (output.exitCode !== null && output.exitCode <= highest) return output.stdout.toString("latin1");
   const code = /No space left|Out of diskspace|quota exceeded/i.test(output.stderr) ? "disk_full" : "git_failed";
-  refuse(code, `git ${command} ${describeExit(output)}: ${output.stderr}`);
+  refuse(code, `git ${command} ${describeExit(output)}: ${mask(output.stderr)}`);
 }
 
 export const git = async (repo: Git, args: string[], options?: GitOptions): Promise<string> =>

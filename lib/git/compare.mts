@@ -48,10 +48,13 @@ export type Differences = {
   ignored: Change[];
   /** Paths that Git sees now, and that the changes leave out for having been ignored. */
   hidden: Path[];
+  /** Those of them whose bytes the baseline lacks, so that nothing is recorded of them. */
+  unrecorded: Path[];
   /** How the index of each repository inside the checkout changed, by its own paths. */
   staged: Map<Path, Change[]>;
 };
-type Comparison = { store: Store; baseline: Baseline; look: View; unusual: Map<Path, number> };
+/** `unusual` and `sizes` are the permissions and sizes that the baseline saw of tracked files, by paths from the top. */
+type Comparison = { store: Store; baseline: Baseline; look: View } & Record<"unusual" | "sizes", Map<Path, number>>;
 /** A path from the top, as the repository that had it at the baseline knows it, or else the one that has it now. */
 type Suspect = Candidate & { source: Source };
 
@@ -65,28 +68,27 @@ export async function compare(
 ): Promise<Differences> {
   const sources = await listSources(baseline, now);
   const suspects = listSuspects(sources);
-  const unusual = new Map(
-    [...baseline.repositories].flatMap(([top, { tracked }]) =>
-      tracked.unusual.map(([path, bits]) => [under(top, path), bits] as const),
-    ),
-  );
+  const [unusual, sizes] = [gatherInspected(baseline, "unusual"), gatherInspected(baseline, "sizes")];
   const all = unique([
     ...suspects.keys(),
     ...baseline.saved.keys(),
     ...unusual.keys(),
     ...fromTop(now, ({ strays }) => strays),
   ]);
-  const comparison = { store, baseline, unusual, look: viewOf(store.repo.root, all) };
-  const wasHidden = hiddenAt(comparison);
-  const [files, ignored, hidden]: [Change[], Change[], Path[]] = [[], [], []];
+  const comparison = { store, baseline, unusual, sizes, look: viewOf(store.repo.root, all) };
+  const pastOf = readPasts(comparison);
+  const [files, ignored]: Change[][] = [[], []];
+  const [hidden, unrecorded]: Path[][] = [[], []];
   await forEachGently(expectWorkOn(all), (path) => {
-    const [suspect, isIgnored] = [suspects.get(path), baseline.saved.get(path)?.ignored];
-    const hide = suspect && wasHidden(path, suspect);
-    const change = (isIgnored || !hide) && readSides(comparison, path, suspect);
-    if (hide) hidden.push(path);
-    if (change) (isIgnored ? ignored : files).push(change);
+    const suspect = suspects.get(path);
+    const past = pastOf(path, suspect);
+    const change = past !== "unsaved" && readSides(comparison, path, suspect);
+    if (suspect && past !== "visible") hidden.push(path);
+    if (past === "unsaved") unrecorded.push(path);
+    if (change) (past === "visible" ? files : ignored).push(change);
   });
-  if (files.length > 0) await withScratch(store, (scratch) => consultGit(comparison, files, suspects, scratch));
+  const unsettled = [...files, ...ignored.filter(({ before }) => before?.entry)];
+  if (unsettled.length > 0) await withScratch(store, (scratch) => consultGit(comparison, unsettled, suspects, scratch));
   const lost = sources.filter((source) => source.lost).map(({ path }) => ({ path, before: UNSAVED, after: null }));
   const gone = baseline.unsaved
     .filter((path) => !comparison.look(path))
@@ -94,7 +96,15 @@ export async function compare(
   const [top, ...inner] = sources.map(({ path, candidates }) => [path, listStaged(candidates)] as const);
   const changes = compose([...top[1], ...lost], files.filter(changesFile));
   const made = await findOutput(comparison, now, suspects, inCopy);
-  return { changes, ignored: [...ignored, ...gone, ...made], hidden, staged: new Map(inner) };
+  return { changes, ignored: [...ignored, ...gone, ...made], hidden, unrecorded, staged: new Map(inner) };
+}
+
+function gatherInspected({ repositories }: Baseline, list: "unusual" | "sizes"): Map<Path, number> {
+  const all = new Map<Path, number>();
+  for (const [top, { tracked }] of repositories) {
+    for (const [path, value] of tracked[list] ?? []) all.set(under(top, path), value);
+  }
+  return all;
 }
 
 const listStaged = (candidates: Map<Path, Candidate>): Change[] =>
@@ -121,16 +131,29 @@ function findDisplaced({ ignored }: Baseline, look: View): Map<string, Path> {
   return new Map(displaced.map(([path, identity]) => [identity, path]));
 }
 
-/** Tests whether a path that Git sees now is something of the user's that was ignored at the baseline. */
-function hiddenAt({ baseline, look }: Comparison): (path: Path, candidate: Candidate) => boolean {
+/** Whether a file was ignored at the baseline, here or where it has been moved from, and if so whether it was saved. */
+type Past = "visible" | "saved" | "unsaved";
+
+function readPasts({ baseline, look }: Comparison): (path: Path, candidate?: Candidate) => Past {
   const [wasIgnored, moved] = [within(baseline.ignored.keys()), findDisplaced(baseline, look)];
-  const wasMoved = (path: Path): boolean =>
-    moved.size > 0 && [...ancestorsOf(path), path].some((each) => moved.has(identityOf(look(each))));
-  return (path, { base, index }) => {
-    if (baseline.saved.has(path)) return baseline.saved.get(path)?.ignored === true;
-    return wasMoved(path) || (base.length + index.before.length === 0 && wasIgnored(path));
+  const wasAllSaved = within([...baseline.ignored.keys()].filter((path) => wasSavedFolder(baseline, path)));
+  const originOf = (path: Path): Path | undefined => {
+    const place = moved.size > 0 && [...ancestorsOf(path), path].find((each) => moved.has(identityOf(look(each))));
+    return place ? moved.get(identityOf(look(place))) + path.slice(place.length) : undefined;
+  };
+  // A folder is saved without its caches, so only a file's age shows that it is new.
+  const isNew = (path: Path): boolean => wasAllSaved(path) && (look(path)?.birthtimeMs ?? 0) >= baseline.takenAt;
+  return (path, candidate) => {
+    if (!candidate || baseline.saved.has(path)) return baseline.saved.get(path)?.ignored ? "saved" : "visible";
+    const origin = originOf(path);
+    if (origin) return (baseline.saved.get(origin)?.kind ?? "unsaved") === "unsaved" ? "unsaved" : "saved";
+    const wasTracked = candidate.base.length + candidate.index.before.length > 0;
+    return wasTracked || !wasIgnored(path) || isNew(path) ? "visible" : "unsaved";
   };
 }
+
+const wasSavedFolder = ({ folders, unsaved }: Baseline, path: Path): boolean =>
+  folders?.has(path) === true && !unsaved.includes(path);
 
 /** Undefined if the file is as it was. The before side of a clean file has only its entry until `consultGit`. */
 function readSides({ store, baseline, look, unusual }: Comparison, path: Path, suspect?: Suspect): Change | undefined {
@@ -162,7 +185,7 @@ async function consultGit(
   suspects: Map<Path, Suspect>,
   scratch: string,
 ): Promise<void> {
-  const { store, unusual } = comparison;
+  const { store } = comparison;
   const sourceOf = ({ path }: Change): Source | undefined => suspects.get(path)?.source;
   const checkOutAll = async (): Promise<void> => {
     for (const [at, source] of unique(files.map(sourceOf)).entries()) {
@@ -180,17 +203,19 @@ async function consultGit(
     const { path, before, after } = change;
     const entry = entries.get(path);
     if (after && (before || entry !== rawEntryOf(after))) after.entry = entry;
-    if (before?.entry) change.before = settleClean(before, after, sourceOf(change) as Source, unusual.get(path));
+    if (before?.entry) change.before = settleClean(comparison, change, before, sourceOf(change) as Source);
   }
 }
 
 /** Gives the before side of a clean file its permissions. */
-function settleClean(before: NonNullable<Side>, after: Side, { path, usual }: Source, unusual?: number): Side {
-  const known = unusual ?? (usual && withExecutable(usual, before.entry?.startsWith("100755") === true));
+function settleClean(comparison: Comparison, { path, after }: Change, before: NonNullable<Side>, source: Source): Side {
+  const { unusual, sizes, look } = comparison;
+  const known = unusual.get(path) ?? (source.usual && withExecutable(source.usual, /^100755/.test(before.entry ?? "")));
   const permissions = before.kind === "file" ? (known ?? likelyPermissions(before, after)) : before.permissions;
-  // Only its index entry, say, changed.
-  if (after && before.entry === after.entry) return known ? { ...after, permissions } : after;
-  return { ...before, permissions, entry: path ? undefined : before.entry };
+  // Git would commit the same file, so its bytes are as they were, unless its size shows other line endings.
+  const isResized = sizes.has(path) && sizes.get(path) !== look(path)?.size;
+  if (after && before.entry === after.entry && !isResized) return known ? { ...after, permissions } : after;
+  return { ...before, permissions, entry: source.path ? undefined : before.entry };
 }
 
 /** Where a clean file's permissions were not looked at, it is taken to have been no more open than it is now. */
@@ -213,7 +238,7 @@ async function normalize(store: Store, files: [Path, Stages][], scratch: string)
 }
 
 async function checkOutClean(
-  { store, baseline }: Comparison,
+  { store, sizes }: Comparison,
   { path: top, repo }: Source,
   touched: Change[],
   files: string,
@@ -233,11 +258,10 @@ async function checkOutClean(
   await setIndex(repo, entries, options);
   const args = ["checkout-index", `--prefix=${files.replaceAll(paths.sep, "/")}/`, "-f", "-z", "--stdin"];
   await git(repo, args, { ...options, input: terminated(clean.map(nameInRepo)) });
-  const sizes = new Map(baseline.repositories.get(top)?.tracked.sizes);
   await forEachGently(clean, (change) => {
     const name = nameInRepo(change);
     const file = readPath(files, name, lstat(files, name));
-    const side = keep(store, file && withEndingsFor(file, sizes.get(name)));
+    const side = keep(store, file && withEndingsFor(file, sizes.get(change.path)));
     change.before = side && { ...side, entry: change.before?.entry };
   });
 }
@@ -259,7 +283,7 @@ function listOutputPlaces(baseline: Baseline, now: Surveyed[], look: View, inCop
   if (inCopy) return [...ignored, ...fromTop(now, deletedIn)];
   const displaced = findDisplaced(baseline, look);
   const wasSaved = (origin = ""): boolean =>
-    baseline.folders?.has(origin) ? !baseline.unsaved.includes(origin) : baseline.saved.get(origin)?.kind === "file";
+    wasSavedFolder(baseline, origin) || baseline.saved.get(origin)?.kind === "file";
   return displaced.size > 0 ? ignored.filter((path) => wasSaved(displaced.get(identityOf(look(path))))) : [];
 }
 

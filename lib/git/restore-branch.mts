@@ -6,7 +6,7 @@ import { oneLine } from "../basics/budget.mts";
 import { invalid, refuse } from "../basics/errors.mts";
 import { makeFolder } from "../basics/files.mts";
 import { basename, join, NAME } from "../basics/runtime.mts";
-import { describeLists, unique } from "../basics/values.mts";
+import { describeLists, isNotIn, unique } from "../basics/values.mts";
 import { together } from "../basics/waits.mts";
 import {
   type Git,
@@ -37,6 +37,8 @@ type BranchPlan = {
   changes: Change[];
   /** The paths that were uncommitted before the run, and after it. */
   uncommitted: { before: Path[]; after: Path[] };
+  /** The files and folders that were ignored before the run, and the places that such files were moved to. */
+  ignored: Path[];
   nested: Path[];
   message: string;
 };
@@ -87,7 +89,7 @@ export async function makeBranch(
 const since = (base: string, tip: string): string[] => (base ? [tip, `^${base}`] : [tip]);
 
 /** Every path that the worker's commits touch. They must not have swept up the user's work. */
-async function listCommitted(repo: Git, { base, tip, uncommitted }: BranchPlan): Promise<Path[]> {
+async function listCommitted(repo: Git, { base, tip, changes, uncommitted, ignored }: BranchPlan): Promise<Path[]> {
   if (tip === base) return [];
   const input = terminated(
     (await listCommits(repo, since(base, tip))).map(({ id }) => id),
@@ -95,10 +97,11 @@ async function listCommitted(repo: Git, { base, tip, uncommitted }: BranchPlan):
   );
   const flags = ["--stdin", "--root", "-r", "-c", "-z", "--name-only", "--no-commit-id", "--ignore-submodules=none"];
   const committed = unique(records(await git(repo, ["diff-tree", ...flags], { input })));
-  const swept = committed.filter(within(uncommitted.before));
+  const secret = committed.filter(within(ignored)).filter(isNotIn(pathsOf(changes)));
+  const swept = unique([...committed.filter(within(uncommitted.before)), ...secret]);
   const remedy = `Pass ${nameArgument("paths")} for one commit of the run's own changes, without the worker's commits.`;
   return swept.length > 0
-    ? refuseConflicts(swept, "The worker's commits hold work that was uncommitted before the run", remedy)
+    ? refuseConflicts(swept, "The worker's commits hold work that was uncommitted or ignored before the run", remedy)
     : committed;
 }
 

@@ -19,6 +19,7 @@ import {
   viewOf,
   withExecutable,
 } from "./checkout-files.mts";
+import { markerLabels } from "./markers.mts";
 import { getBytes, keepFile, putBytes, type Side, type Store, storedContent, withScratch } from "./store.mts";
 
 /** A path that is to change. `routes` are the known ways from one version of it to another, the most exact first. */
@@ -28,6 +29,8 @@ type Course = {
   exact?: boolean;
   /** A clash in text is then written with Git's markers, and this names the last route's side in them. */
   label?: string;
+  /** What to merge into, if not the file as it is. */
+  from?: Side;
 };
 /** A step takes a file from what it is now to what it will be. For a path in `settled`, those are the same. */
 export type Plan = { steps: Change[]; settled: Change[]; clashes: Path[] };
@@ -41,21 +44,24 @@ export function refuseConflicts(conflicts: Path[], cause = "Later edits clash wi
   refuse("conflict", `${cause} in ${aFewPaths(conflicts)}. Nothing was changed. ${remedy}`.trim(), details);
 }
 
-export async function planSteps(store: Store, wanted: Path[], courseOf: (path: Path) => Course): Promise<Plan> {
+export async function planSteps(
+  store: Store,
+  wanted: Path[],
+  courseOf: (path: Path, now: Side) => Course,
+): Promise<Plan> {
   const { root } = store.repo;
   const look = viewOf(root, wanted);
   const plan: Plan = { steps: [], settled: [], clashes: [] };
-  const edited: [Path, Side][] = [];
+  const edited: [Course, Side][] = [];
   await forEachGently(wanted, (path) => {
     if (!isSafePath(path)) refuse("unreadable_run", `The run's record names the unsafe path ${quotePath(path)}.`);
     const now = keepFile(store, root, path, look(path));
-    const route = courseOf(path).routes.find(
-      ({ before, after }) => sameContent(now, before) || sameContent(now, after),
-    );
+    const course = courseOf(path, now);
+    const route = course.routes.find(({ before, after }) => sameContent(now, before) || sameContent(now, after));
     if (route) addStep(plan, route, now, route.after);
-    else edited.push([path, now]);
+    else edited.push([course, now]);
   });
-  for (const [path, now] of edited) await planMerge(store, plan, courseOf(path), now);
+  for (const [course, now] of edited) await planMerge(store, plan, course, now);
   const blocked = new Set(findBlocked(root, plan.steps));
   return {
     ...plan,
@@ -69,9 +75,9 @@ function addStep(plan: Plan, route: Change, now: Side, content: Side): void {
   (changesFile(step) ? plan.steps : plan.settled).push(step);
 }
 
-async function planMerge(store: Store, plan: Plan, { routes, exact, label }: Course, now: Side): Promise<void> {
+async function planMerge(store: Store, plan: Plan, { routes, exact, label, from }: Course, now: Side): Promise<void> {
   for (const route of exact ? [] : routes) {
-    const merged = await mergeFile(store, route, now);
+    const merged = await mergeFile(store, route, from ?? now);
     if (merged !== undefined) return addStep(plan, route, now, merged);
   }
   const last = routes[routes.length - 1];
@@ -117,7 +123,7 @@ function mergeTexts(store: Store, texts: string[], label?: string): Promise<Buff
   return withScratch(store, async (scratch) => {
     const files = texts.map((_, at) => join(scratch, `${at}`));
     for (const [at, file] of files.entries()) fs.writeFileSync(file, texts[at], "latin1");
-    const labels = label ? ["-L", "checkout", "-L", "base", "-L", label] : [];
+    const labels = label ? markerLabels(label).flatMap((name) => ["-L", name]) : [];
     const output = await tryGit(store.repo, ["merge-file", "-p", ...labels, ...files]);
     stdoutOf("merge-file", output, 127); // Its exit status counts the clashes.
     return output.exitCode === 0 || label ? output.stdout : undefined;

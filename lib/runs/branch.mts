@@ -27,9 +27,10 @@ export async function branchRun(record: RunRecord, checkout: Git, name: string, 
   await checkBranchName(checkout, name);
   await keepCommits(record, checkout);
   for (const { run } of chain) await unpackObjects({ ...store, folder: runPath(run.runId) });
-  const { uncommitted, nested } = evidence;
+  const { uncommitted, nested, hidden } = evidence;
+  const ignored = [...(uncommitted.ignored ?? []), ...hidden];
   const message = `${record.title}\n\nMade by ${record.run.backend} in run ${record.run.runId}.\n`;
-  const plan = { base, tip, changes: all.filter(isRestorable), uncommitted, nested: pathsOf(nested), message };
+  const plan = { base, tip, changes: all.filter(isRestorable), uncommitted, ignored, nested: pathsOf(nested), message };
   const { commits, files } = await makeBranch(store, name, plan);
   const onBranch = new Set(commits.map(({ id }) => id));
   const inner = record.copy && !named ? (record.run.commits?.created.filter(({ repository }) => repository) ?? []) : [];

@@ -1,12 +1,13 @@
 // What an apply or undo means for each file of a run, given what the run and those before it have left in the checkout.
 
-import { unique } from "../basics/values.mts";
-import { type Change, changesFile, leftOut, pathsOf } from "../git/changes.mts";
-import type { Path } from "../git/checkout-files.mts";
+import { isNotIn, unique } from "../basics/values.mts";
+import { type Change, changesFile, leftOut, pathsOf, sameContent } from "../git/changes.mts";
+import { type Path, viewOf } from "../git/checkout-files.mts";
 import { type FolderChange, foldersAround } from "../git/folders.mts";
+import { holdsMarkers, withoutMarkers } from "../git/markers.mts";
 import { planFolders, reverseFolder } from "../git/restore-files.mts";
 import { type Plan, planSteps, reverse } from "../git/restore-plan.mts";
-import { getBytes, type Side, type Store } from "../git/store.mts";
+import { keepFile, type Side, type Store } from "../git/store.mts";
 import { includedIn } from "./copies.mts";
 import { type Footprint, isTransferable, loadTraces, ranIn, type Traces } from "./footprints.mts";
 import type { RunRecord } from "./record.mts";
@@ -48,8 +49,10 @@ export function scopeOf(traces: Traces, { undoing, paths: given }: Direction): S
   const ignored = new Set(pathsOf(evidence.ignored));
   const known = unique([...own.keys(), ...earlier.keys(), ...pathsOf(here.pairs)]);
   const ordinary = known.filter((path) => !ignored.has(path));
-  const named = given && selectPaths(record, [...ordinary, ...pathsOf(leftOut(evidence.changes))], [...ignored], given);
   const unasked = ranIn(record, here.root) ? ignored : new Set(undoing ? here.present : []);
+  const unrecorded = pathsOf(leftOut(evidence.changes));
+  const onRequest = [...ignored].filter((path) => !unasked.has(path));
+  const named = given && selectPaths(record, [...ordinary, ...unrecorded, ...unasked], onRequest, given);
   const declined = new Set(undoing ? [] : here.declined);
   const comesUnasked = (path: Path): boolean => !declined.has(path) && (!ignored.has(path) || unasked.has(path));
   const isWanted = (path: Path): boolean => (named ? named.has(path) : comesUnasked(path));
@@ -72,8 +75,14 @@ export function scopeOf(traces: Traces, { undoing, paths: given }: Direction): S
   };
 }
 
-function holdsMarkers(store: Store, record: RunRecord, side: Side): boolean {
-  return side?.kind === "file" && getBytes(store, side.id).includes(`>>>>>>> ${labelOf(record)}`);
+/** A change that the user took out before an undo, as with `git stash`, counts again once they have brought it back. */
+export function noteReturned(store: Store, { evidence, here }: Traces): void {
+  const [own, look] = [byPath(evidence.changes), viewOf(here.root)];
+  const isBack = (path: Path): boolean =>
+    sameContent(keepFile(store, here.root, path, look(path)), own.get(path)?.after ?? null) && own.has(path);
+  const returned = here.declined.filter(isBack);
+  here.present = [...here.present, ...returned];
+  here.declined = here.declined.filter(isNotIn(returned));
 }
 
 export function planFiles(
@@ -83,13 +92,20 @@ export function planFiles(
   { undoing, markers }: Direction,
 ): Promise<Plan> {
   const [pairs, present] = [byPath(here.pairs), new Set(markers ? here.present : [])];
-  return planSteps(store, scope.wanted, (path) => {
+  const name = labelOf(record);
+  return planSteps(store, scope.wanted, (path, now) => {
     const [pair, exact] = [pairs.get(path), scope.optional.has(path)];
     const routes = pair ? [pair, ...scope.routesOf(path)] : scope.routesOf(path);
-    if (undoing) return { routes: routes.map(reverse), exact };
+    const isMarked = pair && holdsMarkers(store, pair.after, name);
+    if (undoing) {
+      const [before, from] = (isMarked && withoutMarkers(store, pair.after, now, name)) || [];
+      return before
+        ? { routes: [{ path, before, after: pair?.before ?? null }], from }
+        : { routes: routes.map(reverse), exact };
+    }
+    if (isMarked && holdsMarkers(store, now, name)) return { routes: [{ path, before: now, after: now }] };
     // Markers are written once: what clashes with them is their resolution.
-    const isMarked = pair && present.has(path) && holdsMarkers(store, record, pair.after);
-    const label = markers && !isMarked ? labelOf(record) : undefined;
+    const label = markers && !(isMarked && present.has(path)) ? name : undefined;
     // A route that changes nothing merges with anything, so it comes last.
     return { routes: [...routes.filter(changesFile), ...routes.filter((route) => !changesFile(route))], exact, label };
   });
@@ -99,7 +115,7 @@ export function planFiles(
 export function listMarked(store: Store, { record, here }: Traces, { steps, settled }: Plan): Path[] {
   const merged = new Set(pathsOf(here.pairs));
   return pathsOf(
-    [...steps, ...settled].filter(({ path, after }) => merged.has(path) && holdsMarkers(store, record, after)),
+    [...steps, ...settled].filter(({ path, after }) => merged.has(path) && holdsMarkers(store, after, labelOf(record))),
   );
 }
 

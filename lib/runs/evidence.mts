@@ -41,8 +41,8 @@ const WORK = {
   /** The changes to ignored files, which no patch shows. In place, only to those that were there before, or moved. */
   ignored: listOf(CHANGE),
   folders: listOf(FOLDER_CHANGE),
-  /** The paths that `git status` listed at the two ends. */
-  uncommitted: having({ before: TEXTS, after: TEXTS }),
+  /** The paths that `git status` listed at the two ends, and those that it called ignored at the first. */
+  uncommitted: having({ before: TEXTS, after: TEXTS }, { ignored: TEXTS }),
 };
 const CARRIED = having(WORK);
 const EVIDENCE = having(
@@ -104,7 +104,7 @@ export async function beginEvidence(record: RunRecord, { repo, admit, generated,
     changes: [],
     ignored: [],
     folders: [],
-    uncommitted: { before: listUncommitted(all), after: [] },
+    uncommitted: { before: listUncommitted(all), after: [], ignored: [...baseline.ignored.keys()] },
   };
   saveEvidence(run.runId, { ...work, ...moves, nested, hidden: [], unkept: [], carried, generated });
   run.gitBefore = snapshot;
@@ -118,7 +118,7 @@ async function keepStaged(record: RunRecord, all: Surveyed[]): Promise<void> {
   }
 }
 
-type Found = Differences & Carried & { unkept: Path[]; own: Path[] };
+type Found = Omit<Differences, "unrecorded"> & Carried & { unkept: Path[]; own: Path[] };
 type Finding = { inCopy?: boolean; checking?: boolean; now?: Surveyed[] };
 
 /** All the work in a place as it is now, that of earlier runs included. `own` are the paths that this run changed. */
@@ -140,16 +140,18 @@ export async function findWork(
   const own = pathsOf([...latest.changes.filter(changesFile), ...latest.ignored]);
   const unseen = compose(carried?.ignored ?? [], latest.ignored).filter(changesFile);
   // A file that an earlier run made is no secret of the user's, so it joins the changes once it is not ignored.
-  const plain = unseen.filter(({ path, before }) => !before && isVisible.has(path));
+  const wasMade = new Set(pathsOf(carried?.ignored.filter(({ before }) => !before) ?? []));
+  const plain = unseen.filter(({ path }) => wasMade.has(path) && isVisible.has(path));
   const [changes, ignored] = [
     compose(carried?.changes ?? [], [...latest.changes, ...plain]),
     unseen.filter(isNotIn(plain)),
   ];
   markChecked([...changes, ...ignored], [...(earlier.changes ?? []), ...(earlier.ignored ?? [])], finding.checking);
-  const unkept = finding.inCopy ? pathsOf(ignored.filter(({ after, by }) => !by && !isSaved(after))) : [];
+  const tooMuch = pathsOf(ignored.filter(({ after, by }) => !by && !isSaved(after)));
+  const unkept = finding.inCopy ? [...tooMuch, ...latest.unrecorded] : [];
   const hidden = latest.hidden.filter(isNotIn(pathsOf(plain)));
   const folders = composeFolders(carried?.folders ?? [], compareFolders(repo.root, baseline.folders, foldersNow, own));
-  const uncommitted = { before: earlier.uncommitted?.before ?? [], after: listUncommitted(now) };
+  const uncommitted = { before: [], ...earlier.uncommitted, after: listUncommitted(now) };
   return { changes, ignored, folders, uncommitted, hidden, unkept, staged: latest.staged, own };
 }
 

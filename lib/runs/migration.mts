@@ -19,7 +19,9 @@ export function migrateRecord(stored: unknown): unknown {
   const phase = status === "queued" ? status : status === "running" ? running : "ended";
   const { worktree: name } = stored;
   const isolated = typeof name === "string" && { copy: { name, root: worktreeOf(name) } };
-  return { ...stored, format: RECORD_FORMAT, ...isolated, phase, settings: { check: stored.run.check !== undefined } };
+  const late = String(stored.run.warnings).includes("The evidence was taken some time after the server died");
+  const settings = { check: stored.run.check !== undefined };
+  return { ...stored, format: RECORD_FORMAT, ...isolated, phase, late, settings };
 }
 
 /** Format 1 renewed its baseline after each worker, so what it had measured by then counts as carried over. */

@@ -108,7 +108,8 @@ export async function measureNested(
     if (!start) continue;
     const then = baseline.repositories.get(was.path);
     const same = now.find((each) => each.path === was.path && isSameRepository(then, each));
-    const measured = same && (await measureMoves(same, { ...was, start }, await listRefs(same.repo), inCopy));
+    const all = same && (await measureMoves(same, { ...was, start }, await listRefs(same.repo), inCopy));
+    const measured = all && same.repo.commonDir === store.repo.commonDir ? withoutShared(all) : all;
     nested.push({ ...was, start, end: null, kept: same ? undefined : keepSpare(store, then), ...measured?.moves });
     if (measured?.commits) commits.push(labelCommits(measured.commits, showPath(was.path)));
   }
@@ -125,6 +126,12 @@ export async function measureNested(
     });
   }
   return { nested: nested.sort((a, b) => (a.path < b.path ? -1 : 1)), commits };
+}
+
+/** A linked worktree of the top repository has only its HEAD to itself. Its refs and stash are reported with the top's. */
+function withoutShared({ moves, commits }: Measured): Measured {
+  const refsChanged = commits?.refsChanged.filter(({ ref }) => ref === "HEAD") ?? [];
+  return { moves: { ...moves, dropped: [] }, commits: commits && { ...commits, refsChanged, otherCount: 0 } };
 }
 
 /** The baseline goes when the run ends, so its copy of a Git directory that the run removed has to be kept apart. */

@@ -18,6 +18,7 @@ import {
   type Direction,
   footprintAfter,
   listMarked,
+  noteReturned,
   planFiles,
   planFoldersOf,
   type Scope,
@@ -67,6 +68,7 @@ export async function transfer(record: RunRecord, checkout: Git, request: Transf
 
 async function planTransfer(store: Store, traces: Traces, request: Transfer): Promise<Planned> {
   const { undoing, force } = request;
+  if (!undoing) noteReturned(store, traces);
   const scope = scopeOf(traces, request);
   const moves = await planGit(store, traces, undoing, scope.isWhole);
   if (undoing && traces.record.late && !force) refuseLate(moves.commits);
@@ -87,11 +89,12 @@ function refuseLate(commits: Commit[]): never {
 /** Refuses a clash, and an undo in a checkout that has never had the run. */
 function refuseMisfit({ record, here }: Traces, scope: Scope, plan: Plan, { undoing, markers }: Transfer): void {
   const clashes = plan.clashes.filter((path) => !scope.optional.has(path));
-  const byHand = `Move those edits aside, leave those files out of ${nameArgument("paths")}, or merge the patch by hand.`;
+  const byHand = `move those edits aside, leave those files out of ${nameArgument("paths")}, or merge the patch by hand`;
   const byMarkers = markers
-    ? "Markers go only once into a text file that both sides have."
-    : `Pass ${nameSwitch("markers")} to merge text with conflict markers.`;
-  if (clashes.length > 0) refuseConflicts(clashes, undefined, undoing ? byHand : `${byMarkers} ${byHand}`);
+    ? "Markers go only once into a text file that both sides have, so"
+    : `Pass ${nameSwitch("markers")} to merge text with conflict markers, or`;
+  const remedy = `${undoing ? "First undo any later run that changed them, or" : byMarkers} ${byHand}.`;
+  if (clashes.length > 0) refuseConflicts(clashes, undefined, remedy);
   const home = record.appliedTo ?? record.checkout.root;
   if (undoing && plan.steps.length + here.present.length === 0 && !isOrMovedTo(home, here.root)) {
     invalid(
@@ -120,7 +123,8 @@ function remarkOnUndo({ elsewhere }: Traces): string[] {
 
 function remarkOnApply({ plan, scope, paths: given }: Planned, { record, evidence, here }: Traces): string[] {
   const takenOut = listTakenOut(record.run.runId, evidence).filter(within(pathsOf(plan.steps)));
-  const withheld = given ? [] : scope.unwanted.filter(isNotIn([...here.present, ...here.declined]));
+  const built = pathsOf(evidence.ignored.filter(({ by }) => by));
+  const withheld = given ? [] : scope.unwanted.filter(isNotIn([...here.present, ...here.declined, ...built]));
   const onRequest = `written only when ${nameArgument("paths")} names them`;
   return describePaths({
     "This takes out uncommitted work from before the run, which undo gives back": takenOut,

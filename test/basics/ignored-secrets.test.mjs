@@ -118,3 +118,13 @@ test("a secret is masked however it is assigned, and whatever stands around it",
 
   assert.equal(await bridge.read(run.runId, "stderr"), values.map(() => "[masked]").join("\n"));
 });
+
+test("an untracked .env that nobody has ignored is masked too, but not an example of one", POSIX, async (t) => {
+  const repo = makeRepo(t);
+  repo.write("app/.env.local", "API_KEY=hidden-value\n");
+  repo.write(".env.example", "API_KEY=your-key-here\n");
+
+  const { run } = await finishedRun(t, repo, "cat app/.env.local .env.example");
+
+  assert.equal(run.answer, "API_KEY=[masked]\nAPI_KEY=your-key-here\n");
+});

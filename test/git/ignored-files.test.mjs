@@ -70,5 +70,5 @@ test("an ignored file that the worker moved over a tracked one stays out of the 
   assertOk(await undo());
 
   assert.doesNotMatch(run.changes.patch, /mine/);
-  assert.equal(repo.read(".env.example"), "KEY=mine\n");
+  assert.deepEqual([repo.read(".env"), repo.read(".env.example")], ["KEY=mine\n", "KEY=\n"]);
 });

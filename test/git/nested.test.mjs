@@ -155,3 +155,13 @@ test("a repository inside a submodule, with another object format, is measured t
     ["c\n", head],
   );
 });
+
+test("a linked worktree inside the checkout does not repeat the checkout's commits", async (t) => {
+  const repo = makeRepo(t);
+  repo.git("worktree", "add", "-q", "side");
+
+  const { commits } = (await finishedRun(t, repo, [inside(".", "commit -q --allow-empty -m one")])).run;
+
+  const refs = commits.refsChanged.map(({ ref }) => ref);
+  assert.deepEqual([refs, commits.createdCount, commits.otherCount], [["refs/heads/main", "HEAD"], 1, 0]);
+});

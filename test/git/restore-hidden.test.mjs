@@ -35,9 +35,26 @@ function withIgnored(t) {
   return repo;
 }
 
-for (const line of ["cp .env.example .env; rm data/dev.sqlite", "cp .env .env.backup; rm .env", "git clean -fdxq"]) {
+for (const line of [
+  "cp .env.example .env; rm data/dev.sqlite",
+  "cp .env .env.backup; rm .env",
+  "git clean -fdxq",
+  "sed -i.bak s/1/2/ .env; mv data seen",
+  "mv .env .env.example",
+  "echo new > data/schema.sql; git add -f data/schema.sql",
+]) {
   test(`undo restores ignored files after ${line}`, POSIX, (t) => assertRoundTrip(t, withIgnored(t), line));
 }
+
+test("undo of a folder restores the ignored files in it too", POSIX, async (t) => {
+  const repo = withIgnored(t);
+  const before = stateOf(repo);
+  const { undo } = await finishedRun(t, repo, "echo worker | tee .env .env.example");
+
+  assert.equal(assertOk(await undo({ paths: ["."] })).state, "undone");
+
+  assert.deepEqual(stateOf(repo), before);
+});
 
 test("an ignored file that changed again stays, blocks nothing, and its earlier copy is rescued", POSIX, async (t) => {
   const repo = withIgnored(t);

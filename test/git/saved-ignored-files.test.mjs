@@ -152,3 +152,22 @@ test("a tracked file that an isolated worker untracks, ignores and edits is an o
 
   assert.deepEqual([listed(run), run.changes.ignored], [["added .gitignore", "modified base.txt"], []]);
 });
+
+test("a new file that the worker un-ignores in a saved folder is in the patch, and the old ones are not", async (t) => {
+  const steps = [{ write: ".gitignore", content: ".env\n" }, { write: "data/schema.sql" }];
+
+  const { run } = await finishedRun(t, withSettings(t), steps, { isolate: true });
+
+  assert.deepEqual(listed(run), ["added data/schema.sql", "modified .gitignore"]);
+});
+
+test("the history of an ignored repository that the worker removed is named as lost", async (t) => {
+  const repo = withSettings(t);
+  repo.git("init", "-q", "data");
+
+  const { run, undo } = await finishedRun(t, repo, [{ remove: "data" }]);
+
+  for (const { warnings } of [run, assertOk(await undo())])
+    assert.match(warnings.join("\n"), /annot restore.*data\/\.git/);
+  assert.ok(repo.has("data/dev.sqlite"));
+});

@@ -122,3 +122,12 @@ for (const [setting, kept] of [
     assert.deepEqual([run.changes.added, run.changes.deleted, filesIn(repo.path)], [1, 1, before]);
   });
 }
+
+test("a change of nothing but line endings that Git converts is listed and undone", async (t) => {
+  const repo = makeRepo(t, { ".gitattributes": "* text=auto\n", "a.txt": "a\n" });
+  const { run, undo } = await finishedRun(t, repo, [{ write: "a.txt", content: "a\r\n" }]);
+
+  assertOk(await undo());
+
+  assert.deepEqual([run.status, run.changes.fileCount, repo.read("a.txt")], ["succeeded", 1, "a\n"]);
+});

@@ -163,3 +163,15 @@ test("files in a nested repository are refused by name, since no commit outside 
   assert.match((await apply({ branch: "topic" })).error, /inner\/base\.txt/);
   assertOk(await apply({ branch: "topic", paths: ["new.txt"] }));
 });
+
+test("a branch never holds an ignored file of the user's, even in a commit that a later one reverts", async (t) => {
+  const repo = makeRepo(t, { ".gitignore": ".env\n" });
+  repo.write(".env", "KEY=mine\n");
+  const steps = git("add -f .env", "commit -qm in", "rm -q --cached .env", "commit -qm out");
+  const { apply } = await isolatedRun(t, repo, [...steps, { write: "new.txt" }]);
+
+  const { code, conflicts } = await apply({ branch: "topic" });
+
+  assert.deepEqual([code, conflicts], ["conflict", [".env"]]);
+  assert.deepEqual(assertOk(await apply({ branch: "topic", paths: ["new.txt"] })).files, ["new.txt"]);
+});

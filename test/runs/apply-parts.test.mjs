@@ -98,6 +98,31 @@ async function clashingRun(t, steps = []) {
   return { repo, ...made };
 }
 
+for (const style of ["merge", "diff3"]) {
+  test(`the ${style} markers of several runs are undone in any order, with the rest of each run`, async (t) => {
+    const repo = makeRepo(t, { CHANGES: lines() }, { config: { "merge.conflictStyle": style } });
+    const runs = [];
+    for (const [at, name] of ["a", "b", "c"].entries()) {
+      const content = lines({ 0: at === 1 ? name : `${name}\nshared\nof ${name}`, [7 + 5 * at]: name });
+      runs.push(
+        await isolatedRun(t, repo, [{ write: "CHANGES", content }], { bridge: { home: runs[0]?.bridge.home } }),
+      );
+    }
+    repo.write("CHANGES", lines({ 0: "mine" }));
+
+    for (const order of ["012", "021", "102", "120"]) {
+      for (const { apply } of [...runs, ...runs]) {
+        assert.deepEqual(assertOk(await apply({ markers: true })).conflicts, ["CHANGES"]);
+      }
+      for (const at of order) {
+        assertOk(await runs[at].undo());
+        assert.ok(!repo.read("CHANGES").includes(runs[at].run.runId));
+      }
+      assert.equal(repo.read("CHANGES"), lines({ 0: "mine" }));
+    }
+  });
+}
+
 test("undo takes markers out around a later edit, and apply puts back what it found", async (t) => {
   const { repo, apply, undo } = await clashingRun(t);
   assertOk(await apply({ markers: true }));
@@ -128,7 +153,10 @@ test("two new files of one name get markers", async (t) => {
 
   assert.deepEqual(assertOk(await apply({ markers: true })).conflicts, ["a.txt", "new.txt"]);
 
-  assert.equal(repo.read("new.txt"), `<<<<<<< checkout\nmine\n=======\nfrom the worker\n>>>>>>> run ${run.runId}\n`);
+  assert.equal(
+    repo.read("new.txt"),
+    `<<<<<<< checkout before run ${run.runId}\nmine\n=======\nfrom the worker\n>>>>>>> run ${run.runId}\n`,
+  );
 });
 
 for (const [kind, step, name] of [

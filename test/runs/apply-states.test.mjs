@@ -223,3 +223,16 @@ test("undo and apply of large files hold none of them in memory", NEEDS_LINUX, a
   assert.ok(peak < 150, `${peak} MiB`);
   assert.equal(fs.statSync(`${repo.path}/3`).size, size);
 });
+
+test("a run is whole again when what was stashed during its undo is popped and the rest applied", async (t) => {
+  const repo = makeRepo(t);
+  const { apply, undo } = await finishedRun(t, repo, [{ append: "base.txt" }, { write: "new.txt" }]);
+  repo.git("stash", "-q");
+  assertOk(await undo());
+  repo.git("stash", "pop", "-q");
+
+  const { state, files, warnings } = assertOk(await apply());
+
+  assert.deepEqual([state, files, warnings], ["applied", ["new.txt"], []]);
+  assert.deepEqual(assertOk(await undo()).files, ["base.txt", "new.txt"]);
+});

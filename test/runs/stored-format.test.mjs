@@ -188,3 +188,14 @@ for (const [name, platform, args] of [
     scene.assertFiles({ ...AFTER, "seen.txt": "new\n" });
   });
 }
+
+test("a run of format 1 whose evidence came late needs force to undo", POSIX, async (t) => {
+  const scene = openScene(t, "interrupted");
+  const file = join(runFolder(scene.bridge.home, scene.runIds[0]), "record.json");
+  const record = JSON.parse(fs.readFileSync(file, "utf8"));
+  record.run.warnings.push("The evidence was taken some time after the server died, so it may include other edits.");
+  fs.writeFileSync(file, JSON.stringify(record));
+
+  assert.equal((await scene.call("undo_run")).code, "conflict");
+  assertOk(await scene.call("undo_run", { force: true }));
+});
