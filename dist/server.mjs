@@ -4847,26 +4847,37 @@ function loadConfig() {
 const givenValues = (variables) =>
   Object.fromEntries(Object.entries(variables).flatMap(([name, value]) => (value === null ? [] : [[name, value]])));
 
-/** Any header may be a key, and so may the user, password or query of a URL. */
-function learnServerSecrets({ env, url, headers = {} }) {
-  const { username = "", password = "", searchParams = [] } = url ? new URL(url) : {};
-  const inUrl = [username, password].flatMap((part) => [part, require("node:querystring").unescape(part)]);
-  const inHeaders = Object.values(headers).flatMap((value) => [value, value.replace(/^\w+ /, "")]);
-  const values = [...inUrl, ...[...searchParams].map(([, value]) => value), ...inHeaders];
+/** A header may be a key, and so may the user, password or query of a URL, and a long word with a digit anywhere. */
+function learnServerSecrets({ env = {}, url = "", headers = {} }) {
+  const { username = "", password = "", search = "" } = url ? new URL(url) : {};
+  const written = [username, password, ...(search.match(/(?<==)[^&]+/g) ?? [])];
+  const inUrl = written.flatMap((part) => [part, require("node:querystring").unescape(part)]);
+  const custom = Object.entries(headers).filter(([name]) => !/^(accept|content-type)$/i.test(name));
+  const inHeaders = custom.flatMap(([, value]) => [value, value.replace(/^\w+ /, "")]);
+  const words = [url, ...Object.values(env)].flatMap((text) => (fs.existsSync(text) ? [] : text.split(/[^\w+-]/)));
+  const values = [...inUrl, ...inHeaders, ...words.filter((word) => word.length >= 16 && /\d/.test(word))];
   for (const variables of [env, { SECRET: values.join("\n") }]) learnSecrets(variables);
 }
 
-/** What the user wrote for a CLI's one-way form would be lost in its conversation, so there it has none. */
 function readBundled(own) {
   const bundled = readConfigFile(join(PACKAGE, "backends.json"));
-  const sets = (entry, ...keys) => entry === null || keys.some((key) => key in Object(entry));
-  for (const [name, backend] of Object.entries(bundled.backends)) {
-    const entry = own?.backends?.[name];
-    const modes = backend.conversation?.modes;
-    if (sets(entry, "buildArgs", "resumeArgs", "events", "protocol")) delete backend.conversation;
-    for (const mode in modes) if (sets(entry?.modes?.[mode], "args", "env")) delete modes[mode];
+  for (const [name, entry] of Object.entries(own?.backends ?? {})) {
+    if (entry && Object.hasOwn(bundled.backends, name)) makeWayFor(entry, bundled.backends[name]);
   }
   return bundled;
+}
+
+/** What the user wrote for a CLI's one-way form would be lost in its conversation, and a wrapper may not pass one on. */
+function makeWayFor(entry, bundled) {
+  const sets = (own, ...keys) => own === null || keys.some((key) => key in Object(own));
+  const program = basename(String(entry.command ?? bundled.command)).replace(/\.(exe|cmd|ps1)$/i, "");
+  const isWrapper = program !== bundled.command && !entry.conversation;
+  const modes = bundled.conversation?.modes;
+  for (const mode in modes) if (entry.modes === null || sets(entry.modes?.[mode], "args", "env")) delete modes[mode];
+  if (isWrapper || sets(entry, "buildArgs", "resumeArgs", "modelArgs", "effortArgs", "files", "events", "protocol"))
+    delete bundled.conversation;
+  if (isWrapper) delete bundled.versionPattern;
+  if (isWrapper && entry.buildArgs) delete bundled.brief; // It may be a shell.
 }
 
 /** The entry as it runs in a mode: with its `conversation` laid over it, unless that lists only other modes. */
@@ -5527,6 +5538,9 @@ function showPlainly(text) {
   return JSON.stringify(text).replace(INVISIBLE, (hidden) => hidden.split("").map(escapeCharacter).join(""));
 }
 
+/** For a list, where a line break must not pass for a space. It is masked and cut. */
+const plainLine = (text, bytes) => oneLine(showPlainly(text.slice(0, LONGEST_SECRET).trim()), bytes);
+
 /** As an `allow` entry, a command that ends in ` *` would allow more than itself. */
 function howToAllow({ file }, { repository, allowedBy = repository }, leave) {
   const isEntry = leave.kind === "command" && stemOf(leave.text) === undefined;
@@ -5592,7 +5606,7 @@ const listIn = (value) => (Array.isArray(value) ? value.filter(isData) : []);
 //   title?: string;
 //   status?: string;
 //   /** Its arguments, unless it works on files, whose contents they would hold. */
-//   input?: Data;
+//   input?: unknown;
 //   files: string[];
 //   /** The name that the backend's `mcp.tool` gives it. */
 //   tool?: string;
@@ -5600,6 +5614,10 @@ const listIn = (value) => (Array.isArray(value) ? value.filter(isData) : []);
 // };
 
 const FILE_KINDS = /^(read|search|edit|delete)$/;
+/** With one of these, a command's text does not say what would run. */
+const ADDITIONS = ["args", "arguments", "env", "environment", "stdin"];
+
+const hasContent = (value) => !/^(|null|\{\}|\[\])$/.test(textOf(value));
 
 function mergeCall({ mcp }, known, fields) {
   const call = known ?? { files: [] };
@@ -5608,7 +5626,7 @@ function mergeCall({ mcp }, known, fields) {
     typeof path === "string" ? path : [],
   );
   if (files.length > 0) call.files = unique(files);
-  if (isData(fields.rawInput) && Object.keys(fields.rawInput).length > 0) call.input = fields.rawInput;
+  if (hasContent(fields.rawInput)) call.input = fields.rawInput;
   if (FILE_KINDS.test(call.kind ?? "") && call.files.length > 0) call.input = undefined;
   call.tool = render(mcp?.tool ?? "{title}", fields) ?? call.tool;
   return call;
@@ -5616,23 +5634,22 @@ function mergeCall({ mcp }, known, fields) {
 
 /** Only a call that gives no arguments has its command as its title: elsewhere the title is the model's own words. */
 function commandIn({ kind, title, input }) {
-  const command = input ? input.command : title;
-  return kind === "execute" && typeof command === "string" ? command : undefined;
+  const command = input ? valueAt(input, "command") : title;
+  const isWhole = !ADDITIONS.some((key) => hasContent(valueAt(input, key)));
+  return kind === "execute" && typeof command === "string" && isWhole ? command : undefined;
 }
 
 function describeCall(call) {
   const { files, input, tool } = call;
-  const title = (tool?.startsWith("mcp__") ? tool : call.title) ?? "A tool that gave no name";
-  const details =
-    files.length > 0 && call.kind !== "execute" ? files.filter((file) => !title.includes(file)) : [textOf(input)];
-  return commandIn(call) ?? [title, ...details].join(" ").trim();
+  const title = (tool?.startsWith("mcp__") ? tool : call.title) ?? "";
+  return commandIn(call) ?? [title, ...files.filter((file) => !title.includes(file)), textOf(input)].join(" ").trim();
 }
 
 /** A command that would run outside the worker's folder is not the command that the user allowed. */
 function leaveForCall(call, { root = "", cwd }) {
   const command = commandIn(call);
   if (command === undefined) return { kind: "other", text: describeCall(call) };
-  const folder = textOf(call.input?.cwd ?? call.input?.workdir ?? call.input?.directory);
+  const folder = render("{input.cwd|input.workdir|input.directory}", call) ?? "";
   const elsewhere = folder !== "" && placeIn(root, cwd, folder) === undefined;
   return { kind: "command", text: elsewhere ? `cd ${folder} && ${command}` : command };
 }
@@ -5642,8 +5659,9 @@ function needsNoLeave({ backend, turn, serverNames }, { kind = "", files, tool }
   if (kind !== "execute" && files.length === 0) return serverNames.some((name) => tool?.startsWith(`mcp__${name}__`));
   const reads = kind === "read" || kind === "search";
   if (backend.autoApprove === false || !FILE_KINDS.test(kind) || (!reads && turn.mode === READ_ONLY)) return false;
-  // Git runs what its own folder holds, and an agent that asks before it reads a hidden file suspects a secret.
-  const guarded = reads ? /^\./ : /^\.git$/i;
+  // An agent that asks before it reads a hidden file suspects a secret. Git runs what its own folder holds, and the
+  // empty name is the top folder, which holds that one.
+  const guarded = reads ? /^\./ : /^(\.git)?$/i;
   return files.every((file) => placeIn(turn.root ?? "", turn.cwd, file)?.every((name) => !guarded.test(name)));
 }
 
@@ -5673,7 +5691,7 @@ const ACP_RULES = [
   { when: { "params.update.sessionUpdate": "agent_message_chunk" }, answerPart: "{params.update.content.text}" },
   { when: { "params.update.cost.currency": "USD" }, costUsd: "{params.update.cost.amount}" },
   { inputTokens: "{result.usage.inputTokens}", outputTokens: "{result.usage.outputTokens}" },
-  { match: { error: "\\b429\\b|[Rr]ate.?limit|[Qq]uota|usage limit" }, problem: "rate_limited" },
+  { match: { error: "\\b429\\b|[Rr]ate.?limit|[Qq]uota|usage limit" }, problem: "rate_limited", final: true },
   { match: { error: '^\\{.*("code":(-32000|401)\\b|"401\\b)' }, problem: "auth" },
 ];
 
@@ -5694,6 +5712,7 @@ const ACP_RULES = [
 
 const withAcpRules = (backend) => ({
   cumulative: ["costUsd"],
+  steerDelayMs: 1000,
   ...backend,
   events: [...(backend.events ?? []), ...ACP_RULES],
 });
@@ -5734,6 +5753,8 @@ function callAgent(agent, method, params) {
 async function converse(agent) {
   const { talk } = agent;
   await chooseOptions(agent, await openSession(agent));
+  // Only now, with the task on its way, is it a session that can be taken up again.
+  if (findFault(agent.sessionId, PLAIN_VALUE) === undefined) talk.report.session = agent.sessionId;
   for (let text = talk.task, nudges = 0; text; ) {
     const { stopReason, steered, unheard } = await sendPrompt(agent, text);
     const { lastRefusal } = agent;
@@ -5754,7 +5775,11 @@ async function sendPrompt(agent, text) {
   const prompt = newController();
   Object.assign(agent, { prompt, lastRefusal: undefined });
   agent.talk.report.answerIsOld = true;
-  const { stopReason, usage } = await callAgent(agent, "session/prompt", { prompt: [{ type: "text", text }] });
+  const reply = callAgent(agent, "session/prompt", { prompt: [{ type: "text", text }] });
+  const { stopReason, usage } = await reply.catch((error) => {
+    if (!prompt.signal.aborted) throw error;
+    return { stopReason: "cancelled" }; // Some agents report the cancel as an error.
+  });
   const steered = prompt.signal.aborted;
   const unheard = valueAt(usage, "totalTokens") === 0 && agent.talk.report.answerIsOld && agent.calls.size === 0;
   prompt.abort();
@@ -5770,7 +5795,7 @@ function cancelPrompt({ talk, prompt, sessionId }) {
 }
 
 async function openSession(agent) {
-  const { turn, report, servers } = agent.talk;
+  const { turn, servers } = agent.talk;
   const clientInfo = { name: NAME, version: VERSION };
   const greeting = await callAgent(agent, "initialize", { protocolVersion: 1, clientCapabilities: {}, clientInfo });
   const offers = (path) => Boolean(valueAt(greeting, `agentCapabilities.${path}`));
@@ -5785,7 +5810,6 @@ async function openSession(agent) {
   const sessionId = turn.session ?? session.sessionId;
   if (typeof sessionId !== "string") throw new Error("session/new gave no session id.");
   agent.sessionId = sessionId;
-  if (findFault(sessionId, PLAIN_VALUE) === undefined) report.session = sessionId;
   return session;
 }
 
@@ -5844,17 +5868,20 @@ function followCall(agent, fields) {
   else agent.talk.show(describeCall(call));
 }
 
-/** Memory holds only the latest calls, and of a long one only that it had arguments. */
+/** Memory holds only the latest calls, and of a long one only a start that is still too long to show. */
 function rememberCall(agent, fields) {
   const { talk, calls } = agent;
   const id = textOf(fields.toolCallId).slice(0, 200);
   const call = mergeCall(talk.backend, calls.get(id), fields);
   const isLong = textOf(call).length > LONGEST_REMEMBERED;
   if (isLong) logCall(agent, call);
-  calls.set(id, isLong ? { files: [], input: { tooLongToShow: true }, logged: true } : call);
+  calls.set(id, isLong ? { files: [], input: cutCopy(call), logged: true } : call);
   if (calls.size > REMEMBERED_CALLS) calls.delete([...calls.keys()][0]);
   return call;
 }
+
+/** A mere slice of a text would keep all of it in memory. */
+const cutCopy = (call) => Buffer.from(textOf(call).slice(0, LONGEST_SECRET)).toString();
 
 function logCall({ talk: { report } }, call) {
   if (!call.logged) report.activities.push(describeCall(call));
@@ -6027,6 +6054,8 @@ async function beginClaude(claude) {
   }
   tellClaude(claude, talk.task);
   claude.began = true;
+  // A script that stands in for Claude may say nothing until its input ends.
+  setTimeout(() => talk.report.understood || talk.finish(), SETUP_MS).unref();
 }
 
 function tellClaude(claude, content) {
@@ -6281,8 +6310,8 @@ function fail({ run }, cause) {
 const ANSWERS = ["deny", "once", "always"];
 const ANSWERS_MEAN = '"always" allows exactly this in this repository from now on.';
 const QUESTION_POLL_MS = 15;
-/** It is not masked, as a mask could hide a part of the command from the person. */
-const QUESTION = having({ heading: TEXT, leave: LEAVE, repository: TEXT });
+/** A mask could hide a part of the command from the person. Results get `masked`, by the server that knows the secrets. */
+const QUESTION = having({ heading: TEXT, leave: LEAVE, masked: TEXT, repository: TEXT });
 
 // /** "declined" is a host's reply without an answer. It may be the person's word, or mean that nobody is there. */
 // type Answer = (typeof ANSWERS)[number] | "declined";
@@ -6310,9 +6339,15 @@ function readQuestion(key) {
   return attempt(() => ({ ...readStored(questionPath(key), QUESTION), key }));
 }
 
-function findQuestion(runId) {
+function readOpenQuestion(runId) {
   const name = listFolder(questionsPath(runId)).find((each) => each.endsWith(".open"));
   return name === undefined ? undefined : readQuestion(name.slice(0, -".open".length));
+}
+
+/** The open question as a result may show it. */
+function findQuestion(runId) {
+  const question = readOpenQuestion(runId);
+  return question && { leave: { ...question.leave, text: question.masked } };
 }
 
 /** Makes it known that `asker` follows these runs, and hands it their open questions. Says whether to stop waiting. */
@@ -6322,7 +6357,7 @@ const offerQuestions = (live, asker) =>
 function offerQuestion(runId, asker) {
   const mark = questionsPath(runId, asker.name);
   if (!exists(mark)) attempt(() => writeInQuestions(runId, mark, ""));
-  const question = findQuestion(runId);
+  const question = readOpenQuestion(runId);
   if (!question || leftToTerminal.has(question.key) || isAlways(question.repository, question.leave)) return false;
   return asker.ask(question);
 }
@@ -8100,7 +8135,7 @@ function logOf({ logs, record }, name) {
 /** Adds a line to the part `actions`: the time since the run began, a word such as "did", "asked" or "told", and text. */
 function logAction(job, kind, text) {
   const seconds = ((Date.now() - job.record.createdAt) / 1000).toFixed(1);
-  const line = Buffer.from(`${seconds}s\t${kind}\t${oneLine(text, LONGEST_ACTION)}\n`);
+  const line = Buffer.from(`${seconds}s\t${kind}\t${plainLine(text, LONGEST_ACTION)}\n`);
   attempt(() => appendToLog(logOf(job, "actions"), line));
 }
 
@@ -8160,6 +8195,7 @@ async function findPatch(record, afresh) {
 }
 
 async function previewRun(runId, repo) {
+  attempt(loadConfig); // Only to learn which secrets to mask.
   const [baseline, evidence] = [baselineOf(runId), loadEvidence(runId)];
   makeFolder(runPath(runId, "previews"));
   const store = {
@@ -8249,17 +8285,18 @@ const TAIL_BYTES = 6000;
 // /** After a failure, `tail` also has the lines that report it. */
 // type ShellEnding = Ending & { tail: string; cut: boolean };
 
-/** Both a setup and a check write to the `check` log. A configured one runs in the folder of its entry. */
+/** Both a setup and a check write to the `check` log. A configured one runs in its entry's folder, another in the worker's. */
 async function runShell(job, kind, line, root) {
   const { record, order } = job;
-  const cwd = join(root, line === order.workspace[kind] ? order.workspace.folders[kind] : "");
+  const { workspace, checkout, turn } = order;
+  const cwd = join(root, line === workspace[kind] ? workspace.folders[kind] : paths.relative(checkout.root, turn.cwd));
   const log = logOf(job, "check");
   const output = { text: "", cut: false };
   const [stdout, stderr, both] = [1, 2, 3].map(() => logSink(record, log, (lines) => gather(output, lines)));
   setActivity(job, `Running the ${kind}: ${line}`);
   logAction(job, kind, line);
   logSink(record, log).write(Buffer.from(`$ ${line}\n`));
-  const env = childEnvironment(cwd, { CLI_AGENT_BRIDGE_CHECKOUT: order.checkout.root });
+  const env = childEnvironment(cwd, { CLI_AGENT_BRIDGE_CHECKOUT: checkout.root });
   // A setup is left as it is written, since it may well fetch something from the checkout.
   const command = shellCommand(kind === "check" ? intoCopy(job, line) : line, cwd, env);
   const fifo = join(record.owner.folder, `output-${record.run.runId}`);
@@ -8444,6 +8481,7 @@ function refuseCheck(order, leave, ruling) {
 function ruleUnasked({ workspace, turn }, leave, canAsk) {
   if (isAllowed(workspace, leave)) return RULINGS.listed;
   if (turn.mode === READ_ONLY) return deniedBecause("a read-only run never asks");
+  if (leave.text.trim() === "") return deniedBecause("the request does not say what would be done");
   if (leave.text.length > LONGEST_SHOWN || showPlainly(leave.text).length > LONGEST_SHOWN) {
     return deniedBecause(`it is over ${LONGEST_SHOWN} characters, too long to show to the user`);
   }
@@ -8473,7 +8511,7 @@ async function askPerson(job, request, leave, signal) {
   const known = unanswered();
   if (known) return known;
   const heading = `${request} in ${record.copy ? "a copy of " : ""}${showPlainly(record.workspacePath)}`;
-  const question = { heading, leave, repository: order.workspace.repository };
+  const question = { heading, leave, masked: mask(leave.text), repository: order.workspace.repository };
   logAction(job, "asked", leave.text);
   setActivity(job, `Waiting for the user to allow: ${leave.text}`);
   const answer = await putQuestion(record.run.runId, question, () => unanswered() !== undefined);
@@ -8484,7 +8522,7 @@ async function askPerson(job, request, leave, signal) {
 
 function noteRuling(job, leave, ruling) {
   const { run } = job.record;
-  logAction(job, ruling.allowed ? "allowed" : "denied", `${oneLine(leave.text, LONGEST_SHOWN)} (${ruling.reason})`);
+  logAction(job, ruling.allowed ? "allowed" : "denied", `${plainLine(leave.text, LONGEST_SHOWN)} (${ruling.reason})`);
   if (ruling.allowed) return ruling;
   const denial = describeDenial(job.order, leave, ruling);
   run.denials ??= [];
@@ -8494,7 +8532,7 @@ function noteRuling(job, leave, ruling) {
 }
 
 function describeDenial({ config, workspace }, leave, ruling) {
-  const denial = `${oneLine(leave.text)} (${ruling.reason}).`;
+  const denial = `${plainLine(leave.text)} (${ruling.reason}).`;
   return ruling === RULINGS.readOnly || leave.text.length > LONGEST_SHOWN
     ? denial
     : `${denial} ${howToAllow(config, workspace, leave)}`;
@@ -8581,7 +8619,8 @@ const DIALECTS = { acp: speakAcp, claude: speakClaude };
 //   halt: AbortController;
 //   openQuestions: number;
 //   heardAt: number;
-//   sessionAt?: number;
+//   /** When it named its session, or was last given steering messages. */
+//   toldAt?: number;
 //   /** Since when steering messages have been waiting for it. */
 //   urgedAt?: number;
 // };
@@ -8682,11 +8721,18 @@ function beginConversation(worker, { task, servers }, speak) {
     ...{ backend, turn, task, servers, report, send, ask },
     serverNames: job.order.servers.map(({ name }) => name),
     show: (activity) => setActivity(job, activity),
-    takeMessages: () => (input.writableEnded || halt.signal.aborted ? "" : takeMessages(job)),
+    takeMessages: () => (input.writableEnded || halt.signal.aborted ? "" : handOverMessages(worker)),
     finish: () => input.end(),
     halt: (cause) => halt.abort(cause ?? "answered"),
   });
   return input;
+}
+
+function handOverMessages(worker) {
+  const messages = takeMessages(worker.job);
+  if (messages) Object.assign(worker, { toldAt: Date.now(), urgedAt: undefined });
+  if (messages) worker.report.began = false;
+  return messages;
 }
 
 /** The sinks of stdout, and of stderr. */
@@ -8739,8 +8785,8 @@ function signedOut({ turn, backend: { signIn = "Sign in with the CLI itself." } 
 /** Ends a worker that has nothing more to say, and brings steering messages to one that has. */
 function watchWorker(worker) {
   const { job, turn, report, halt } = worker;
-  if (report.session && worker.sessionAt === undefined) {
-    worker.sessionAt = Date.now();
+  if (report.session && worker.toldAt === undefined) {
+    worker.toldAt = Date.now();
     followReport(worker);
   }
   if (worker.dialect?.resumable === false) job.record.resumable = false;
@@ -8754,9 +8800,9 @@ function watchWorker(worker) {
 
 /** Without a conversation, or when it is not heeded, the tree is ended so that its session can be resumed. */
 function interruptWorker(worker) {
-  const { job, backend, report, dialect, sessionAt = Date.now() } = worker;
-  // Some CLIs name their session before they have stored the task in it.
-  if (!report.began && Date.now() - sessionAt < (backend.steerDelayMs ?? 0)) return;
+  const { job, backend, report, dialect, toldAt = Infinity } = worker;
+  // Some CLIs lose what they were told if they are interrupted before they have begun on it.
+  if (!report.began && Date.now() - toldAt < (backend.steerDelayMs ?? 0)) return;
   worker.urgedAt ??= Date.now();
   dialect?.steer();
   const isDue = dialect ? Date.now() - worker.urgedAt > UNHEEDED_CANCEL_MS : report.state !== "done";
@@ -8800,7 +8846,12 @@ function judge(worker, ending, stderr) {
     return new Failure("rate_limited", `${backend} hit a rate limit. Try later, or use another backend. ${detail}`);
   }
   const how = !isClean ? describeExit(ending) : report.error ? "reported an error" : "ended before it answered";
-  return new Failure("worker_failed", `${backend} ${how}: ${detail}`);
+  const hasOneWayForm = dialect && job.order.config.backends[backend].conversation;
+  const remedy = ' If it is too old to converse, the user can add "conversation": null to its entry.';
+  return new Failure(
+    "worker_failed",
+    `${backend} ${how}: ${detail}${hasOneWayForm && !report.understood ? remedy : ""}`,
+  );
 }
 
 // ==== lib/runs/rounds.mts ====

@@ -6,15 +6,15 @@ import { exists, listFolder, makeFolder, rename, writeWhole } from "../basics/fi
 import { crypto, fs } from "../basics/runtime.mts";
 import { having, readStored, TEXT, type TypeOf } from "../basics/shapes.mts";
 import { sleep } from "../basics/waits.mts";
-import { isAlways, keepAlways, LEAVE } from "../workers/permissions.mts";
+import { isAlways, keepAlways, LEAVE, type Leave } from "../workers/permissions.mts";
 import { RUN_ID, type RunRecord, runPath } from "./record.mts";
 
 /** In the order shown: Enter alone picks a host's first choice. */
 export const ANSWERS = ["deny", "once", "always"] as const;
 export const ANSWERS_MEAN = '"always" allows exactly this in this repository from now on.';
 const QUESTION_POLL_MS = 15;
-/** It is not masked, as a mask could hide a part of the command from the person. */
-const QUESTION = having({ heading: TEXT, leave: LEAVE, repository: TEXT });
+/** A mask could hide a part of the command from the person. Results get `masked`, by the server that knows the secrets. */
+const QUESTION = having({ heading: TEXT, leave: LEAVE, masked: TEXT, repository: TEXT });
 
 /** "declined" is a host's reply without an answer. It may be the person's word, or mean that nobody is there. */
 export type Answer = (typeof ANSWERS)[number] | "declined";
@@ -42,9 +42,15 @@ function readQuestion(key: string): Question | undefined {
   return attempt(() => ({ ...readStored(questionPath(key), QUESTION), key }));
 }
 
-export function findQuestion(runId: string): Question | undefined {
+function readOpenQuestion(runId: string): Question | undefined {
   const name = listFolder(questionsPath(runId)).find((each) => each.endsWith(".open"));
   return name === undefined ? undefined : readQuestion(name.slice(0, -".open".length));
+}
+
+/** The open question as a result may show it. */
+export function findQuestion(runId: string): { leave: Leave } | undefined {
+  const question = readOpenQuestion(runId);
+  return question && { leave: { ...question.leave, text: question.masked } };
 }
 
 /** Makes it known that `asker` follows these runs, and hands it their open questions. Says whether to stop waiting. */
@@ -54,7 +60,7 @@ export const offerQuestions = (live: RunRecord[], asker?: Asker): boolean =>
 function offerQuestion(runId: string, asker: Asker): boolean {
   const mark = questionsPath(runId, asker.name);
   if (!exists(mark)) attempt(() => writeInQuestions(runId, mark, ""));
-  const question = findQuestion(runId);
+  const question = readOpenQuestion(runId);
   if (!question || leftToTerminal.has(question.key) || isAlways(question.repository, question.leave)) return false;
   return asker.ask(question);
 }

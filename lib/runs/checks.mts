@@ -2,7 +2,7 @@
 
 import { keepEnd } from "../basics/budget.mts";
 import { keepFailures } from "../basics/failures.mts";
-import { join, MIB } from "../basics/runtime.mts";
+import { join, MIB, paths } from "../basics/runtime.mts";
 import type { TypeOf } from "../basics/shapes.mts";
 import type { Ending } from "../process-tree/containment.mts";
 import { type Command, childEnvironment, shellCommand } from "../process-tree/programs.mts";
@@ -17,17 +17,18 @@ const TAIL_BYTES = 6000;
 /** After a failure, `tail` also has the lines that report it. */
 type ShellEnding = Ending & { tail: string; cut: boolean };
 
-/** Both a setup and a check write to the `check` log. A configured one runs in the folder of its entry. */
+/** Both a setup and a check write to the `check` log. A configured one runs in its entry's folder, another in the worker's. */
 export async function runShell(job: Job, kind: "setup" | "check", line: string, root: string): Promise<ShellEnding> {
   const { record, order } = job;
-  const cwd = join(root, line === order.workspace[kind] ? order.workspace.folders[kind] : "");
+  const { workspace, checkout, turn } = order;
+  const cwd = join(root, line === workspace[kind] ? workspace.folders[kind] : paths.relative(checkout.root, turn.cwd));
   const log = logOf(job, "check");
   const output = { text: "", cut: false };
   const [stdout, stderr, both] = [1, 2, 3].map(() => logSink(record, log, (lines) => gather(output, lines)));
   setActivity(job, `Running the ${kind}: ${line}`);
   logAction(job, kind, line);
   logSink(record, log).write(Buffer.from(`$ ${line}\n`));
-  const env = childEnvironment(cwd, { CLI_AGENT_BRIDGE_CHECKOUT: order.checkout.root });
+  const env = childEnvironment(cwd, { CLI_AGENT_BRIDGE_CHECKOUT: checkout.root });
   // A setup is left as it is written, since it may well fetch something from the checkout.
   const command = shellCommand(kind === "check" ? intoCopy(job, line) : line, cwd, env);
   const fifo = join(record.owner.folder, `output-${record.run.runId}`);

@@ -8,6 +8,7 @@ import { type Ending, type Role, runContained } from "../process-tree/containmen
 import type { Command } from "../process-tree/programs.mts";
 import type { Input } from "../process-tree/spawning.mts";
 import type { Report } from "../workers/events.mts";
+import { plainLine } from "../workers/permissions.mts";
 import { commandInCopy } from "./copy-paths.mts";
 import { appendToLog, type Log, tailOf } from "./logs.mts";
 import type { Order } from "./order.mts";
@@ -67,7 +68,7 @@ export function logOf({ logs, record }: Job, name: string): Log {
 /** Adds a line to the part `actions`: the time since the run began, a word such as "did", "asked" or "told", and text. */
 export function logAction(job: Job, kind: string, text: string): void {
   const seconds = ((Date.now() - job.record.createdAt) / 1000).toFixed(1);
-  const line = Buffer.from(`${seconds}s\t${kind}\t${oneLine(text, LONGEST_ACTION)}\n`);
+  const line = Buffer.from(`${seconds}s\t${kind}\t${plainLine(text, LONGEST_ACTION)}\n`);
   attempt(() => appendToLog(logOf(job, "actions"), line));
 }
 

@@ -8,6 +8,7 @@ import type { Baseline } from "../git/baseline.mts";
 import { patient, type Repo, repin } from "../git/calls.mts";
 import { NO_CHANGES, type Summary, writePatch } from "../git/patch.mts";
 import { linkFolder, type Store } from "../git/store.mts";
+import { loadConfig } from "../workers/configuration.mts";
 import { baselineOf, type Evidence, findWork, loadEvidence } from "./evidence.mts";
 import { isLive, type RunRecord, readRecord, runPath, storeOf } from "./record.mts";
 
@@ -44,6 +45,7 @@ export async function findPatch(record: RunRecord, afresh: boolean): Promise<Pre
 }
 
 async function previewRun(runId: string, repo: Repo): Promise<Preview> {
+  attempt(loadConfig); // Only to learn which secrets to mask.
   const [baseline, evidence] = [baselineOf(runId), loadEvidence(runId)];
   makeFolder(runPath(runId, "previews"));
   const store = {

@@ -1,10 +1,10 @@
 // What a worker or a caller proposes runs only if it is the run's check, is allowed already, or the person says so.
 // Whatever is not allowed is denied in bounded time, and listed with the way to allow it.
 
-import { oneLine } from "../basics/budget.mts";
 import { messageOf, refuse } from "../basics/errors.mts";
+import { mask } from "../basics/secrets.mts";
 import { READ_ONLY } from "../workers/configuration.mts";
-import { howToAllow, isAllowed, type Leave, LONGEST_SHOWN, showPlainly } from "../workers/permissions.mts";
+import { howToAllow, isAllowed, type Leave, LONGEST_SHOWN, plainLine, showPlainly } from "../workers/permissions.mts";
 import { listPlaces, putQuestion } from "./answers.mts";
 import { type Job, logAction, setActivity } from "./job.mts";
 import type { Order } from "./order.mts";
@@ -70,6 +70,7 @@ function refuseCheck(order: Order, leave: Leave, ruling: Ruling): never {
 function ruleUnasked({ workspace, turn }: Order, leave: Leave, canAsk: () => boolean): Ruling | undefined {
   if (isAllowed(workspace, leave)) return RULINGS.listed;
   if (turn.mode === READ_ONLY) return deniedBecause("a read-only run never asks");
+  if (leave.text.trim() === "") return deniedBecause("the request does not say what would be done");
   if (leave.text.length > LONGEST_SHOWN || showPlainly(leave.text).length > LONGEST_SHOWN) {
     return deniedBecause(`it is over ${LONGEST_SHOWN} characters, too long to show to the user`);
   }
@@ -99,7 +100,7 @@ async function askPerson(job: Job, request: string, leave: Leave, signal: AbortS
   const known = unanswered();
   if (known) return known;
   const heading = `${request} in ${record.copy ? "a copy of " : ""}${showPlainly(record.workspacePath)}`;
-  const question = { heading, leave, repository: order.workspace.repository };
+  const question = { heading, leave, masked: mask(leave.text), repository: order.workspace.repository };
   logAction(job, "asked", leave.text);
   setActivity(job, `Waiting for the user to allow: ${leave.text}`);
   const answer = await putQuestion(record.run.runId, question, () => unanswered() !== undefined);
@@ -110,7 +111,7 @@ async function askPerson(job: Job, request: string, leave: Leave, signal: AbortS
 
 function noteRuling(job: Job, leave: Leave, ruling: Ruling): Ruling {
   const { run } = job.record;
-  logAction(job, ruling.allowed ? "allowed" : "denied", `${oneLine(leave.text, LONGEST_SHOWN)} (${ruling.reason})`);
+  logAction(job, ruling.allowed ? "allowed" : "denied", `${plainLine(leave.text, LONGEST_SHOWN)} (${ruling.reason})`);
   if (ruling.allowed) return ruling;
   const denial = describeDenial(job.order, leave, ruling);
   run.denials ??= [];
@@ -120,7 +121,7 @@ function noteRuling(job: Job, leave: Leave, ruling: Ruling): Ruling {
 }
 
 function describeDenial({ config, workspace }: Order, leave: Leave, ruling: Ruling): string {
-  const denial = `${oneLine(leave.text)} (${ruling.reason}).`;
+  const denial = `${plainLine(leave.text)} (${ruling.reason}).`;
   return ruling === RULINGS.readOnly || leave.text.length > LONGEST_SHOWN
     ? denial
     : `${denial} ${howToAllow(config, workspace, leave)}`;

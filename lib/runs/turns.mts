@@ -60,7 +60,8 @@ type Worker = {
   halt: AbortController;
   openQuestions: number;
   heardAt: number;
-  sessionAt?: number;
+  /** When it named its session, or was last given steering messages. */
+  toldAt?: number;
   /** Since when steering messages have been waiting for it. */
   urgedAt?: number;
 };
@@ -161,11 +162,18 @@ function beginConversation(worker: Worker, { task, servers }: Launch, speak: (ta
     ...{ backend, turn, task, servers, report, send, ask },
     serverNames: job.order.servers.map(({ name }) => name),
     show: (activity) => setActivity(job, activity),
-    takeMessages: () => (input.writableEnded || halt.signal.aborted ? "" : takeMessages(job)),
+    takeMessages: () => (input.writableEnded || halt.signal.aborted ? "" : handOverMessages(worker)),
     finish: () => input.end(),
     halt: (cause) => halt.abort(cause ?? "answered"),
   });
   return input;
+}
+
+function handOverMessages(worker: Worker): string {
+  const messages = takeMessages(worker.job);
+  if (messages) Object.assign(worker, { toldAt: Date.now(), urgedAt: undefined });
+  if (messages) worker.report.began = false;
+  return messages;
 }
 
 /** The sinks of stdout, and of stderr. */
@@ -218,8 +226,8 @@ function signedOut({ turn, backend: { signIn = "Sign in with the CLI itself." } 
 /** Ends a worker that has nothing more to say, and brings steering messages to one that has. */
 function watchWorker(worker: Worker): void {
   const { job, turn, report, halt } = worker;
-  if (report.session && worker.sessionAt === undefined) {
-    worker.sessionAt = Date.now();
+  if (report.session && worker.toldAt === undefined) {
+    worker.toldAt = Date.now();
     followReport(worker);
   }
   if (worker.dialect?.resumable === false) job.record.resumable = false;
@@ -233,9 +241,9 @@ function watchWorker(worker: Worker): void {
 
 /** Without a conversation, or when it is not heeded, the tree is ended so that its session can be resumed. */
 function interruptWorker(worker: Worker): void {
-  const { job, backend, report, dialect, sessionAt = Date.now() } = worker;
-  // Some CLIs name their session before they have stored the task in it.
-  if (!report.began && Date.now() - sessionAt < (backend.steerDelayMs ?? 0)) return;
+  const { job, backend, report, dialect, toldAt = Infinity } = worker;
+  // Some CLIs lose what they were told if they are interrupted before they have begun on it.
+  if (!report.began && Date.now() - toldAt < (backend.steerDelayMs ?? 0)) return;
   worker.urgedAt ??= Date.now();
   dialect?.steer();
   const isDue = dialect ? Date.now() - worker.urgedAt > UNHEEDED_CANCEL_MS : report.state !== "done";
@@ -279,5 +287,10 @@ function judge(worker: Worker, ending: Ending, stderr: string): Failure | undefi
     return new Failure("rate_limited", `${backend} hit a rate limit. Try later, or use another backend. ${detail}`);
   }
   const how = !isClean ? describeExit(ending) : report.error ? "reported an error" : "ended before it answered";
-  return new Failure("worker_failed", `${backend} ${how}: ${detail}`);
+  const hasOneWayForm = dialect && job.order.config.backends[backend].conversation;
+  const remedy = ' If it is too old to converse, the user can add "conversation": null to its entry.';
+  return new Failure(
+    "worker_failed",
+    `${backend} ${how}: ${detail}${hasOneWayForm && !report.understood ? remedy : ""}`,
+  );
 }

@@ -3,12 +3,12 @@
 import { attempt } from "../basics/errors.mts";
 import { exists, realPath } from "../basics/files.mts";
 import { dirname, isAbsolute, join, paths } from "../basics/runtime.mts";
-import { type Data, isData, unique } from "../basics/values.mts";
+import { type Data, unique } from "../basics/values.mts";
 import { type Backend, READ_ONLY } from "./configuration.mts";
 import { listIn, type Talk } from "./conversation.mts";
 import type { Turn } from "./invocation.mts";
 import type { Leave } from "./permissions.mts";
-import { render, textOf } from "./templates.mts";
+import { render, textOf, valueAt } from "./templates.mts";
 
 /** What is kept of a tool call, whose fields may come in several messages. */
 export type ToolCall = {
@@ -16,7 +16,7 @@ export type ToolCall = {
   title?: string;
   status?: string;
   /** Its arguments, unless it works on files, whose contents they would hold. */
-  input?: Data;
+  input?: unknown;
   files: string[];
   /** The name that the backend's `mcp.tool` gives it. */
   tool?: string;
@@ -24,6 +24,10 @@ export type ToolCall = {
 };
 
 const FILE_KINDS = /^(read|search|edit|delete)$/;
+/** With one of these, a command's text does not say what would run. */
+const ADDITIONS = ["args", "arguments", "env", "environment", "stdin"];
+
+const hasContent = (value: unknown): boolean => !/^(|null|\{\}|\[\])$/.test(textOf(value));
 
 export function mergeCall({ mcp }: Backend, known: ToolCall | undefined, fields: Data): ToolCall {
   const call: ToolCall = known ?? { files: [] };
@@ -32,7 +36,7 @@ export function mergeCall({ mcp }: Backend, known: ToolCall | undefined, fields:
     typeof path === "string" ? path : [],
   );
   if (files.length > 0) call.files = unique(files);
-  if (isData(fields.rawInput) && Object.keys(fields.rawInput).length > 0) call.input = fields.rawInput;
+  if (hasContent(fields.rawInput)) call.input = fields.rawInput;
   if (FILE_KINDS.test(call.kind ?? "") && call.files.length > 0) call.input = undefined;
   call.tool = render(mcp?.tool ?? "{title}", fields) ?? call.tool;
   return call;
@@ -40,23 +44,22 @@ export function mergeCall({ mcp }: Backend, known: ToolCall | undefined, fields:
 
 /** Only a call that gives no arguments has its command as its title: elsewhere the title is the model's own words. */
 function commandIn({ kind, title, input }: ToolCall): string | undefined {
-  const command = input ? input.command : title;
-  return kind === "execute" && typeof command === "string" ? command : undefined;
+  const command = input ? valueAt(input, "command") : title;
+  const isWhole = !ADDITIONS.some((key) => hasContent(valueAt(input, key)));
+  return kind === "execute" && typeof command === "string" && isWhole ? command : undefined;
 }
 
 export function describeCall(call: ToolCall): string {
   const { files, input, tool } = call;
-  const title = (tool?.startsWith("mcp__") ? tool : call.title) ?? "A tool that gave no name";
-  const details =
-    files.length > 0 && call.kind !== "execute" ? files.filter((file) => !title.includes(file)) : [textOf(input)];
-  return commandIn(call) ?? [title, ...details].join(" ").trim();
+  const title = (tool?.startsWith("mcp__") ? tool : call.title) ?? "";
+  return commandIn(call) ?? [title, ...files.filter((file) => !title.includes(file)), textOf(input)].join(" ").trim();
 }
 
 /** A command that would run outside the worker's folder is not the command that the user allowed. */
 export function leaveForCall(call: ToolCall, { root = "", cwd }: Turn): Leave {
   const command = commandIn(call);
   if (command === undefined) return { kind: "other", text: describeCall(call) };
-  const folder = textOf(call.input?.cwd ?? call.input?.workdir ?? call.input?.directory);
+  const folder = render("{input.cwd|input.workdir|input.directory}", call) ?? "";
   const elsewhere = folder !== "" && placeIn(root, cwd, folder) === undefined;
   return { kind: "command", text: elsewhere ? `cd ${folder} && ${command}` : command };
 }
@@ -66,8 +69,9 @@ export function needsNoLeave({ backend, turn, serverNames }: Talk, { kind = "", 
   if (kind !== "execute" && files.length === 0) return serverNames.some((name) => tool?.startsWith(`mcp__${name}__`));
   const reads = kind === "read" || kind === "search";
   if (backend.autoApprove === false || !FILE_KINDS.test(kind) || (!reads && turn.mode === READ_ONLY)) return false;
-  // Git runs what its own folder holds, and an agent that asks before it reads a hidden file suspects a secret.
-  const guarded = reads ? /^\./ : /^\.git$/i;
+  // An agent that asks before it reads a hidden file suspects a secret. Git runs what its own folder holds, and the
+  // empty name is the top folder, which holds that one.
+  const guarded = reads ? /^\./ : /^(\.git)?$/i;
   return files.every((file) => placeIn(turn.root ?? "", turn.cwd, file)?.every((name) => !guarded.test(name)));
 }
 

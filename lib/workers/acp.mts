@@ -3,6 +3,7 @@
 
 import { Failure, messageOf, refuse } from "../basics/errors.mts";
 import { NAME, VERSION } from "../basics/runtime.mts";
+import { LONGEST_SECRET } from "../basics/secrets.mts";
 import { findFault } from "../basics/shapes.mts";
 import { type Data, type Dictionary, isData } from "../basics/values.mts";
 import { NEVER, newController } from "../basics/waits.mts";
@@ -23,7 +24,7 @@ const ACP_RULES: Rule[] = [
   { when: { "params.update.sessionUpdate": "agent_message_chunk" }, answerPart: "{params.update.content.text}" },
   { when: { "params.update.cost.currency": "USD" }, costUsd: "{params.update.cost.amount}" },
   { inputTokens: "{result.usage.inputTokens}", outputTokens: "{result.usage.outputTokens}" },
-  { match: { error: "\\b429\\b|[Rr]ate.?limit|[Qq]uota|usage limit" }, problem: "rate_limited" },
+  { match: { error: "\\b429\\b|[Rr]ate.?limit|[Qq]uota|usage limit" }, problem: "rate_limited", final: true },
   { match: { error: '^\\{.*("code":(-32000|401)\\b|"401\\b)' }, problem: "auth" },
 ];
 
@@ -44,6 +45,7 @@ type Agent = {
 
 export const withAcpRules = (backend: Backend): Backend => ({
   cumulative: ["costUsd"],
+  steerDelayMs: 1000,
   ...backend,
   events: [...(backend.events ?? []), ...ACP_RULES],
 });
@@ -84,6 +86,8 @@ function callAgent(agent: Agent, method: string, params: Data): Promise<Data> {
 async function converse(agent: Agent): Promise<void> {
   const { talk } = agent;
   await chooseOptions(agent, await openSession(agent));
+  // Only now, with the task on its way, is it a session that can be taken up again.
+  if (findFault(agent.sessionId, PLAIN_VALUE) === undefined) talk.report.session = agent.sessionId;
   for (let text = talk.task, nudges = 0; text; ) {
     const { stopReason, steered, unheard } = await sendPrompt(agent, text);
     const { lastRefusal } = agent;
@@ -104,7 +108,11 @@ async function sendPrompt(agent: Agent, text: string): Promise<PromptEnd> {
   const prompt = newController();
   Object.assign(agent, { prompt, lastRefusal: undefined });
   agent.talk.report.answerIsOld = true;
-  const { stopReason, usage } = await callAgent(agent, "session/prompt", { prompt: [{ type: "text", text }] });
+  const reply = callAgent(agent, "session/prompt", { prompt: [{ type: "text", text }] });
+  const { stopReason, usage } = await reply.catch((error): Data => {
+    if (!prompt.signal.aborted) throw error;
+    return { stopReason: "cancelled" }; // Some agents report the cancel as an error.
+  });
   const steered = prompt.signal.aborted;
   const unheard = valueAt(usage, "totalTokens") === 0 && agent.talk.report.answerIsOld && agent.calls.size === 0;
   prompt.abort();
@@ -120,7 +128,7 @@ function cancelPrompt({ talk, prompt, sessionId }: Agent): void {
 }
 
 async function openSession(agent: Agent): Promise<Data> {
-  const { turn, report, servers } = agent.talk;
+  const { turn, servers } = agent.talk;
   const clientInfo = { name: NAME, version: VERSION };
   const greeting = await callAgent(agent, "initialize", { protocolVersion: 1, clientCapabilities: {}, clientInfo });
   const offers = (path: string): boolean => Boolean(valueAt(greeting, `agentCapabilities.${path}`));
@@ -135,7 +143,6 @@ async function openSession(agent: Agent): Promise<Data> {
   const sessionId = turn.session ?? session.sessionId;
   if (typeof sessionId !== "string") throw new Error("session/new gave no session id.");
   agent.sessionId = sessionId;
-  if (findFault(sessionId, PLAIN_VALUE) === undefined) report.session = sessionId;
   return session;
 }
 
@@ -194,17 +201,20 @@ function followCall(agent: Agent, fields: Data): void {
   else agent.talk.show(describeCall(call));
 }
 
-/** Memory holds only the latest calls, and of a long one only that it had arguments. */
+/** Memory holds only the latest calls, and of a long one only a start that is still too long to show. */
 function rememberCall(agent: Agent, fields: Data): ToolCall {
   const { talk, calls } = agent;
   const id = textOf(fields.toolCallId).slice(0, 200);
   const call = mergeCall(talk.backend, calls.get(id), fields);
   const isLong = textOf(call).length > LONGEST_REMEMBERED;
   if (isLong) logCall(agent, call);
-  calls.set(id, isLong ? { files: [], input: { tooLongToShow: true }, logged: true } : call);
+  calls.set(id, isLong ? { files: [], input: cutCopy(call), logged: true } : call);
   if (calls.size > REMEMBERED_CALLS) calls.delete([...calls.keys()][0]);
   return call;
 }
+
+/** A mere slice of a text would keep all of it in memory. */
+const cutCopy = (call: ToolCall): string => Buffer.from(textOf(call).slice(0, LONGEST_SECRET)).toString();
 
 function logCall({ talk: { report } }: Agent, call: ToolCall): void {
   if (!call.logged) report.activities.push(describeCall(call));

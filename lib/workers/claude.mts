@@ -6,7 +6,7 @@ import { asFailure, refuse } from "../basics/errors.mts";
 import { crypto } from "../basics/runtime.mts";
 import { type Data, isData } from "../basics/values.mts";
 import { newController } from "../basics/waits.mts";
-import { awaitReply, type Dialect, listIn, type Talk } from "./conversation.mts";
+import { awaitReply, type Dialect, listIn, SETUP_MS, type Talk } from "./conversation.mts";
 import { applyRules, type Report } from "./events.mts";
 import type { Leave } from "./permissions.mts";
 import { textOf, valueAt } from "./templates.mts";
@@ -55,6 +55,8 @@ async function beginClaude(claude: Claude): Promise<void> {
   }
   tellClaude(claude, talk.task);
   claude.began = true;
+  // A script that stands in for Claude may say nothing until its input ends.
+  setTimeout(() => talk.report.understood || talk.finish(), SETUP_MS).unref();
 }
 
 function tellClaude(claude: Claude, content: string): string {

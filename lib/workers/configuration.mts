@@ -123,27 +123,37 @@ export function loadConfig(): Config {
 export const givenValues = (variables: TypeOf<typeof VARIABLES>): Env =>
   Object.fromEntries(Object.entries(variables).flatMap(([name, value]) => (value === null ? [] : [[name, value]])));
 
-/** Any header may be a key, and so may the user, password or query of a URL. */
-export function learnServerSecrets({ env, url, headers = {} }: McpServer): void {
-  const { username = "", password = "", searchParams = [] } = url ? new URL(url) : {};
-  const inUrl = [username, password].flatMap((part) => [part, require("node:querystring").unescape(part)]);
-  const inHeaders = Object.values(headers).flatMap((value) => [value, value.replace(/^\w+ /, "")]);
-  const values = [...inUrl, ...[...searchParams].map(([, value]) => value), ...inHeaders];
+/** A header may be a key, and so may the user, password or query of a URL, and a long word with a digit anywhere. */
+export function learnServerSecrets({ env = {}, url = "", headers = {} }: McpServer): void {
+  const { username = "", password = "", search = "" } = url ? new URL(url) : {};
+  const written = [username, password, ...(search.match(/(?<==)[^&]+/g) ?? [])];
+  const inUrl = written.flatMap((part) => [part, require("node:querystring").unescape(part)]);
+  const custom = Object.entries(headers).filter(([name]) => !/^(accept|content-type)$/i.test(name));
+  const inHeaders = custom.flatMap(([, value]) => [value, value.replace(/^\w+ /, "")]);
+  const words = [url, ...Object.values(env)].flatMap((text) => (fs.existsSync(text) ? [] : text.split(/[^\w+-]/)));
+  const values = [...inUrl, ...inHeaders, ...words.filter((word) => word.length >= 16 && /\d/.test(word))];
   for (const variables of [env, { SECRET: values.join("\n") }]) learnSecrets(variables);
 }
 
-/** What the user wrote for a CLI's one-way form would be lost in its conversation, so there it has none. */
 function readBundled(own: unknown): unknown {
   const bundled = readConfigFile(join(PACKAGE, "backends.json")) as Pick<Config, "backends">;
-  const sets = (entry: unknown, ...keys: string[]): boolean =>
-    entry === null || keys.some((key) => key in Object(entry));
-  for (const [name, backend] of Object.entries(bundled.backends)) {
-    const entry = (own as Partial<Config> | null)?.backends?.[name];
-    const modes = backend.conversation?.modes as Data | undefined;
-    if (sets(entry, "buildArgs", "resumeArgs", "events", "protocol")) delete backend.conversation;
-    for (const mode in modes) if (sets(entry?.modes?.[mode], "args", "env")) delete modes[mode];
+  for (const [name, entry] of Object.entries((own as Partial<Config> | null)?.backends ?? {})) {
+    if (entry && Object.hasOwn(bundled.backends, name)) makeWayFor(entry, bundled.backends[name]);
   }
   return bundled;
+}
+
+/** What the user wrote for a CLI's one-way form would be lost in its conversation, and a wrapper may not pass one on. */
+function makeWayFor(entry: Partial<Backend>, bundled: Backend): void {
+  const sets = (own: unknown, ...keys: string[]): boolean => own === null || keys.some((key) => key in Object(own));
+  const program = basename(String(entry.command ?? bundled.command)).replace(/\.(exe|cmd|ps1)$/i, "");
+  const isWrapper = program !== bundled.command && !entry.conversation;
+  const modes = bundled.conversation?.modes as Data | undefined;
+  for (const mode in modes) if (entry.modes === null || sets(entry.modes?.[mode], "args", "env")) delete modes[mode];
+  if (isWrapper || sets(entry, "buildArgs", "resumeArgs", "modelArgs", "effortArgs", "files", "events", "protocol"))
+    delete bundled.conversation;
+  if (isWrapper) delete bundled.versionPattern;
+  if (isWrapper && entry.buildArgs) delete bundled.brief; // It may be a shell.
 }
 
 /** The entry as it runs in a mode: with its `conversation` laid over it, unless that lists only other modes. */

@@ -41,7 +41,7 @@ export type Dialect = {
   resumable?: boolean;
 };
 
-const SETUP_MS = 60_000;
+export const SETUP_MS = 60_000;
 
 /** Waits for the reply to a request that prepares the work. Unlike the work, that has no cause to be slow. */
 export function awaitReply<T>({ turn }: Talk, request: string, reply: Promise<T>): Promise<T> {

@@ -1,10 +1,11 @@
 // Only the user's own words allow a command unasked: an `allow` entry, or an earlier answer of "always".
 // A wildcard admits nothing that sh, cmd or PowerShell would read as more than an argument.
 
-import { escapeCharacter } from "../basics/budget.mts";
+import { escapeCharacter, oneLine } from "../basics/budget.mts";
 import { attempt } from "../basics/errors.mts";
 import { readWhole, statePath } from "../basics/files.mts";
 import { fs, MIB } from "../basics/runtime.mts";
+import { LONGEST_SECRET } from "../basics/secrets.mts";
 import { having, oneOf, TEXT, type TypeOf } from "../basics/shapes.mts";
 import type { Config } from "./configuration.mts";
 import type { Workspace } from "./workspaces.mts";
@@ -58,6 +59,10 @@ export function showPlainly(text: string): string {
   if (text.search(INVISIBLE) < 0) return text;
   return JSON.stringify(text).replace(INVISIBLE, (hidden) => hidden.split("").map(escapeCharacter).join(""));
 }
+
+/** For a list, where a line break must not pass for a space. It is masked and cut. */
+export const plainLine = (text: string, bytes?: number): string =>
+  oneLine(showPlainly(text.slice(0, LONGEST_SECRET).trim()), bytes);
 
 /** As an `allow` entry, a command that ends in ` *` would allow more than itself. */
 export function howToAllow({ file }: Config, { repository, allowedBy = repository }: Workspace, leave: Leave): string {

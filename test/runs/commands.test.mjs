@@ -189,3 +189,17 @@ test("a check that is typed on the terminal needs no leave, detached or not", SH
   assert.equal((await startBridge(t, { home }).wait(detached.runId)).check.passed, true);
   assert.equal(JSON.parse((await run()).stdout).check.passed, true);
 });
+
+test("a proposed check runs in the folder that its question names", SH, async (t) => {
+  const { repo, home, playing } = makeProject(t);
+  repo.write("app/here.txt", "");
+  const [bridge, workspacePath] = [startAskingHost(t, { home }), join(repo.path, "app")];
+  const args = { workspacePath, checkCommand: "test -f here.txt", isolate: true };
+  const running = bridge.call("delegate_task", playing([{ write: "a.txt" }], args));
+
+  const question = await bridge.question();
+  question.answer("once");
+
+  assert.ok(question.message.includes(`a copy of ${workspacePath}.`), question.message);
+  assert.equal((await running).check.passed, true);
+});

@@ -68,6 +68,51 @@ test("an agent that ignores the cancel is ended and resumed", async (t) => {
   assert.deepEqual(changedPaths(await bridge.wait(runId)), ["a.txt", "b.txt"]);
 });
 
+test(
+  "an agent that is slow to start is given its task before a message interrupts it",
+  needs("a POSIX shell"),
+  async (t) => {
+    const clock = makeClock(t);
+    const start = 'until test -f "$HOME/go"; do sleep 0.02; done; exec "$0" "$@"';
+    const entry = { command: "sh", buildArgs: ["-c", start, AGENT.command, ...AGENT.buildArgs] };
+    const { bridge, play } = startAgent(t, { entry, ...clock.options });
+    const { runId } = await play([{ sleep: 300 }, { edit: "a.txt" }, { sleep: 100_000 }], { waitMs: 0 });
+    await runWhen(bridge, runId, (run) => run.activity.text === "Started agent");
+
+    await steer(bridge, runId, [{ write: "b.txt" }]);
+    await bridge.call("wait_runs", { runIds: [runId], waitMs: 100 });
+    clock.advance(20_000);
+    fs.writeFileSync(`${bridge.home.path}/go`, "");
+
+    assert.ok(changedPaths(await bridge.wait(runId)).includes("b.txt"));
+    assert.match(await bridge.read(runId, "actions"), /\tdid\tWrite .*a\.txt/);
+  },
+);
+
+test("an agent is left to store one message before the next interrupts it", async (t) => {
+  const { repo, bridge } = startAgent(t, { entry: { steerDelayMs: 600_000 } });
+  const { runId } = await startHanging(bridge, repo, [{ answer: "Begun." }], AS_AGENT);
+  const [taken, go] = [repo.beside("taken"), repo.beside("go")];
+  await steer(bridge, runId, [{ write: taken }, { until: go }, { write: "a.txt" }]);
+  await eventually(() => fs.existsSync(taken));
+
+  await steer(bridge, runId, [{ write: "b.txt" }]);
+  await bridge.call("wait_runs", { runIds: [runId], waitMs: 200 });
+  fs.writeFileSync(go, "");
+
+  assert.deepEqual(changedPaths(await bridge.wait(runId)), ["a.txt", "b.txt"]);
+});
+
+test("an agent that answers a cancel with an error is still given the message", async (t) => {
+  const { repo, bridge } = startAgent(t, { entry: { env: { AGENT_CANCEL_FAILS: "1" } } });
+  const { runId } = await startHanging(bridge, repo, [{ answer: "Begun." }], AS_AGENT);
+
+  await steer(bridge, runId, [{ write: "b.txt" }]);
+
+  const run = await bridge.wait(runId);
+  assert.deepEqual([run.status, changedPaths(run), run.warnings], ["succeeded", ["b.txt"], []]);
+});
+
 test("messages to a queued run follow its task, in order", async (t) => {
   const { repo, bridge } = startAgent(t);
   const { release } = await startHeld(bridge, repo);

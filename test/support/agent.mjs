@@ -86,7 +86,8 @@ const METHODS = {
   "session/set_mode": () => ({ result: {} }),
   "session/prompt": (params) =>
     new Promise((resolve) => {
-      const cancel = () => resolve({ result: { stopReason: "cancelled" } });
+      const failure = process.env.AGENT_CANCEL_FAILS && { error: { code: -32603, message: "Aborted" } };
+      const cancel = () => resolve(failure || { result: { stopReason: "cancelled" } });
       const current = { cancel, reply: { result: { stopReason: "end_turn" } } };
       prompt = current;
       play(params.prompt.map((block) => block.text).join("\n"), current).then(() => resolve(current.reply));

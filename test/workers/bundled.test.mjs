@@ -288,6 +288,8 @@ describe("the others", needs("a POSIX shell"), () => {
       [{ modes: { mine } }, "mine", "--output-format stream-json -p --stdin --mine"],
       [{ modes: { edit: mine } }, "edit", "--output-format stream-json -p --stdin --mine"],
       [{ buildArgs: ["-p"], modes: { mine } }, "mine", "-p --mine"],
+      [{ modes: null }, "edit", "--output-format stream-json -p --stdin"],
+      [{ modelArgs: ["--as", "<model>"] }, "read-only", "--output-format stream-json -p --stdin --agent plan"],
       [{ modes: { mine }, conversation: { modes: { mine: {} } } }, "mine", "acp --mine"],
     ];
     for (const [entry, mode, expected] of cases) {
@@ -297,6 +299,33 @@ describe("the others", needs("a POSIX shell"), () => {
 
       assert.equal(seen().args.join(" "), expected);
     }
+  });
+
+  test("a wrapper that reads its input to the end gets the task as text, unless it is said to converse", async (t) => {
+    const wrapper = standIn(
+      t,
+      "wrapper",
+      'if (!process.argv.includes("--acp")) console.log(fs.readFileSync(0, "utf8")); process.exit()',
+    );
+    const wrap = (backend, entry) =>
+      startAs(t, backend, "", { entry: { command: "wrapper", ...entry }, env: wrapper.env }).delegate({
+        waitMs: 15_000,
+      });
+
+    for (const backend of ["claude", "opencode"])
+      assert.match((await wrap(backend)).answer, /^You work in .*\nGo\.\n$/s);
+    assert.equal((await wrap("codex", { buildArgs: [] })).answer, "Go.\n");
+    assertFailure(await wrap("qwen", { conversation: {} }), "worker_failed", '"conversation": null');
+    assert.equal(wrapper.seen().args[0], "--acp");
+  });
+
+  test("a claude that says nothing until its input ends is not waited for", async (t) => {
+    const clock = makeClock(t);
+    const { bridge, delegate } = startAs(t, "claude", `while (await next()); ${WRITE} ${say(RESULT)}`, clock.options);
+
+    const run = await outlast(bridge, clock, (await delegate({ waitMs: 0 })).runId, 3_000_000);
+
+    assert.deepEqual([run.status, run.answer], ["succeeded", "Done."]);
   });
 
   test("null in env withholds an inherited variable, from a bundled backend and from the user's own", async (t) => {

@@ -7,9 +7,10 @@ import { join } from "node:path";
 import { createInterface } from "node:readline";
 import { test } from "node:test";
 import { changedPaths, standIn, startAgent } from "../support/agents.mjs";
-import { startBridge } from "../support/bridge.mjs";
-import { assertFailure, needs, startHeld, storedRuns } from "../support/checks.mjs";
+import { AGENT, startBridge } from "../support/bridge.mjs";
+import { assertFailure, needs, runWhen, startHeld, storedRuns } from "../support/checks.mjs";
 import { findInFiles, MCP_SERVER, serveHttp } from "../support/mcp-server.mjs";
+import { makeProject, startAskingHost } from "../support/person.mjs";
 import { makeRepo } from "../support/repo.mjs";
 
 const SECRETS = ["in-variable-81c3", "in-password-5d2e", "in-query-77af", "in-header-0b94"];
@@ -61,6 +62,34 @@ test("a worker that prints its servers' secrets leaves them in no log, record or
       [[], false],
     );
   }
+});
+
+test("a key is masked in a URL's path, and under any name, but a plain setting is not", async (t) => {
+  const keys = ["Zm9vOmJhcjEyMzQ1Njc4OQ", "ntn_4f9c2b7e1a6d8035", "a%2Fb%2Bquery"];
+  const mcpServers = {
+    remote: { url: `http://127.0.0.1:9/s/${keys[0]}/mcp?key=${keys[2]}`, headers: { Accept: "application/json" } },
+    local: { ...local(), env: { NOTION_HEADERS: `{"A":"Bearer ${keys[1]}"}`, NODE_ENV: "production" } },
+  };
+
+  const run = await startAgent(t, { mcpServers }).play([{ answer: `${keys.join(" ")} production application/json` }]);
+
+  assert.equal(run.answer, "[masked] [masked] [masked] production application/json");
+});
+
+test("a new server shows no secret in a detached run's question or live patch", async (t) => {
+  const { home, playing } = makeProject(t);
+  home.configure({ backends: { agent: AGENT }, mcpServers: { local: local() } });
+  const first = startAskingHost(t, { home });
+  const steps = [{ write: "a.txt", content: VARIABLE }, `curl -u ${VARIABLE}`];
+  const args = { mcpServers: ["local"], isolate: true, detach: true, waitMs: 0 };
+  const { runId } = await first.call("delegate_task", playing(steps, args));
+  const second = startBridge(t, { home });
+
+  const { question } = await runWhen(second, runId, (run) => run.question);
+  const patch = await second.read(runId, "patch");
+  await second.call("cancel_run", { runId });
+
+  assert.deepEqual([question.text, patch.includes("+[masked]")], ["curl -u [masked]", true]);
 });
 
 test("the servers are those of the moment of the request", async (t) => {
