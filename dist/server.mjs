@@ -6971,11 +6971,10 @@ function listWarnings({ run, copy }, evidence, vanished, changed) {
   const { changes, ignored, hidden, dropped = [] } = evidence;
   const names = (list) => pathsOf(list).map(showPath);
   const isHeld = ({ before, after }) => isSaved(copy ? after : before);
-  const undo = run.mode === READ_ONLY ? "" : `, and ${nameTool("undo_run")} restores them`;
+  const undo = nameTool("undo_run") + (run.mode === READ_ONLY ? ` with ${nameSwitch("force")}` : "");
   const held = copy
     ? `Ignored files were written or removed. The run keeps them, and ${nameTool("apply_run")} takes only those named in ${nameArgument("paths")}`
-    : `Ignored files were overwritten or removed${undo}`;
-  const wayBack = run.mode === READ_ONLY ? '"git stash store"' : nameTool("undo_run");
+    : `Ignored files were overwritten or removed, and ${undo} restores them`;
   const lists = describeLists({
     [held]: names(ignored.filter(isHeld)),
     "Ignored files changed that were too much to save, so the run cannot restore them": names(
@@ -6984,7 +6983,7 @@ function listWarnings({ run, copy }, evidence, vanished, changed) {
     "Caches or installed dependencies were moved or removed, and the run cannot restore them": vanished.map(showPath),
     "Over 100 MiB, unreadable or not a name for Git; the patch, apply and undo leave out": names(leftOut(changes)),
     "Ignored before the run and visible to Git now, so not in the patch": hidden.map(showPath),
-    [`Entries left the checkout's stash, and ${wayBack} puts them back`]: (copy ? [] : dropped).map(({ id }) => id),
+    [`Entries left the checkout's stash, and ${undo} puts them back`]: (copy ? [] : dropped).map(({ id }) => id),
   });
   const surprise = changed && run.mode === READ_ONLY;
   return surprise ? [...lists, "Files changed during this read-only run, perhaps by someone else."] : lists;
@@ -7781,7 +7780,7 @@ async function branchRun(record, checkout, name, given) {
   const tip = named ? base : (all.length === 0 && created.at(-1)?.id) || evidence.end.head;
   await checkBranchName(checkout, name);
   await keepCommits(record, checkout);
-  for (const { run } of chain) await unpackObjects({ ...store, folder: runPath(run.runId) });
+  for (const { run } of chain) await unpackAll({ ...store, folder: runPath(run.runId) }, evidence.nested);
   const { uncommitted, nested, hidden } = evidence;
   const ignored = [...(uncommitted.ignored ?? []), ...hidden];
   const message = `${record.title}\n\nMade by ${record.run.backend} in run ${record.run.runId}.\n`;
@@ -7790,13 +7789,22 @@ async function branchRun(record, checkout, name, given) {
   const onBranch = new Set(commits.map(({ id }) => id));
   const inner = record.copy && !named ? (record.run.commits?.created.filter(({ repository }) => repository) ?? []) : [];
   const warnings = describeLists({
-    "These commits are in the copy's submodules, and do not come with the branch": inner.map(showCommit),
+    "These commits were made in submodules, where no branch has them; push them there first": inner.map(showCommit),
     "The branch lacks what was too large, unreadable or unsafely named": pathsOf(leftOut(all)).map(showPath),
     "These commits of the worker's are now in the repository, but not on the branch": created
       .filter(({ id }) => !onBranch.has(id))
       .map(showCommit),
   });
   return { files, commits, branch: name, warnings };
+}
+
+/** A commit of the worker's may point at one that it made in a submodule. */
+async function unpackAll(store, nested) {
+  await unpackObjects(store);
+  for (const { path } of nested.filter(({ start }) => start)) {
+    const repo = await openNested(store.repo, path);
+    if (repo) await unpackObjects({ ...store, repo }, path);
+  }
 }
 
 // ==== lib/runs/logs.mts ====
@@ -9198,6 +9206,14 @@ async function openTarget(record, workspacePath, signal) {
   return checkout;
 }
 
+/** What changed during a read-only run may be anyone's, so only `force` undoes it. Apply can then give it back. */
+function admitReadOnly({ run, copy, decidedAt }, verb, force) {
+  if (!copy && (verb === "undo" ? force : decidedAt)) return;
+  const remedy =
+    !copy && verb === "undo" ? ` Pass ${nameSwitch("force")} to take back whatever changed meanwhile.` : "";
+  refuse("unsupported", `Run ${run.runId} was read-only, so it has nothing to ${verb}.${remedy}`);
+}
+
 function transferRun(verb, decision, signal) {
   const { runId, workspacePath, branch, ...request } = decision;
   if (branch && request.markers)
@@ -9205,7 +9221,7 @@ function transferRun(verb, decision, signal) {
   return withDecision(runId, signal, async (record) => {
     const { run } = record;
     const undoing = verb === "undo";
-    if (run.mode === READ_ONLY) refuse("unsupported", `Run ${runId} was read-only, so it has nothing to ${verb}.`);
+    if (run.mode === READ_ONLY) admitReadOnly(record, verb, request.force);
     if (!run.changes) refuse("unsupported", `Run ${runId} has no recorded changes to ${verb}: ${run.error}`);
     const checkout = await openTarget(record, workspacePath, signal);
     // A branch touches no file, so it need not wait for whoever holds the checkout.
@@ -9397,7 +9413,7 @@ function listNextSteps(record) {
   const wait = { tool: "wait_runs", how: `with runIds ["${runId}"] for the result${caution}`, words: runId };
   if (isLive(record)) return [wait];
   const changedFiles = Boolean(run.changes?.fileCount);
-  const decidable = editing && (changedFiles || (!copy && run.commits !== null));
+  const decidable = editing && (changedFiles || (!copy && (run.commits || run.changes?.ignoredCount)));
   const [continuing, limited] = [`with continueRunId "${runId}"`, run.code === "rate_limited"];
   const canResume = record.resumable && run.sessionId && run.gitBefore;
   const handOff = `${continuing}, another backend and the whole task, to hand the work over`;
@@ -9735,7 +9751,7 @@ const TOOLS = [
     name: "undo_run",
     description: "Take a run's changes back out, keeping earlier work and later edits. A conflict changes nothing.",
     effect: "writes",
-    input: only(WHICH_RUN, { ...PATHS, force: flag("Undo even if the evidence was taken late."), ...ELSEWHERE }),
+    input: only(WHICH_RUN, { ...PATHS, force: flag("Undo a read-only run, or one measured late."), ...ELSEWHERE }),
     run: (decision, { signal }) => transferRun("undo", decision, signal),
   }),
   tool({

@@ -4,10 +4,13 @@ import { describeLists } from "../basics/values.mts";
 import type { Git } from "../git/calls.mts";
 import { changesFile, isRestorable, leftOut, pathsOf } from "../git/changes.mts";
 import { showPath } from "../git/checkout-files.mts";
+import { openNested } from "../git/repositories.mts";
 import { checkBranchName, makeBranch } from "../git/restore-branch.mts";
 import { unpackObjects } from "../git/restore-git.mts";
+import type { Store } from "../git/store.mts";
 import { includedIn, keepCommits } from "./copies.mts";
 import { loadEvidence } from "./evidence.mts";
+import type { Nested } from "./moves.mts";
 import { type RunRecord, runPath, storeOf } from "./record.mts";
 import { selectPaths } from "./selection.mts";
 import { type Outcome, showCommit } from "./transfer.mts";
@@ -26,7 +29,7 @@ export async function branchRun(record: RunRecord, checkout: Git, name: string, 
   const tip = named ? base : (all.length === 0 && created.at(-1)?.id) || evidence.end.head;
   await checkBranchName(checkout, name);
   await keepCommits(record, checkout);
-  for (const { run } of chain) await unpackObjects({ ...store, folder: runPath(run.runId) });
+  for (const { run } of chain) await unpackAll({ ...store, folder: runPath(run.runId) }, evidence.nested);
   const { uncommitted, nested, hidden } = evidence;
   const ignored = [...(uncommitted.ignored ?? []), ...hidden];
   const message = `${record.title}\n\nMade by ${record.run.backend} in run ${record.run.runId}.\n`;
@@ -35,11 +38,20 @@ export async function branchRun(record: RunRecord, checkout: Git, name: string, 
   const onBranch = new Set(commits.map(({ id }) => id));
   const inner = record.copy && !named ? (record.run.commits?.created.filter(({ repository }) => repository) ?? []) : [];
   const warnings = describeLists({
-    "These commits are in the copy's submodules, and do not come with the branch": inner.map(showCommit),
+    "These commits were made in submodules, where no branch has them; push them there first": inner.map(showCommit),
     "The branch lacks what was too large, unreadable or unsafely named": pathsOf(leftOut(all)).map(showPath),
     "These commits of the worker's are now in the repository, but not on the branch": created
       .filter(({ id }) => !onBranch.has(id))
       .map(showCommit),
   });
   return { files, commits, branch: name, warnings };
+}
+
+/** A commit of the worker's may point at one that it made in a submodule. */
+async function unpackAll(store: Store, nested: Nested[]): Promise<void> {
+  await unpackObjects(store);
+  for (const { path } of nested.filter(({ start }) => start)) {
+    const repo = await openNested(store.repo, path);
+    if (repo) await unpackObjects({ ...store, repo }, path);
+  }
 }

@@ -1,7 +1,7 @@
 // Apply, undo and discard take turns, across servers, and a copy goes only when that loses nothing.
 
 import type { Lock } from "../../workspace-lock.mts";
-import { nameArgument } from "../basics/advice.mts";
+import { nameArgument, nameSwitch } from "../basics/advice.mts";
 import type { Result } from "../basics/budget.mts";
 import { Failure, invalid, refuse } from "../basics/errors.mts";
 import { realPath } from "../basics/files.mts";
@@ -61,6 +61,14 @@ async function openTarget(record: RunRecord, workspacePath: string | undefined, 
   return checkout;
 }
 
+/** What changed during a read-only run may be anyone's, so only `force` undoes it. Apply can then give it back. */
+function admitReadOnly({ run, copy, decidedAt }: RunRecord, verb: string, force?: boolean): void {
+  if (!copy && (verb === "undo" ? force : decidedAt)) return;
+  const remedy =
+    !copy && verb === "undo" ? ` Pass ${nameSwitch("force")} to take back whatever changed meanwhile.` : "";
+  refuse("unsupported", `Run ${run.runId} was read-only, so it has nothing to ${verb}.${remedy}`);
+}
+
 export function transferRun(verb: "apply" | "undo", decision: Decision, signal: AbortSignal): Promise<Result> {
   const { runId, workspacePath, branch, ...request } = decision;
   if (branch && request.markers)
@@ -68,7 +76,7 @@ export function transferRun(verb: "apply" | "undo", decision: Decision, signal: 
   return withDecision(runId, signal, async (record) => {
     const { run } = record;
     const undoing = verb === "undo";
-    if (run.mode === READ_ONLY) refuse("unsupported", `Run ${runId} was read-only, so it has nothing to ${verb}.`);
+    if (run.mode === READ_ONLY) admitReadOnly(record, verb, request.force);
     if (!run.changes) refuse("unsupported", `Run ${runId} has no recorded changes to ${verb}: ${run.error}`);
     const checkout = await openTarget(record, workspacePath, signal);
     // A branch touches no file, so it need not wait for whoever holds the checkout.

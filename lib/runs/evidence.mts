@@ -1,6 +1,6 @@
 // Measuring needs only what is on disk, so a live server, its watchdog and a later server all do it the same way.
 
-import { nameArgument, nameTool } from "../basics/advice.mts";
+import { nameArgument, nameSwitch, nameTool } from "../basics/advice.mts";
 import { asFailure, attempt, Failure, succeeds } from "../basics/errors.mts";
 import { exists, makeFolder, removeAll, writeWhole } from "../basics/files.mts";
 import { having, listOf, readStored, TEXTS, type TypeOf } from "../basics/shapes.mts";
@@ -217,11 +217,10 @@ function listWarnings({ run, copy }: RunRecord, evidence: Evidence, vanished: Pa
   const { changes, ignored, hidden, dropped = [] } = evidence;
   const names = (list: Change[]): string[] => pathsOf(list).map(showPath);
   const isHeld = ({ before, after }: Change): boolean => isSaved(copy ? after : before);
-  const undo = run.mode === READ_ONLY ? "" : `, and ${nameTool("undo_run")} restores them`;
+  const undo = nameTool("undo_run") + (run.mode === READ_ONLY ? ` with ${nameSwitch("force")}` : "");
   const held = copy
     ? `Ignored files were written or removed. The run keeps them, and ${nameTool("apply_run")} takes only those named in ${nameArgument("paths")}`
-    : `Ignored files were overwritten or removed${undo}`;
-  const wayBack = run.mode === READ_ONLY ? '"git stash store"' : nameTool("undo_run");
+    : `Ignored files were overwritten or removed, and ${undo} restores them`;
   const lists = describeLists({
     [held]: names(ignored.filter(isHeld)),
     "Ignored files changed that were too much to save, so the run cannot restore them": names(
@@ -230,7 +229,7 @@ function listWarnings({ run, copy }: RunRecord, evidence: Evidence, vanished: Pa
     "Caches or installed dependencies were moved or removed, and the run cannot restore them": vanished.map(showPath),
     "Over 100 MiB, unreadable or not a name for Git; the patch, apply and undo leave out": names(leftOut(changes)),
     "Ignored before the run and visible to Git now, so not in the patch": hidden.map(showPath),
-    [`Entries left the checkout's stash, and ${wayBack} puts them back`]: (copy ? [] : dropped).map(({ id }) => id),
+    [`Entries left the checkout's stash, and ${undo} puts them back`]: (copy ? [] : dropped).map(({ id }) => id),
   });
   const surprise = changed && run.mode === READ_ONLY;
   return surprise ? [...lists, "Files changed during this read-only run, perhaps by someone else."] : lists;

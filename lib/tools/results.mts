@@ -71,7 +71,7 @@ export function listNextSteps(record: RunRecord): Step[] {
   const wait: Step = { tool: "wait_runs", how: `with runIds ["${runId}"] for the result${caution}`, words: runId };
   if (isLive(record)) return [wait];
   const changedFiles = Boolean(run.changes?.fileCount);
-  const decidable = editing && (changedFiles || (!copy && run.commits !== null));
+  const decidable = editing && (changedFiles || (!copy && (run.commits || run.changes?.ignoredCount)));
   const [continuing, limited] = [`with continueRunId "${runId}"`, run.code === "rate_limited"];
   const canResume = record.resumable && run.sessionId && run.gitBefore;
   const handOff = `${continuing}, another backend and the whole task, to hand the work over`;

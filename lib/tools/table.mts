@@ -203,7 +203,7 @@ export const TOOLS = [
     name: "undo_run",
     description: "Take a run's changes back out, keeping earlier work and later edits. A conflict changes nothing.",
     effect: "writes",
-    input: only(WHICH_RUN, { ...PATHS, force: flag("Undo even if the evidence was taken late."), ...ELSEWHERE }),
+    input: only(WHICH_RUN, { ...PATHS, force: flag("Undo a read-only run, or one measured late."), ...ELSEWHERE }),
     run: (decision, { signal }) => transferRun("undo", decision, signal),
   }),
   tool({

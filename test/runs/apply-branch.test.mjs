@@ -175,3 +175,15 @@ test("a branch never holds an ignored file of the user's, even in a commit that 
   assert.deepEqual([code, conflicts], ["conflict", [".env"]]);
   assert.deepEqual(assertOk(await apply({ branch: "topic", paths: ["new.txt"] })).files, ["new.txt"]);
 });
+
+test("the commit that a branch records for a submodule is brought into that submodule", POSIX, async (t) => {
+  const repo = makeRepo(t);
+  repo.git("-c", "protocol.file.allow=always", "submodule", "add", "-q", makeRepo(t).path, "lib");
+  repo.commit();
+  const commit = "-c user.name=test -c user.email=test@example.invalid commit -qam";
+  const { apply } = await isolatedRun(t, repo, `echo > lib/base.txt; git -C lib ${commit} inner; git ${commit} outer`);
+
+  assert.match(assertOk(await apply({ branch: "topic" })).warnings.join(), /submodules.* inner/);
+
+  assert.equal(repo.git("-C", "lib", "log", "-1", "--format=%s", headOf(repo, "topic:lib")), "inner\n");
+});

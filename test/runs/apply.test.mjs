@@ -95,6 +95,21 @@ test("apply and undo refuse a read-only run", async (t) => {
   assert.ok(repo.has("someone-else.txt"));
 });
 
+test("with force, undo gives back what a read-only run overwrote, and apply what undo found", async (t) => {
+  const repo = makeRepo(t, { ".gitignore": ".env\n" });
+  for (const name of [".env", "notes.txt"]) repo.write(name, "mine\n");
+  const before = filesIn(repo.path);
+  const steps = [{ write: ".env" }, { remove: "notes.txt" }];
+  const { run, apply, undo } = await finishedRun(t, repo, steps, { mode: "read-only" });
+  const after = filesIn(repo.path);
+
+  assert.match(run.warnings.join(), /undo_run with force/);
+  assertOk(await undo({ force: true }));
+  assert.deepEqual(filesIn(repo.path), before);
+  assertOk(await apply());
+  assert.deepEqual(filesIn(repo.path), after);
+});
+
 test("undo follows a checkout that has moved, when it is told where", async (t) => {
   const repo = makeRepo(t);
   const before = filesIn(repo.path);
