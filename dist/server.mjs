@@ -378,14 +378,14 @@ const LINE_START = String.raw`(?:^|[:|\]] )[ \t]{0,40}`;
 /** A runner's own word that a test failed: TAP; node:test, Jest, Vitest and Mocha; pytest, Cargo and Go; and many. */
 const VERDICT = [
   String.raw`${LINE_START}not ok\b(?!.{0,300}# [A-Z]{4}\b)`, // With a directive, TAP expected the failure.
-  String.raw`${LINE_START}(?:[✖✕✗×]|●(?! Console$)|\d+\)) \S`,
+  String.raw`${LINE_START}(?:[\u2716\u2715\u2717\u00d7]|\u25cf(?! Console$)|\d+\)) \S`, // A cross, a dot or a number.
   String.raw`${LINE_START}(?:E {3}|___ \S|---- \S|panic: )|^_{4,} \S`,
   String.raw`(?<![\w-])FAIL(?:ED|URE)?(?![\w-])`,
 ].join("|");
 /** A compiler's or a linter's word, or a crash. Passing tests log such lines too, so they come second. */
 const COMPLAINT = String.raw`(?:error|exception|\bfail(?:ed|ure)?|\bfatal|\bpanicked)\b|^Traceback|:\d+:\d+: `;
 /** A line about another test, whose name may well hold "error", or a gap. */
-const PASSING = String.raw`${LINE_START}(?:ok\b|[✔✓√] |(?:--- )?PASS|=== RUN|# Subtest)|\bPASSED\b| \.\.\. ok$|^\[\.\.\.\]$`;
+const PASSING = String.raw`${LINE_START}(?:ok\b|[\u2714\u2713\u221a] |(?:--- )?PASS|=== RUN|# Subtest)|\bPASSED\b| \.\.\. ok$|^\[\.\.\.\]$`;
 /** Blank lines, and the stack frames of a runtime or a dependency. */
 const FILLER = /^\s*$|^\s+(at |\w\S* \().*(node:internal\/|node_modules[\\/]|\/rustc\/)|^\s+\d+: .*::/;
 

@@ -54,6 +54,7 @@ function findFaults({ path, text, imports, declared }, modules) {
     if (first.path !== path) faults.push(`declares ${name}, as ${first.path} does`);
   }
   if (!/^(\/\/ |#!)/.test(text)) faults.push("does not open with its guarantee");
+  if (/[^\n -~]/.test(text)) faults.push("is not ASCII, which would hide look-alikes and slow every start");
   if (text.split("\n").length > LONGEST_MODULE) faults.push(`has over ${LONGEST_MODULE} lines`);
   return faults.map((fault) => `${path} ${fault}.`);
 }

@@ -46,7 +46,7 @@ for (const [name, kind] of Object.entries(CLIENTS)) {
       const client = await connect(t, kind);
       const progress = [];
       const steps = [{ emit: { type: "activity", text: "writing" } }, { sleep: 2000 }, { write: "new.txt" }];
-      assert.equal((await client.listTools()).tools.length, 9);
+      assert.equal((await client.listTools()).tools.length, 10);
       assert.match(client.getInstructions(), /delegate_task/);
 
       const result = await callTool(client, delegation(repo, steps), { onprogress: (note) => progress.push(note) });
@@ -117,7 +117,7 @@ for (const era of ["legacy", "modern"]) {
     });
 
     assert.equal(stderr, "");
-    assert.equal(JSON.parse(stdout).tools.length, 9);
+    assert.equal(JSON.parse(stdout).tools.length, 10);
     assert.ok(Buffer.byteLength(JSON.stringify(JSON.parse(stdout))) <= 8000);
   });
 }
