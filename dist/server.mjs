@@ -2011,6 +2011,8 @@ const records = (output, end = "\0") => output.split(end).slice(0, -1);
 const stagesOf = (mode, id, stage = 0) => (mode === "000000" ? [] : [`${mode} ${id} ${stage}`]);
 const objectId = (repo, kind, bytes = Buffer.alloc(0)) =>
   crypto().createHash(repo.hash).update(`${kind} ${bytes.length}\0`).update(bytes).digest("hex");
+/** Before the first commit there is only the empty tree. */
+const treeOf = (repo, commit) => commit || objectId(repo, "tree");
 
 async function callGit(folder, args, options, run) {
   const { settings = [], env, input, stop } = options;
@@ -2363,16 +2365,20 @@ async function describeSurvey(repo, { head, headRef, listed, nested }) {
   const whose = (pattern) => rows.flatMap(([path, { code }]) => (pattern.test(code) ? path : []));
   const [unstaged, staged] = await together(
     diffStat(repo, ["diff-files"], whose(/[^ ?m]$/)),
-    diffStat(repo, ["diff-index", "--cached", head || objectId(repo, "tree")], whose(/^[^ ?]/)),
+    diffStat(repo, ["diff-index", "--cached", treeOf(repo, head)], whose(/^[^ ?]/)),
   );
   const stat = [...unstaged, ...staged.map((line) => `staged:${line}`)].join("\n");
   const changedFiles = rows.map(([path]) => showPath(path));
   return { head, headRef, statusShort: lines.join("\n"), diffStat: stat, changedFiles, changedCount: rows.length };
 }
 
+/** Git's diff dies of one file that it may not read. */
+const isForbidden = (place) => fs.existsSync(place) && !succeeds(() => fs.accessSync(place, fs.constants.R_OK));
+
 /** Covers no more paths than a result or a command line has room for, so its cost does not grow with the checkout. */
 async function diffStat(repo, command, all) {
-  const shown = takeWithin(all.slice(0, 100).filter(isUtf8).map(fromBytes), 20_000, String);
+  const usable = all.slice(0, 100).filter((path) => isUtf8(path) && !isForbidden(onDisk(repo.root, path)));
+  const shown = takeWithin(usable.map(fromBytes), 20_000, String);
   const flags = ["--stat=120", "--stat-graph-width=20", "--no-textconv", "--ignore-submodules=dirty", "--", ...shown];
   const options = { settings: ["core.quotePath=false"] };
   const lines = shown.length > 0 ? records(fromBytes(await git(repo, [...command, ...flags], options)), "\n") : [];
@@ -2791,7 +2797,7 @@ async function listCandidates(then, now) {
   // `git status` gives each path's entry in HEAD, which serves unless HEAD moved or the path is unmerged.
   const sameHead = then.head === found.head && !stagedIn(found).some(([, stages]) => /[123]$/.test(stages[0]));
   const flags = ["--cached", "-z", "--no-renames", "--ignore-submodules=dirty"];
-  const diff = sameHead ? "" : await git(repo, ["diff-index", ...flags, then.head || objectId(repo, "tree"), "--"]);
+  const diff = sameHead ? "" : await git(repo, ["diff-index", ...flags, treeOf(repo, then.head), "--"]);
   const moved = new Map();
   for (const [, oldMode, newMode, oldId, newId, path] of diff.matchAll(/:(\d+) (\d+) (\w+) (\w+) \w+\0([^\0]+)\0/g)) {
     moved.set(path, { base: stagesOf(oldMode, oldId), index: stagesOf(newMode, newId) });
@@ -2825,7 +2831,7 @@ async function recall({ head, nested }, top) {
     commonDir: was.commonDir === was.gitDir ? gitDir : was.commonDir,
   };
   const pinned = await repin(repo).catch(() => repo);
-  const listing = await tryGit(pinned, ["ls-tree", "-r", "-z", head || objectId(repo, "tree"), "--"]);
+  const listing = await tryGit(pinned, ["ls-tree", "-r", "-z", treeOf(repo, head), "--"]);
   const candidates = new Map();
   for (const [, mode, id, path] of listing.stdout.toString("latin1").matchAll(/(\d+) \w+ (\w+)\t([^\0]+)\0/g)) {
     candidates.set(path, { ...NEW_FILE, base: stagesOf(mode, id) });
@@ -4583,9 +4589,8 @@ async function makeBranch(store, name, plan) {
   const { repo } = store;
   const { base, tip, message } = plan;
   const tree = await withScratch(store, (scratch) => buildTree(store, plan, scratch));
-  const treeOf = (commit) => commit || objectId(repo, "tree");
   const differing = async (commit) =>
-    records(await git(repo, ["diff-tree", "-r", "-z", "--name-only", treeOf(commit), tree]));
+    records(await git(repo, ["diff-tree", "-r", "-z", "--name-only", treeOf(repo, commit), tree]));
   const [files, rest] = await together(differing(base), differing(tip));
   if (tip === base && files.length === 0)
     refuse("unsupported", "The run left nothing to commit, so no branch was made.");
@@ -4636,7 +4641,7 @@ async function buildTree(store, plan, scratch) {
   const [isCommitted, isLoose] = [within(committed), within(uncommitted.after)];
   const rest = changes.filter(({ path }) => isLoose(path) || !isCommitted(path));
   // What the worker committed and then changed back is not among the changes.
-  const reset = ["reset", "-q", base || objectId(repo, "tree"), "--pathspec-from-file=-", "--pathspec-file-nul"];
+  const reset = ["reset", "-q", treeOf(repo, base), "--pathspec-from-file=-", "--pathspec-file-nul"];
   await withPaths(
     reset,
     committed.filter((path) => isLoose(path) && !plan.nested.includes(path)),
@@ -6753,9 +6758,9 @@ async function measureNested(store, baseline, now, earlier, inCopy) {
     nested.push({ ...was, start, end: null, kept: same ? undefined : keepSpare(store, then), ...measured?.moves });
     if (measured?.commits) commits.push(labelCommits(measured.commits, showPath(was.path)));
   }
-  const wasIgnored = within(baseline.ignored.keys());
+  const isRunsOwn = madeOrMovedSince(baseline);
   const stayed = new Set(["", ...pathsOf(nested.filter(({ end }) => end))]);
-  for (const { path, repo, found } of now.filter((each) => !stayed.has(each.path) && !wasIgnored(each.path))) {
+  for (const { path, repo, found } of now.filter((each) => !stayed.has(each.path) && isRunsOwn(each))) {
     nested.push({
       path,
       start: null,
@@ -6766,6 +6771,16 @@ async function measureNested(store, baseline, now, earlier, inCopy) {
     });
   }
   return { nested: nested.sort((a, b) => (a.path < b.path ? -1 : 1)), commits };
+}
+
+/** Undo shelves only these. A repository that came from out of Git's sight is the user's, and the only one of its kind. */
+function madeOrMovedSince({ ignored, repositories, takenAt }) {
+  const wasIgnored = within(ignored.keys());
+  return (each) => {
+    const isOlder = (lstat(each.repo.root, ".git")?.birthtimeMs || Infinity) < takenAt;
+    const wasKnown = [...repositories.values()].some((earlier) => earlier.nested && isSameRepository(earlier, each));
+    return !wasIgnored(each.path) && (!isOlder || wasKnown);
+  };
 }
 
 /** A linked worktree of the top repository has only its HEAD to itself. Its refs and stash are reported with the top's. */
@@ -6970,7 +6985,7 @@ const listVanished = ({ repo: { root }, baseline: { ignored, saved, folders } })
 function listWarnings({ run, copy }, evidence, vanished, changed) {
   const { changes, ignored, hidden, dropped = [] } = evidence;
   const names = (list) => pathsOf(list).map(showPath);
-  const isHeld = ({ before, after }) => isSaved(copy ? after : before);
+  const isHeld = (change) => (copy ? isSaved(change.after) : isRestorable(change));
   const undo = nameTool("undo_run") + (run.mode === READ_ONLY ? ` with ${nameSwitch("force")}` : "");
   const held = copy
     ? `Ignored files were written or removed. The run keeps them, and ${nameTool("apply_run")} takes only those named in ${nameArgument("paths")}`

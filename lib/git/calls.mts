@@ -58,6 +58,8 @@ export const stagesOf = (mode: string, id: string, stage = 0): Stages =>
   mode === "000000" ? [] : [`${mode} ${id} ${stage}`];
 export const objectId = (repo: Repo, kind: string, bytes: Buffer = Buffer.alloc(0)): string =>
   crypto().createHash(repo.hash).update(`${kind} ${bytes.length}\0`).update(bytes).digest("hex");
+/** Before the first commit there is only the empty tree. */
+export const treeOf = (repo: Repo, commit: string): string => commit || objectId(repo, "tree");
 
 async function callGit(
   folder: string,

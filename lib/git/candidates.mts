@@ -3,7 +3,7 @@
 
 import { exists } from "../basics/files.mts";
 import { type Baseline, type Earlier, identityOf } from "./baseline.mts";
-import { GITLINK, type Git, git, INTENT_TO_ADD, objectId, repin, type Stages, stagesOf, tryGit } from "./calls.mts";
+import { GITLINK, type Git, git, INTENT_TO_ADD, repin, type Stages, stagesOf, treeOf, tryGit } from "./calls.mts";
 import { lstat, type Path, within } from "./checkout-files.mts";
 import type { Surveyed } from "./repositories.mts";
 import { type Survey, stagedIn } from "./status.mts";
@@ -44,7 +44,7 @@ async function listCandidates(then: Pick<Survey, "head" | "listed">, now: Survey
   // `git status` gives each path's entry in HEAD, which serves unless HEAD moved or the path is unmerged.
   const sameHead = then.head === found.head && !stagedIn(found).some(([, stages]) => /[123]$/.test(stages[0]));
   const flags = ["--cached", "-z", "--no-renames", "--ignore-submodules=dirty"];
-  const diff = sameHead ? "" : await git(repo, ["diff-index", ...flags, then.head || objectId(repo, "tree"), "--"]);
+  const diff = sameHead ? "" : await git(repo, ["diff-index", ...flags, treeOf(repo, then.head), "--"]);
   const moved = new Map<Path, { base: Stages; index: Stages }>();
   for (const [, oldMode, newMode, oldId, newId, path] of diff.matchAll(/:(\d+) (\d+) (\w+) (\w+) \w+\0([^\0]+)\0/g)) {
     moved.set(path, { base: stagesOf(oldMode, oldId), index: stagesOf(newMode, newId) });
@@ -78,7 +78,7 @@ async function recall({ head, nested }: Earlier, top: Git): Promise<Omit<Source,
     commonDir: was.commonDir === was.gitDir ? gitDir : was.commonDir,
   };
   const pinned = await repin(repo).catch(() => repo);
-  const listing = await tryGit(pinned, ["ls-tree", "-r", "-z", head || objectId(repo, "tree"), "--"]);
+  const listing = await tryGit(pinned, ["ls-tree", "-r", "-z", treeOf(repo, head), "--"]);
   const candidates = new Map<Path, Candidate>();
   for (const [, mode, id, path] of listing.stdout.toString("latin1").matchAll(/(\d+) \w+ (\w+)\t([^\0]+)\0/g)) {
     candidates.set(path, { ...NEW_FILE, base: stagesOf(mode, id) });

@@ -12,13 +12,13 @@ import {
   type Git,
   type GitOptions,
   git,
-  objectId,
   privately,
   readIndex,
   records,
   type Stages,
   setIndex,
   terminated,
+  treeOf,
   tryGit,
 } from "./calls.mts";
 import { type Change, pathsOf } from "./changes.mts";
@@ -65,9 +65,8 @@ export async function makeBranch(
   const { repo } = store;
   const { base, tip, message } = plan;
   const tree = await withScratch(store, (scratch) => buildTree(store, plan, scratch));
-  const treeOf = (commit: string): string => commit || objectId(repo, "tree");
   const differing = async (commit: string): Promise<Path[]> =>
-    records(await git(repo, ["diff-tree", "-r", "-z", "--name-only", treeOf(commit), tree]));
+    records(await git(repo, ["diff-tree", "-r", "-z", "--name-only", treeOf(repo, commit), tree]));
   const [files, rest] = await together(differing(base), differing(tip));
   if (tip === base && files.length === 0)
     refuse("unsupported", "The run left nothing to commit, so no branch was made.");
@@ -118,7 +117,7 @@ async function buildTree(store: Store, plan: BranchPlan, scratch: string): Promi
   const [isCommitted, isLoose] = [within(committed), within(uncommitted.after)];
   const rest = changes.filter(({ path }) => isLoose(path) || !isCommitted(path));
   // What the worker committed and then changed back is not among the changes.
-  const reset = ["reset", "-q", base || objectId(repo, "tree"), "--pathspec-from-file=-", "--pathspec-file-nul"];
+  const reset = ["reset", "-q", treeOf(repo, base), "--pathspec-from-file=-", "--pathspec-file-nul"];
   await withPaths(
     reset,
     committed.filter((path) => isLoose(path) && !plan.nested.includes(path)),

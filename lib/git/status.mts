@@ -1,12 +1,15 @@
 // A survey is Git's view of a checkout, from one `git status`. Taking it writes nothing to the user's files.
 
+import type { PathLike } from "node:fs";
 import { takeWithin } from "../basics/budget.mts";
+import { succeeds } from "../basics/errors.mts";
 import { expectWorkOn } from "../basics/memory.mts";
+import { fs } from "../basics/runtime.mts";
 import { having, NUMBER, TEXT, TEXTS, type TypeOf } from "../basics/shapes.mts";
 import { plural } from "../basics/values.mts";
 import { together } from "../basics/waits.mts";
-import { type Git, git, INTENT_TO_ADD, objectId, records, type Stages, stagesOf } from "./calls.mts";
-import { fromBytes, isUtf8, type Path, showInLine, showPath } from "./checkout-files.mts";
+import { type Git, git, INTENT_TO_ADD, records, type Stages, stagesOf, treeOf } from "./calls.mts";
+import { fromBytes, isUtf8, onDisk, type Path, showInLine, showPath } from "./checkout-files.mts";
 
 /** `head` is the path's entry in HEAD, where Git gave it. */
 type Listed = { code: string; head: Stages; index: Stages; untracked?: boolean };
@@ -80,16 +83,21 @@ export async function describeSurvey(
   const whose = (pattern: RegExp): Path[] => rows.flatMap(([path, { code }]) => (pattern.test(code) ? path : []));
   const [unstaged, staged] = await together(
     diffStat(repo, ["diff-files"], whose(/[^ ?m]$/)),
-    diffStat(repo, ["diff-index", "--cached", head || objectId(repo, "tree")], whose(/^[^ ?]/)),
+    diffStat(repo, ["diff-index", "--cached", treeOf(repo, head)], whose(/^[^ ?]/)),
   );
   const stat = [...unstaged, ...staged.map((line) => `staged:${line}`)].join("\n");
   const changedFiles = rows.map(([path]) => showPath(path));
   return { head, headRef, statusShort: lines.join("\n"), diffStat: stat, changedFiles, changedCount: rows.length };
 }
 
+/** Git's diff dies of one file that it may not read. */
+const isForbidden = (place: PathLike): boolean =>
+  fs.existsSync(place) && !succeeds(() => fs.accessSync(place, fs.constants.R_OK));
+
 /** Covers no more paths than a result or a command line has room for, so its cost does not grow with the checkout. */
 async function diffStat(repo: Git, command: string[], all: Path[]): Promise<string[]> {
-  const shown = takeWithin(all.slice(0, 100).filter(isUtf8).map(fromBytes), 20_000, String) as string[];
+  const usable = all.slice(0, 100).filter((path) => isUtf8(path) && !isForbidden(onDisk(repo.root, path)));
+  const shown = takeWithin(usable.map(fromBytes), 20_000, String) as string[];
   const flags = ["--stat=120", "--stat-graph-width=20", "--no-textconv", "--ignore-submodules=dirty", "--", ...shown];
   const options = { settings: ["core.quotePath=false"] };
   const lines = shown.length > 0 ? records(fromBytes(await git(repo, [...command, ...flags], options)), "\n") : [];

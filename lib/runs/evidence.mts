@@ -8,7 +8,7 @@ import { describeLists, isNotIn, unique } from "../basics/values.mts";
 import { forEachGently, together } from "../basics/waits.mts";
 import { type Baseline, loadBaseline, saveBaseline, savedFile } from "../git/baseline.mts";
 import { type Git, repin } from "../git/calls.mts";
-import { CHANGE, type Change, changesFile, compose, isSaved, leftOut, pathsOf } from "../git/changes.mts";
+import { CHANGE, type Change, changesFile, compose, isRestorable, isSaved, leftOut, pathsOf } from "../git/changes.mts";
 import {
   type Content,
   createFile,
@@ -216,7 +216,7 @@ const listVanished = ({ repo: { root }, baseline: { ignored, saved, folders } }:
 function listWarnings({ run, copy }: RunRecord, evidence: Evidence, vanished: Path[], changed: boolean): string[] {
   const { changes, ignored, hidden, dropped = [] } = evidence;
   const names = (list: Change[]): string[] => pathsOf(list).map(showPath);
-  const isHeld = ({ before, after }: Change): boolean => isSaved(copy ? after : before);
+  const isHeld = (change: Change): boolean => (copy ? isSaved(change.after) : isRestorable(change));
   const undo = nameTool("undo_run") + (run.mode === READ_ONLY ? ` with ${nameSwitch("force")}` : "");
   const held = copy
     ? `Ignored files were written or removed. The run keeps them, and ${nameTool("apply_run")} takes only those named in ${nameArgument("paths")}`

@@ -113,9 +113,9 @@ export async function measureNested(
     nested.push({ ...was, start, end: null, kept: same ? undefined : keepSpare(store, then), ...measured?.moves });
     if (measured?.commits) commits.push(labelCommits(measured.commits, showPath(was.path)));
   }
-  const wasIgnored = within(baseline.ignored.keys());
+  const isRunsOwn = madeOrMovedSince(baseline);
   const stayed = new Set(["", ...pathsOf(nested.filter(({ end }) => end))]);
-  for (const { path, repo, found } of now.filter((each) => !stayed.has(each.path) && !wasIgnored(each.path))) {
+  for (const { path, repo, found } of now.filter((each) => !stayed.has(each.path) && isRunsOwn(each))) {
     nested.push({
       path,
       start: null,
@@ -126,6 +126,16 @@ export async function measureNested(
     });
   }
   return { nested: nested.sort((a, b) => (a.path < b.path ? -1 : 1)), commits };
+}
+
+/** Undo shelves only these. A repository that came from out of Git's sight is the user's, and the only one of its kind. */
+function madeOrMovedSince({ ignored, repositories, takenAt }: Baseline): (each: Surveyed) => boolean {
+  const wasIgnored = within(ignored.keys());
+  return (each) => {
+    const isOlder = (lstat(each.repo.root, ".git")?.birthtimeMs || Infinity) < takenAt;
+    const wasKnown = [...repositories.values()].some((earlier) => earlier.nested && isSameRepository(earlier, each));
+    return !wasIgnored(each.path) && (!isOlder || wasKnown);
+  };
 }
 
 /** A linked worktree of the top repository has only its HEAD to itself. Its refs and stash are reported with the top's. */

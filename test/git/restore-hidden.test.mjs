@@ -213,3 +213,13 @@ test("a pull in a sparse partial clone is undone, applied again and made a branc
   assertOk(await apply({ branch: "topic" }));
   assert.equal(repo.git("diff", "--name-only", "origin/main", "topic"), "a.txt\n");
 });
+
+test("undo does not take away a repository of the user's that the worker moved into sight", POSIX, async (t) => {
+  const repo = withIgnored(t);
+  for (const folder of ["data", "../outside"]) repo.git("init", "-q", folder);
+  const { undo } = await finishedRun(t, repo, "mv data one; mv ../outside two");
+
+  assertOk(await undo());
+
+  assert.ok(["one/.git", "two/.git", "data/dev.sqlite"].every(repo.has));
+});

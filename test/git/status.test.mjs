@@ -1,10 +1,11 @@
 // What workspace_status says of a checkout.
 import assert from "node:assert/strict";
+import { execFileSync, spawnSync } from "node:child_process";
 import * as fs from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
-import { startBridge } from "../support/bridge.mjs";
-import { assertOk, filesIn, finishedRun, headOf, liveRun, POSIX } from "../support/checkout.mjs";
+import { ENTRY, makeHome, startBridge } from "../support/bridge.mjs";
+import { assertOk, filesIn, finishedRun, headOf, LINUX, listed, liveRun, POSIX } from "../support/checkout.mjs";
 import { makeFolder, makeRepo } from "../support/repo.mjs";
 
 const statusOf = (t, workspacePath) => startBridge(t).call("workspace_status", { workspacePath });
@@ -133,4 +134,17 @@ test("a damaged index is an error, never a clean status", async (t) => {
 
   assert.equal(status.ok, false);
   assert.match(status.error, /index/);
+});
+
+test("a tracked file that has become unreadable is named, and the rest of the run is measured", LINUX, async (t) => {
+  const [repo, home] = [makeRepo(t), makeHome(t)];
+  const user = process.getuid() === 0 ? { uid: 65534, gid: 65534 } : {}; // Root may read anything.
+  if (spawnSync(process.execPath, [ENTRY, "--version"], user).status !== 0) return t.skip("a guest cannot run Node");
+  if (user.uid) execFileSync("chown", ["-R", `${user.uid}:${user.gid}`, repo.beside(""), home.path]);
+  const bridge = { home, ...user };
+
+  const { run } = await finishedRun(t, repo, "echo | tee base.txt new.txt; chmod 0 base.txt", { bridge });
+
+  assert.deepEqual(listed(run), ["added new.txt", "modified base.txt"]);
+  assert.match(run.warnings.join(), /unreadable.*base\.txt/);
 });

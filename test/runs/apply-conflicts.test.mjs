@@ -73,7 +73,7 @@ test("a clash names every file that clashes and changes nothing, and undo works 
   assert.deepEqual(stateOf(repo), before);
 });
 
-test("apply overwrites no untracked or ignored file, and keeps the worktree", async (t) => {
+test("apply overwrites no untracked or ignored file, and keeps the copy", async (t) => {
   const repo = makeRepo(t);
   const steps = ["untracked.txt", "ignored.txt", "fine.txt"].map((write) => ({ write }));
   const { run, apply } = await finishedRun(t, repo, steps, { isolate: true });
