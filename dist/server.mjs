@@ -4875,14 +4875,16 @@ function readBundled(own) {
 /** What the user wrote for a CLI's one-way form would be lost in its conversation, and a wrapper may not pass one on. */
 function makeWayFor(entry, bundled) {
   const sets = (own, ...keys) => own === null || keys.some((key) => key in Object(own));
+  // The user's own `null` must still find its key.
+  const drop = (key) => entry[key] !== null && delete bundled[key];
   const program = basename(String(entry.command ?? bundled.command)).replace(/\.(exe|cmd|ps1)$/i, "");
   const isWrapper = program !== bundled.command && !entry.conversation;
   const modes = bundled.conversation?.modes;
   for (const mode in modes) if (entry.modes === null || sets(entry.modes?.[mode], "args", "env")) delete modes[mode];
   if (isWrapper || sets(entry, "buildArgs", "resumeArgs", "modelArgs", "effortArgs", "files", "events", "protocol"))
-    delete bundled.conversation;
-  if (isWrapper) delete bundled.versionPattern;
-  if (isWrapper && entry.buildArgs) delete bundled.brief; // It may be a shell.
+    drop("conversation");
+  if (isWrapper) drop("versionPattern");
+  if (isWrapper && entry.buildArgs) drop("brief"); // It may be a shell.
 }
 
 /** The entry as it runs in a mode: with its `conversation` laid over it, unless that lists only other modes. */
@@ -5347,13 +5349,14 @@ function readEvents(backend, report, hear) {
     const event = opens && text.endsWith("}") ? attempt(() => JSON.parse(text)) : undefined;
     if (line === null) report.overflowed = true;
     if (event) report.understood = true;
-    if (opens || line === null) hear(event);
+    if (opens || line === null || (backend.protocol && /"(jsonrpc|type)" ?:/.test(text))) hear(event);
     else if (readsText) applyRules(backend, report, { stdout: text });
   };
   const readsJson = expectsJson(backend);
   const readsText = backend.events?.some((rule) => rule.match?.stdout) ?? false;
+  const readsAll = readsText || backend.protocol !== undefined; // Noise with no line break may hide a message.
   // A brace, or the white space or byte-order mark before one.
-  const mayBeJson = (first) => readsText || (readsJson && [0x7b, 0x20, 0x09, 0xef].includes(first));
+  const mayBeJson = (first) => readsAll || (readsJson && [0x7b, 0x20, 0x09, 0xef].includes(first));
   const onText = (line) => void (line && applyRules(backend, report, { stderr: line }));
   return {
     stdout: splitLines(LONGEST_EVENT, onJson, mayBeJson),
@@ -5627,9 +5630,9 @@ const hasContent = (value) => !/^(|null|\{\}|\[\])$/.test(textOf(value));
 function mergeCall({ mcp }, known, fields) {
   const call = known ?? { files: [] };
   for (const key of ["kind", "title", "status"]) if (typeof fields[key] === "string") call[key] = fields[key];
-  const files = [...listIn(fields.locations), ...listIn(fields.content)].flatMap(({ path }) =>
-    typeof path === "string" ? path : [],
-  );
+  const written = call.kind === "edit" && render("{rawInput.file_path|rawInput.filePath|rawInput.path}", fields);
+  const places = [...listIn(fields.locations), ...listIn(fields.content), { path: written }];
+  const files = places.flatMap(({ path }) => (typeof path === "string" ? path : []));
   if (files.length > 0) call.files = unique(files);
   if (hasContent(fields.rawInput)) call.input = fields.rawInput;
   if (FILE_KINDS.test(call.kind ?? "") && call.files.length > 0) call.input = undefined;
@@ -5664,11 +5667,14 @@ function needsNoLeave({ backend, turn, serverNames }, { kind = "", files, tool }
   if (kind !== "execute" && files.length === 0) return serverNames.some((name) => tool?.startsWith(`mcp__${name}__`));
   const reads = kind === "read" || kind === "search";
   if (backend.autoApprove === false || !FILE_KINDS.test(kind) || (!reads && turn.mode === READ_ONLY)) return false;
-  // An agent that asks before it reads a hidden file suspects a secret. Git runs what its own folder holds, and the
-  // empty name is the top folder, which holds that one.
-  const guarded = reads ? /^\./ : /^(\.git)?$/i;
-  return files.every((file) => placeIn(turn.root ?? "", turn.cwd, file)?.every((name) => !guarded.test(name)));
+  // An agent that asks before it reads a hidden file suspects a secret.
+  const isGuarded = (name) => (reads ? name.startsWith(".") : holdsCommands(name, turn));
+  return files.every((file) => placeIn(turn.root ?? "", turn.cwd, file)?.some(isGuarded) === false);
 }
+
+/** Git's folder, the top folder that holds it, and the agent's own, in whose settings it could give itself leave. */
+const holdsCommands = (name, { backend }) =>
+  ["", ".git", `.${backend}`, `.${backend}-code`].includes(name.toLowerCase());
 
 /** The names that lead from `root` to a path, links followed. Undefined if it is outside, or that cannot be told. */
 function placeIn(root, cwd, path) {
@@ -5696,8 +5702,12 @@ const ACP_RULES = [
   { when: { "params.update.sessionUpdate": "agent_message_chunk" }, answerPart: "{params.update.content.text}" },
   { when: { "params.update.cost.currency": "USD" }, costUsd: "{params.update.cost.amount}" },
   { inputTokens: "{result.usage.inputTokens}", outputTokens: "{result.usage.outputTokens}" },
-  { match: { error: "\\b429\\b|[Rr]ate.?limit|[Qq]uota|usage limit" }, problem: "rate_limited", final: true },
-  { match: { error: '^\\{.*("code":(-32000|401)\\b|"401\\b)' }, problem: "auth" },
+  {
+    match: { jsonrpc: ".", error: "\\b429\\b|[Rr]ate.?limit|[Qq]uota|usage limit" },
+    problem: "rate_limited",
+    final: true,
+  },
+  { match: { jsonrpc: ".", error: '"code":(-32000|401)\\b|"401\\b' }, problem: "auth", error: "{error.message}" },
 ];
 
 // type Agent = {
@@ -5889,8 +5899,10 @@ function rememberCall(agent, fields) {
 const cutCopy = (call) => Buffer.from(textOf(call).slice(0, LONGEST_SECRET)).toString();
 
 function logCall({ talk: { report } }, call) {
-  if (!call.logged) report.activities.push(describeCall(call));
-  if (!call.logged && report.problem === "rate_limited") report.problem = undefined;
+  const text = !call.logged && describeCall(call);
+  if (!text) return;
+  report.activities.push(text);
+  if (report.problem === "rate_limited") report.problem = undefined;
   call.logged = true;
 }
 
@@ -5908,10 +5920,12 @@ async function decideCall(agent, params) {
   const fields = valueAt(params, "toolCall");
   const call = rememberCall(agent, isData(fields) ? fields : {});
   const withdrawn = prompt?.signal ?? NEVER;
+  const { logged } = call;
+  call.logged = true; // Unless it is allowed, it is not something that the agent did.
   const ruling = needsNoLeave(talk, call) ? undefined : await talk.ask(leaveForCall(call, talk.turn), withdrawn);
-  if (ruling?.allowed === false || withdrawn.aborted) call.logged = true;
   if (withdrawn.aborted) return { outcome: "cancelled" };
   if (ruling?.allowed === false) agent.lastRefusal = ruling.reason;
+  else call.logged = logged;
   const kind = ruling?.allowed === false ? "reject_once" : "allow_once";
   const option = listIn(valueAt(params, "options")).find((each) => each.kind === kind);
   return option ? { outcome: "selected", optionId: option.optionId } : { outcome: "cancelled" };
@@ -6235,6 +6249,8 @@ const RECORD = having(
     settings: having({}, { check: BOOLEAN, checkCommand: TEXT, repairs: NUMBER, mcpServers: TEXTS, detach: BOOLEAN }),
     /** The earlier run in the same copy whose changes this one's include. */
     includes: ID,
+    /** The run that this one follows up. */
+    continues: ID,
     copy: COPY,
     /** The commit that its copy starts from, if that is not the checkout as it is. */
     base: TEXT,
@@ -6352,7 +6368,7 @@ function readOpenQuestion(runId) {
 /** The open question as a result may show it. */
 function findQuestion(runId) {
   const question = readOpenQuestion(runId);
-  return question && { leave: { ...question.leave, text: question.masked } };
+  return question && { ...question.leave, text: question.masked };
 }
 
 /** Makes it known that `asker` follows these runs, and hands it their open questions. Says whether to stop waiting. */
@@ -8250,7 +8266,7 @@ function forgetPreview(runId) {
 async function briefWorker(job, site) {
   const { record, order } = job;
   const { backend, turn, workspace, check, request } = order;
-  const handOff = order.previous && !turn.resume ? describeHandOff(order.previous) : undefined;
+  const handOff = order.previous && !turn.resume ? describeHandOff(findLastWork(order.previous)) : undefined;
   if (!takesBrief(backend, request.diffBase !== undefined || handOff !== undefined)) {
     if (handOff) warn(record, `${turn.backend} was not shown the earlier answer and patch: its entry has no "brief".`);
     return turn;
@@ -8265,6 +8281,13 @@ async function briefWorker(job, site) {
   );
   if (!brief) warn(record, "The task is so long that the worker could not be shown the diff.");
   return { ...turn, brief };
+}
+
+/** A follow-up that failed before it changed anything, as at a usage limit, has nothing to hand over. */
+function findLastWork(record) {
+  const { run, continues } = record;
+  const earlier = continues && run.code && !run.changes?.fileCount && attempt(() => readRecord(continues));
+  return earlier ? findLastWork(earlier) : record;
 }
 
 /** The patch comes last, as it is what gets cut. */
@@ -8458,6 +8481,7 @@ const RULINGS = {
   declined: deniedBecause("the question was declined, or the host had nobody to ask"),
   listed: allowedBecause("the user's settings allow it"),
   readOnly: deniedBecause("the run is read-only"),
+  withdrawn: deniedBecause("the worker stopped waiting for an answer"),
 };
 /** Each run's latest question. The next one waits for it, so that a person has one at a time. */
 const lastQuestions = new WeakMap();
@@ -8527,7 +8551,7 @@ async function askPerson(job, request, leave, signal) {
   const { record, order, stop } = job;
   const end = Date.now() + QUESTION_MS;
   const unanswered = () => {
-    if (signal.aborted || stop.signal.aborted) return deniedBecause("the worker stopped waiting for an answer");
+    if (signal.aborted || stop.signal.aborted) return RULINGS.withdrawn;
     if (Date.now() >= end) return deniedBecause("the user did not answer within ten minutes");
     return isAllowed(order.workspace, leave) ? RULINGS.listed : undefined; // By an "always" to another run.
   };
@@ -8546,7 +8570,7 @@ async function askPerson(job, request, leave, signal) {
 function noteRuling(job, leave, ruling) {
   const { run } = job.record;
   logAction(job, ruling.allowed ? "allowed" : "denied", `${plainLine(leave.text, LONGEST_SHOWN)} (${ruling.reason})`);
-  if (ruling.allowed) return ruling;
+  if (ruling.allowed || ruling === RULINGS.withdrawn) return ruling;
   const denial = describeDenial(job.order, leave, ruling);
   run.denials ??= [];
   if (run.denials.length < MOST_DENIALS && !run.denials.includes(denial)) run.denials.push(denial);
@@ -8778,11 +8802,8 @@ function workerSinks(worker) {
 
 /** Mirrors the worker's events in the live record, and stops a run that cannot succeed. */
 function followReport(worker) {
-  const {
-    job,
-    turn: { backend, session },
-    report,
-  } = worker;
+  const { job, report } = worker;
+  const { backend, session } = worker.turn;
   const { record, stop } = job;
   const activities = report.activities.splice(0);
   if (logOf(job, "actions").size < LONGEST_ACTIONS) for (const activity of activities) logAction(job, "did", activity);
@@ -8801,8 +8822,9 @@ function followReport(worker) {
   }
 }
 
-function signedOut({ turn, backend: { signIn = "Sign in with the CLI itself." } }) {
-  return new Failure("auth", `${turn.backend} is not signed in, or its key was refused. ${signIn}`);
+function signedOut({ turn, report, backend: { signIn = "Sign in with the CLI itself." } }) {
+  const said = report.error ? ` It said: ${oneLine(report.error)}` : "";
+  return new Failure("auth", `${turn.backend} is not signed in, or its key was refused. ${signIn}${said}`);
 }
 
 /** Ends a worker that has nothing more to say, and brings steering messages to one that has. */
@@ -8847,13 +8869,8 @@ function keepReport({ job: { record }, turn, report, halt, dialect }) {
 }
 
 function judge(worker, ending, stderr) {
-  const {
-    job,
-    turn: { backend },
-    report,
-    halt,
-    dialect,
-  } = worker;
+  const { job, report, halt, dialect } = worker;
+  const { backend } = worker.turn;
   const cause = job.stop.signal.reason;
   const halted = halt.signal.reason !== "ended";
   // A cancel or deadline that comes after the worker ended by itself does not change how it ended.
@@ -9064,6 +9081,7 @@ function createRecord(order, run, owner, createdAt) {
     model: turn.model,
     effort: turn.effort,
     settings: { check, checkCommand, repairs, mcpServers, detach },
+    continues: previous?.run.runId,
     copy: request.isolate ? (previous?.copy ?? placeCopy(run.runId, checkout)) : undefined,
     base: order.base,
   };
@@ -9389,7 +9407,7 @@ function describeRun(record, bytes = RESULT_BYTES) {
   const { run, activity, copy, workspacePath, state } = record;
   const { code: _code, error, ...rest } = run;
   const row = describeRow(record);
-  const question = isLive(record) ? findQuestion(run.runId)?.leave : undefined;
+  const question = isLive(record) ? findQuestion(run.runId) : undefined;
   const suggest = (steps) => {
     const asking = question ? `Only the user can answer, here or in "${NAME} watch". ` : "";
     return steps.length > 0 ? `${asking}Call ${steps.map(({ tool, how }) => `${tool} ${how}`).join("; ")}.` : undefined;

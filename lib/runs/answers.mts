@@ -48,9 +48,9 @@ function readOpenQuestion(runId: string): Question | undefined {
 }
 
 /** The open question as a result may show it. */
-export function findQuestion(runId: string): { leave: Leave } | undefined {
+export function findQuestion(runId: string): Leave | undefined {
   const question = readOpenQuestion(runId);
-  return question && { leave: { ...question.leave, text: question.masked } };
+  return question && { ...question.leave, text: question.masked };
 }
 
 /** Makes it known that `asker` follows these runs, and hands it their open questions. Says whether to stop waiting. */

@@ -16,12 +16,12 @@ import { intoCopy } from "./copy-paths.mts";
 import type { Site } from "./evidence.mts";
 import type { Job } from "./job.mts";
 import { writePreview } from "./preview.mts";
-import { type RunRecord, runPath, storeOf, warn } from "./record.mts";
+import { type RunRecord, readRecord, runPath, storeOf, warn } from "./record.mts";
 
 export async function briefWorker(job: Job, site: Site): Promise<Turn> {
   const { record, order } = job;
   const { backend, turn, workspace, check, request } = order;
-  const handOff = order.previous && !turn.resume ? describeHandOff(order.previous) : undefined;
+  const handOff = order.previous && !turn.resume ? describeHandOff(findLastWork(order.previous)) : undefined;
   if (!takesBrief(backend, request.diffBase !== undefined || handOff !== undefined)) {
     if (handOff) warn(record, `${turn.backend} was not shown the earlier answer and patch: its entry has no "brief".`);
     return turn;
@@ -37,6 +37,13 @@ export async function briefWorker(job: Job, site: Site): Promise<Turn> {
   );
   if (!brief) warn(record, "The task is so long that the worker could not be shown the diff.");
   return { ...turn, brief };
+}
+
+/** A follow-up that failed before it changed anything, as at a usage limit, has nothing to hand over. */
+function findLastWork(record: RunRecord): RunRecord {
+  const { run, continues } = record;
+  const earlier = continues && run.code && !run.changes?.fileCount && attempt(() => readRecord(continues));
+  return earlier ? findLastWork(earlier) : record;
 }
 
 /** The patch comes last, as it is what gets cut. */

@@ -113,6 +113,7 @@ function createRecord(order: Order, run: Run, owner: Owner, createdAt: number): 
     model: turn.model,
     effort: turn.effort,
     settings: { check, checkCommand, repairs, mcpServers, detach },
+    continues: previous?.run.runId,
     copy: request.isolate ? (previous?.copy ?? placeCopy(run.runId, checkout)) : undefined,
     base: order.base,
   };

@@ -24,6 +24,7 @@ const RULINGS = {
   declined: deniedBecause("the question was declined, or the host had nobody to ask"),
   listed: allowedBecause("the user's settings allow it"),
   readOnly: deniedBecause("the run is read-only"),
+  withdrawn: deniedBecause("the worker stopped waiting for an answer"),
 };
 /** Each run's latest question. The next one waits for it, so that a person has one at a time. */
 const lastQuestions = new WeakMap<Job, Promise<unknown>>();
@@ -93,7 +94,7 @@ async function askPerson(job: Job, request: string, leave: Leave, signal: AbortS
   const { record, order, stop } = job;
   const end = Date.now() + QUESTION_MS;
   const unanswered = (): Ruling | undefined => {
-    if (signal.aborted || stop.signal.aborted) return deniedBecause("the worker stopped waiting for an answer");
+    if (signal.aborted || stop.signal.aborted) return RULINGS.withdrawn;
     if (Date.now() >= end) return deniedBecause("the user did not answer within ten minutes");
     return isAllowed(order.workspace, leave) ? RULINGS.listed : undefined; // By an "always" to another run.
   };
@@ -112,7 +113,7 @@ async function askPerson(job: Job, request: string, leave: Leave, signal: AbortS
 function noteRuling(job: Job, leave: Leave, ruling: Ruling): Ruling {
   const { run } = job.record;
   logAction(job, ruling.allowed ? "allowed" : "denied", `${plainLine(leave.text, LONGEST_SHOWN)} (${ruling.reason})`);
-  if (ruling.allowed) return ruling;
+  if (ruling.allowed || ruling === RULINGS.withdrawn) return ruling;
   const denial = describeDenial(job.order, leave, ruling);
   run.denials ??= [];
   if (run.denials.length < MOST_DENIALS && !run.denials.includes(denial)) run.denials.push(denial);

@@ -92,6 +92,8 @@ const RECORD = having(
     settings: having({}, { check: BOOLEAN, checkCommand: TEXT, repairs: NUMBER, mcpServers: TEXTS, detach: BOOLEAN }),
     /** The earlier run in the same copy whose changes this one's include. */
     includes: ID,
+    /** The run that this one follows up. */
+    continues: ID,
     copy: COPY,
     /** The commit that its copy starts from, if that is not the checkout as it is. */
     base: TEXT,

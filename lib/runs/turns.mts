@@ -196,11 +196,8 @@ function workerSinks(worker: Worker): Sink[][] {
 
 /** Mirrors the worker's events in the live record, and stops a run that cannot succeed. */
 function followReport(worker: Worker): void {
-  const {
-    job,
-    turn: { backend, session },
-    report,
-  } = worker;
+  const { job, report } = worker;
+  const { backend, session } = worker.turn;
   const { record, stop } = job;
   const activities = report.activities.splice(0);
   if (logOf(job, "actions").size < LONGEST_ACTIONS) for (const activity of activities) logAction(job, "did", activity);
@@ -219,8 +216,9 @@ function followReport(worker: Worker): void {
   }
 }
 
-function signedOut({ turn, backend: { signIn = "Sign in with the CLI itself." } }: Worker): Failure {
-  return new Failure("auth", `${turn.backend} is not signed in, or its key was refused. ${signIn}`);
+function signedOut({ turn, report, backend: { signIn = "Sign in with the CLI itself." } }: Worker): Failure {
+  const said = report.error ? ` It said: ${oneLine(report.error)}` : "";
+  return new Failure("auth", `${turn.backend} is not signed in, or its key was refused. ${signIn}${said}`);
 }
 
 /** Ends a worker that has nothing more to say, and brings steering messages to one that has. */
@@ -265,13 +263,8 @@ function keepReport({ job: { record }, turn, report, halt, dialect }: Worker): v
 }
 
 function judge(worker: Worker, ending: Ending, stderr: string): Failure | undefined {
-  const {
-    job,
-    turn: { backend },
-    report,
-    halt,
-    dialect,
-  } = worker;
+  const { job, report, halt, dialect } = worker;
+  const { backend } = worker.turn;
   const cause: Failure | undefined = job.stop.signal.reason;
   const halted = halt.signal.reason !== "ended";
   // A cancel or deadline that comes after the worker ended by itself does not change how it ended.

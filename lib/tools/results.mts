@@ -32,7 +32,7 @@ export function describeRun(record: RunRecord, bytes = RESULT_BYTES): Result {
   const { run, activity, copy, workspacePath, state } = record;
   const { code: _code, error, ...rest } = run;
   const row = describeRow(record);
-  const question = isLive(record) ? findQuestion(run.runId)?.leave : undefined;
+  const question = isLive(record) ? findQuestion(run.runId) : undefined;
   const suggest = (steps: Step[]): string | undefined => {
     const asking = question ? `Only the user can answer, here or in "${NAME} watch". ` : "";
     return steps.length > 0 ? `${asking}Call ${steps.map(({ tool, how }) => `${tool} ${how}`).join("; ")}.` : undefined;

@@ -32,9 +32,9 @@ const hasContent = (value: unknown): boolean => !/^(|null|\{\}|\[\])$/.test(text
 export function mergeCall({ mcp }: Backend, known: ToolCall | undefined, fields: Data): ToolCall {
   const call: ToolCall = known ?? { files: [] };
   for (const key of ["kind", "title", "status"] as const) if (typeof fields[key] === "string") call[key] = fields[key];
-  const files = [...listIn(fields.locations), ...listIn(fields.content)].flatMap(({ path }) =>
-    typeof path === "string" ? path : [],
-  );
+  const written = call.kind === "edit" && render("{rawInput.file_path|rawInput.filePath|rawInput.path}", fields);
+  const places = [...listIn(fields.locations), ...listIn(fields.content), { path: written }];
+  const files = places.flatMap(({ path }) => (typeof path === "string" ? path : []));
   if (files.length > 0) call.files = unique(files);
   if (hasContent(fields.rawInput)) call.input = fields.rawInput;
   if (FILE_KINDS.test(call.kind ?? "") && call.files.length > 0) call.input = undefined;
@@ -69,11 +69,14 @@ export function needsNoLeave({ backend, turn, serverNames }: Talk, { kind = "", 
   if (kind !== "execute" && files.length === 0) return serverNames.some((name) => tool?.startsWith(`mcp__${name}__`));
   const reads = kind === "read" || kind === "search";
   if (backend.autoApprove === false || !FILE_KINDS.test(kind) || (!reads && turn.mode === READ_ONLY)) return false;
-  // An agent that asks before it reads a hidden file suspects a secret. Git runs what its own folder holds, and the
-  // empty name is the top folder, which holds that one.
-  const guarded = reads ? /^\./ : /^(\.git)?$/i;
-  return files.every((file) => placeIn(turn.root ?? "", turn.cwd, file)?.every((name) => !guarded.test(name)));
+  // An agent that asks before it reads a hidden file suspects a secret.
+  const isGuarded = (name: string): boolean => (reads ? name.startsWith(".") : holdsCommands(name, turn));
+  return files.every((file) => placeIn(turn.root ?? "", turn.cwd, file)?.some(isGuarded) === false);
 }
+
+/** Git's folder, the top folder that holds it, and the agent's own, in whose settings it could give itself leave. */
+const holdsCommands = (name: string, { backend }: Turn): boolean =>
+  ["", ".git", `.${backend}`, `.${backend}-code`].includes(name.toLowerCase());
 
 /** The names that lead from `root` to a path, links followed. Undefined if it is outside, or that cannot be told. */
 function placeIn(root: string, cwd: string, path: string): string[] | undefined {

@@ -24,8 +24,12 @@ const ACP_RULES: Rule[] = [
   { when: { "params.update.sessionUpdate": "agent_message_chunk" }, answerPart: "{params.update.content.text}" },
   { when: { "params.update.cost.currency": "USD" }, costUsd: "{params.update.cost.amount}" },
   { inputTokens: "{result.usage.inputTokens}", outputTokens: "{result.usage.outputTokens}" },
-  { match: { error: "\\b429\\b|[Rr]ate.?limit|[Qq]uota|usage limit" }, problem: "rate_limited", final: true },
-  { match: { error: '^\\{.*("code":(-32000|401)\\b|"401\\b)' }, problem: "auth" },
+  {
+    match: { jsonrpc: ".", error: "\\b429\\b|[Rr]ate.?limit|[Qq]uota|usage limit" },
+    problem: "rate_limited",
+    final: true,
+  },
+  { match: { jsonrpc: ".", error: '"code":(-32000|401)\\b|"401\\b' }, problem: "auth", error: "{error.message}" },
 ];
 
 type Agent = {
@@ -217,8 +221,10 @@ function rememberCall(agent: Agent, fields: Data): ToolCall {
 const cutCopy = (call: ToolCall): string => Buffer.from(textOf(call).slice(0, LONGEST_SECRET)).toString();
 
 function logCall({ talk: { report } }: Agent, call: ToolCall): void {
-  if (!call.logged) report.activities.push(describeCall(call));
-  if (!call.logged && report.problem === "rate_limited") report.problem = undefined;
+  const text = !call.logged && describeCall(call);
+  if (!text) return;
+  report.activities.push(text);
+  if (report.problem === "rate_limited") report.problem = undefined;
   call.logged = true;
 }
 
@@ -236,10 +242,12 @@ async function decideCall(agent: Agent, params: unknown): Promise<Data> {
   const fields = valueAt(params, "toolCall");
   const call = rememberCall(agent, isData(fields) ? fields : {});
   const withdrawn = prompt?.signal ?? NEVER;
+  const { logged } = call;
+  call.logged = true; // Unless it is allowed, it is not something that the agent did.
   const ruling = needsNoLeave(talk, call) ? undefined : await talk.ask(leaveForCall(call, talk.turn), withdrawn);
-  if (ruling?.allowed === false || withdrawn.aborted) call.logged = true;
   if (withdrawn.aborted) return { outcome: "cancelled" };
   if (ruling?.allowed === false) agent.lastRefusal = ruling.reason;
+  else call.logged = logged;
   const kind = ruling?.allowed === false ? "reject_once" : "allow_once";
   const option = listIn(valueAt(params, "options")).find((each) => each.kind === kind);
   return option ? { outcome: "selected", optionId: option.optionId } : { outcome: "cancelled" };

@@ -146,14 +146,16 @@ function readBundled(own: unknown): unknown {
 /** What the user wrote for a CLI's one-way form would be lost in its conversation, and a wrapper may not pass one on. */
 function makeWayFor(entry: Partial<Backend>, bundled: Backend): void {
   const sets = (own: unknown, ...keys: string[]): boolean => own === null || keys.some((key) => key in Object(own));
+  // The user's own `null` must still find its key.
+  const drop = (key: keyof Backend): boolean => entry[key] !== null && delete bundled[key];
   const program = basename(String(entry.command ?? bundled.command)).replace(/\.(exe|cmd|ps1)$/i, "");
   const isWrapper = program !== bundled.command && !entry.conversation;
   const modes = bundled.conversation?.modes as Data | undefined;
   for (const mode in modes) if (entry.modes === null || sets(entry.modes?.[mode], "args", "env")) delete modes[mode];
   if (isWrapper || sets(entry, "buildArgs", "resumeArgs", "modelArgs", "effortArgs", "files", "events", "protocol"))
-    delete bundled.conversation;
-  if (isWrapper) delete bundled.versionPattern;
-  if (isWrapper && entry.buildArgs) delete bundled.brief; // It may be a shell.
+    drop("conversation");
+  if (isWrapper) drop("versionPattern");
+  if (isWrapper && entry.buildArgs) drop("brief"); // It may be a shell.
 }
 
 /** The entry as it runs in a mode: with its `conversation` laid over it, unless that lists only other modes. */

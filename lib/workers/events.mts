@@ -127,13 +127,14 @@ export function readEvents(
     const event = opens && text.endsWith("}") ? attempt(() => JSON.parse(text)) : undefined;
     if (line === null) report.overflowed = true;
     if (event) report.understood = true;
-    if (opens || line === null) hear(event);
+    if (opens || line === null || (backend.protocol && /"(jsonrpc|type)" ?:/.test(text))) hear(event);
     else if (readsText) applyRules(backend, report, { stdout: text });
   };
   const readsJson = expectsJson(backend);
   const readsText = backend.events?.some((rule) => rule.match?.stdout) ?? false;
+  const readsAll = readsText || backend.protocol !== undefined; // Noise with no line break may hide a message.
   // A brace, or the white space or byte-order mark before one.
-  const mayBeJson = (first: number): boolean => readsText || (readsJson && [0x7b, 0x20, 0x09, 0xef].includes(first));
+  const mayBeJson = (first: number): boolean => readsAll || (readsJson && [0x7b, 0x20, 0x09, 0xef].includes(first));
   const onText = (line: string | null): void => void (line && applyRules(backend, report, { stderr: line }));
   return {
     stdout: splitLines(LONGEST_EVENT, onJson, mayBeJson),

@@ -5,6 +5,7 @@ import { test } from "node:test";
 import { changedPaths, startAgent } from "../support/agents.mjs";
 import { AGENT, eventually, isAlive, SCRIPTED, startBridge } from "../support/bridge.mjs";
 import { assertFailure, makeClock, needs, runWhen, startHanging, startHeld } from "../support/checks.mjs";
+import { makeProject, startAskingHost } from "../support/person.mjs";
 import { makeRepo } from "../support/repo.mjs";
 
 const steer = (bridge, runId, steps) =>
@@ -111,6 +112,19 @@ test("an agent that answers a cancel with an error is still given the message", 
 
   const run = await bridge.wait(runId);
   assert.deepEqual([run.status, changedPaths(run), run.warnings], ["succeeded", ["b.txt"], []]);
+});
+
+test("a question that a message overtakes is no denial, and its command is not logged as done", async (t) => {
+  const { home, playing } = makeProject(t);
+  const bridge = startAskingHost(t, { home });
+  const { runId } = await bridge.call("delegate_task", playing(["make"], { waitMs: 0 }));
+  await runWhen(bridge, runId, (run) => run.question);
+
+  await steer(bridge, runId, "Just answer.");
+
+  const run = await bridge.wait(runId);
+  assert.deepEqual([run.status, run.answer, run.denials], ["no_changes", "Heard: Just answer.", undefined]);
+  assert.doesNotMatch(await bridge.read(runId, "actions"), /\tdid\t/);
 });
 
 test("messages to a queued run follow its task, in order", async (t) => {

@@ -63,3 +63,17 @@ test("actions and denials show a command's line breaks", async (t) => {
   assert.ok(run.denials[0].startsWith('"echo a\\nmake"'), run.denials[0]);
   assert.match(await bridge.read(run.runId, "actions"), /\tdenied\t"echo a\\nmake" \(/);
 });
+
+test("an edit is judged by the file in its arguments too, and the agent's own settings need leave", async (t) => {
+  const { repo, play } = startAgent(t);
+  const edits = {
+    inside: { rawInput: { path: "a.txt" } },
+    outside: { rawInput: { file_path: repo.beside("a.txt") }, locations: [{ path: "a.txt" }] },
+    settings: { locations: [{ path: ".agent/settings.json" }] },
+    workflow: { locations: [{ path: ".github/ci.yml" }] },
+  };
+
+  const run = await play(Object.entries(edits).map(([allowed, call]) => ({ ask: { kind: "edit", ...call }, allowed })));
+
+  assert.deepEqual(changedPaths(run), ["inside", "workflow"]);
+});

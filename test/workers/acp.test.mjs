@@ -4,7 +4,9 @@ import * as fs from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
 import { changedPaths, startAgent } from "../support/agents.mjs";
-import { assertFailure, needs } from "../support/checks.mjs";
+import { AGENT, startBridge } from "../support/bridge.mjs";
+import { assertFailure, makeClock, needs, runWhen } from "../support/checks.mjs";
+import { makeRepo } from "../support/repo.mjs";
 
 const greeting = (fields) => ({ entry: { env: { AGENT_GREETING: JSON.stringify(fields) } } });
 const cost = (amount) => ({ update: { sessionUpdate: "usage_update", cost: { amount, currency: "USD" } } });
@@ -178,4 +180,44 @@ test("a lost session, another version of the protocol and an agent that cannot r
   assertFailure(await startAgent(t, greeting({ protocolVersion: 2 })).play(steps), "unsupported", "version 1");
   assert.doesNotMatch(first.next ?? "", /continueRunId/);
   assertFailure(await forgetful.play(steps, { continueRunId: first.runId }), "unsupported", "resume");
+});
+
+test("only a reply says that the key was refused, in the agent's words", async (t) => {
+  const { play } = startAgent(t);
+
+  const noisy = await play([{ emit: { level: "warn", error: { code: 401 } } }, { write: "a.txt" }]);
+  const refused = await play([{ reply: { error: { code: -32000, message: "No plan" } } }]);
+
+  assert.equal(noisy.status, "succeeded");
+  assertFailure(refused, "auth", "It said: No plan");
+});
+
+test("a hand-off is shown the last run that got anywhere", async (t) => {
+  const bridge = startBridge(t, { config: { backends: { one: AGENT, two: AGENT } } });
+  const follow = ({ runId }, backend, task) => bridge.call("delegate_task", { continueRunId: runId, backend, task });
+  const first = await bridge.delegate(makeRepo(t), [{ write: "half.txt" }, { answer: "Half." }], { backend: "one" });
+  const limited = await follow(
+    first,
+    "one",
+    JSON.stringify([{ reply: { error: { code: -32000, message: "Quota" } } }]),
+  );
+
+  const run = await follow(limited, "two", "Finish.");
+
+  assertFailure(limited, "rate_limited");
+  assert.match(run.answer, /<answer>\nHalf\.\n.*\+\+\+ b\/half\.txt/s);
+});
+
+test("an agent that times out has its usage so far, and can be continued", async (t) => {
+  const clock = makeClock(t);
+  const { bridge, play } = startAgent(t, clock.options);
+  const { runId } = await play([cost(0.5), { answer: "Begun." }, { sleep: 100_000 }], { waitMs: 0 });
+  await runWhen(bridge, runId, (run) => run.answer);
+  clock.advance(3_600_000);
+
+  const run = await bridge.wait(runId);
+  const next = await play([cost(0.75), { write: "a.txt" }], { continueRunId: runId });
+
+  assert.deepEqual([run.status, run.usage], ["timed_out", { costUsd: 0.5 }]);
+  assert.deepEqual([next.status, next.sessionId, next.usage], ["succeeded", run.sessionId, { costUsd: 0.25 }]);
 });

@@ -288,6 +288,7 @@ describe("the others", needs("a POSIX shell"), () => {
       [{ modes: { mine } }, "mine", "--output-format stream-json -p --stdin --mine"],
       [{ modes: { edit: mine } }, "edit", "--output-format stream-json -p --stdin --mine"],
       [{ buildArgs: ["-p"], modes: { mine } }, "mine", "-p --mine"],
+      [{ buildArgs: ["-p"], conversation: null, modes: { mine } }, "mine", "-p --mine"],
       [{ modes: null }, "edit", "--output-format stream-json -p --stdin"],
       [{ modelArgs: ["--as", "<model>"] }, "read-only", "--output-format stream-json -p --stdin --agent plan"],
       [{ modes: { mine }, conversation: { modes: { mine: {} } } }, "mine", "acp --mine"],

@@ -127,6 +127,7 @@ test("a lost message followed by silence fails the run long before its timeout",
   };
   for (const [index, step] of [
     { stdout: '{"jsonrpc":"2.0","id":3,"res\n' },
+    { stdout: 'Loading...{"jsonrpc":"2.0","id":3,"result":{}}\n' },
     huge,
     { emit: rpc({ id: 99, result: {} }) },
   ].entries()) {
