@@ -11,7 +11,6 @@ import {
   LINUX,
   lines,
   listed,
-  nestedRepository,
   nodeCommand,
   POSIX,
   REFTABLE,
