@@ -3252,7 +3252,8 @@ const POINTERS = [
   /(^|\/)(CMakeCache\.txt|CMakeFiles\/.*|Makefile|[^/]+\.(cmake|ninja))$/,
 ];
 /** These say where a CLI or the bridge keeps its sign-in and sessions, which must outlast a copy. */
-const HOME_VARIABLES = /(HOME|CONFIG_DIR|PROFILE|APPDATA)$|^CLI_AGENT_BRIDGE_/;
+const HOME_VARIABLES =
+  /^(HOME|USERPROFILE|(LOCAL)?APPDATA)$|^(XDG|CLAUDE|CODEX|COPILOT|GEMINI|KIMI|OPENCODE|QWEN)_\w*(HOME|(CONFIG|SHARE)_DIR)$|^CLI_AGENT_BRIDGE_/;
 /** Python runs this as it starts, after it has read where its editable installs are. `RELOCATIONS` is put before it. */
 const SITE_CUSTOMIZE = `
 import os, sys
@@ -3424,7 +3425,8 @@ const CLONE_FLAGS = { linux: "--reflink=auto", darwin: "-c" };
 /** These concern one file, unlike a full or failing disk. Windows refuses a link with EPERM, and a held file with EBUSY. */
 const ONE_FILE = /^(EACCES|EPERM|EBUSY|ENAMETOOLONG)$/;
 
-// type Entry = { path: Path; kind: "folder" | "file" | "link"; permissions: number; size: number; time: number };
+// /** Only a folder's permissions are listed. */
+// type Entry = { path: Path; kind: "folder" | "file" | "link"; permissions: number };
 // /** `entries` has each folder just before what is in it. `skipped` and `unreadable` are what it lacks. */
 // type FileList = {
 //   root: string;
@@ -3449,7 +3451,7 @@ const ONE_FILE = /^(EACCES|EPERM|EBUSY|ENAMETOOLONG)$/;
 const placeOf = (root, path) => (path ? onDisk(root, path) : root);
 const exceeds = ({ bytes, entries }, most) => bytes > most.bytes || entries.length > most.files;
 
-/** Stops early once the listing exceeds `most`. Sockets, FIFOs and devices count as nothing. */
+/** With `most` it adds up the sizes, and stops as soon as there is more. Sockets, FIFOs and devices count as nothing. */
 async function listFiles(root, top, { signal, skip, most }) {
   const listing = { root, top, entries: [], bytes: 0, skipped: [], unreadable: [] };
   const stack = [top];
@@ -3458,24 +3460,26 @@ async function listFiles(root, top, { signal, skip, most }) {
   }
   await forEachGently(unlisted(), (path) => {
     signal.throwIfAborted();
-    for (const name of addEntry(listing, path)) {
-      const inner = under(path, name);
-      (skip?.(inner) ? listing.skipped : stack).push(inner);
+    for (const found of addEntry(listing, path)) {
+      const inner = under(path, found.name);
+      if (skip?.(inner)) listing.skipped.push(inner);
+      else if (most || !found.isFile()) stack.push(inner);
+      else listing.entries.push({ path: inner, kind: "file", permissions: 0 });
     }
   });
   return listing;
 }
 
-/** Returns the names in it, if it is a folder. */
+/** Returns what is in it, if it is a folder. */
 function addEntry(listing, path) {
   try {
-    const stats = fs.lstatSync(placeOf(listing.root, path));
+    const place = placeOf(listing.root, path);
+    const stats = fs.lstatSync(place);
     const kind = stats.isFile() ? "file" : stats.isDirectory() ? "folder" : stats.isSymbolicLink() && "link";
-    const names = kind === "folder" ? namesIn(listing.root, path) : [];
-    if (kind)
-      listing.entries.push({ path, kind, permissions: stats.mode & 0o7777, size: stats.size, time: stats.mtimeMs });
+    const inside = kind === "folder" ? fs.readdirSync(place, { encoding: "latin1", withFileTypes: true }) : [];
+    if (kind) listing.entries.push({ path, kind, permissions: stats.mode & 0o7777 });
     if (kind === "file") listing.bytes += stats.size;
-    return names;
+    return inside;
   } catch (error) {
     noteMissed(listing.unreadable, path, error);
     return [];
@@ -3493,7 +3497,7 @@ async function copyListed(listing, to, copying, put = copyFile) {
   const { root, top, entries, unreadable } = listing;
   const { frame, batches } = divide(listing);
   const putEntry = (entry) =>
-    entry.kind === "folder" ? putFolder(to, entry) : entry.kind === "file" && put(root, to, entry);
+    entry.kind === "folder" ? putFolder(to, entry) : entry.kind === "file" && put(root, to, entry.path);
   const lane = async () => {
     for (let batch = batches.pop(); batch; batch = batches.pop()) {
       if (put === copyFile && (await copyWithCp(root, to, batch, copying))) continue;
@@ -3569,10 +3573,11 @@ function putFolder(to, { path, permissions }) {
 }
 
 /** Without EXCL the new file would be truncated first, which makes ext4 flush it to disk. */
-async function copyFile(from, to, { path, time }) {
+async function copyFile(from, to, path) {
   const { COPYFILE_EXCL, COPYFILE_FICLONE } = fs.constants;
+  const { mtimeMs } = fs.lstatSync(placeOf(from, path));
   await fs.promises.copyFile(placeOf(from, path), placeOf(to, path), COPYFILE_EXCL | COPYFILE_FICLONE);
-  fs.utimesSync(placeOf(to, path), Date.now() / 1000, Math.max(0, time) / 1000);
+  fs.utimesSync(placeOf(to, path), Date.now() / 1000, Math.max(0, mtimeMs) / 1000);
 }
 
 /** Makes, in place of any that is there, a link under `to` that does what one with the text `bytes` does under `from`. */
@@ -3590,10 +3595,11 @@ function placeLink(from, to, path, bytes, { relocate, relinked }) {
 
 /** Rewrites those of the copied files in which an installer wrote down where it was. */
 function relocatePointers(entries, root, { relocate, signal }) {
-  return forEachGently(entries, ({ kind, path, permissions }) => {
+  return forEachGently(entries, ({ kind, path }) => {
     signal.throwIfAborted();
     const text = kind === "file" && isPointer(path) && relocatePointer(onDisk(root, path), relocate);
     if (!text) return;
+    const permissions = fs.lstatSync(onDisk(root, path)).mode;
     fs.unlinkSync(onDisk(root, path));
     createFile(onDisk(root, path), { kind, permissions }, contentOf(Buffer.from(text)));
   });
@@ -3646,7 +3652,7 @@ async function positionOf(repo, found, tips = {}) {
 
 // ==== lib/git/copy-repository.mts ====
 // A copy's Git directory is its own: no command run in it changes the checkout's refs, stash or configuration, and no
-// `git gc` in the checkout takes an object from it.
+// `git gc` in the checkout takes an object from it. A spare beside the copy stands in if a worker removes it.
 
 /** What all of a repository's worktrees share, and what each has for itself. The crypt folders hold keys. */
 const SHARED_PARTS = /^(refs|packed-refs|reftable|shallow|info|hooks|rr-cache|git-crypt|crypt)$/;
@@ -3673,41 +3679,69 @@ const repositoryAt = (source, root) => ({
   commonDir: join(root, ".git"),
 });
 
-/** Gives `copy` the HEAD, index, refs, hooks and settings of `source`, and its unfinished merge. */
-async function copyRepository(source, copy, copying) {
-  const { gitDir, commonDir } = source;
+/** It also holds the objects that the copy began with. */
+const spareOf = (root) => `${root}.spare`;
+const alternatesOf = (objects) => join(objects, "info", "alternates");
+
+/** Whether a copy's `.git` has been removed, or replaced by another repository. */
+const hasLostGit = (root) =>
+  exists(spareOf(root)) &&
+  !attempt(() => readWhole(alternatesOf(join(root, ".git", "objects"))).includes(spareOf(root)));
+
+/** The copy with a Git directory by which it can still be measured. */
+const withSpare = (copy) =>
+  hasLostGit(copy.root) ? { ...copy, gitDir: spareOf(copy.root), commonDir: spareOf(copy.root) } : copy;
+
+async function keepSpareOf(copy, copying) {
+  await copyParts(copy, spareOf(copy.root), copying);
+  fs.copyFileSync(join(copy.gitDir, "config"), join(spareOf(copy.root), "config"));
+}
+
+/** Gives `copy` the HEAD, index, refs, hooks and settings of `source`, and its unfinished merge. Objects go under `store`. */
+async function copyRepository(source, copy, store, copying) {
+  const [own, borrowed] = [join(copy.gitDir, "objects"), join(store, "objects")];
+  for (const folder of [join(own, "info"), join(own, "pack")]) makeFolder(folder);
+  writeWhole(alternatesOf(own), `${borrowed}\n`);
+  // Refs go first, so that every one finds its objects.
+  await together(copyParts(source, copy.gitDir, copying), copySettings(source, copy, copying));
+  const stores = new Set([join(source.commonDir, "objects")]);
+  for (const objects of stores) {
+    await shareObjects(objects, borrowed, copying);
+    const others = attempt(() =>
+      readWhole(alternatesOf(objects))
+        .toString()
+        .match(/^[^#\n].*/gm),
+    );
+    for (const other of others ?? []) stores.add(paths.resolve(objects, other));
+  }
+  if (source.gitDir !== source.commonDir && usesReftable(source)) await copyHead(source, copy);
+  await git(copy, ["update-ref", "-d", "refs/stash"]);
+}
+
+async function copyParts({ gitDir, commonDir }, to, copying) {
   const own = listFolder(gitDir).filter((name) => OWN_PARTS.test(name) || PENDING.test(name));
-  // In this order, a ref that is being packed is not missed, and every ref finds its objects.
+  // In this order, a ref that is being packed is not missed.
   const shared = listFolder(commonDir)
     .filter((name) => SHARED_PARTS.test(name))
     .sort()
     .reverse();
   const parts = unique([...own.map((name) => join(gitDir, name)), ...shared.map((name) => join(commonDir, name))]);
-  makeFolder(copy.gitDir);
-  const copyParts = async () => {
-    for (const part of parts) await copyPart(part, copy, copying);
-    await shareObjects(join(commonDir, "objects"), copy, copying);
-  };
-  await together(copyParts(), copySettings(source, copy, copying));
-  if (gitDir !== commonDir && usesReftable(source)) await copyHead(source, copy);
-  await git(copy, ["update-ref", "-d", "refs/stash"]);
+  for (const part of parts) await copyPart(part, join(to, basename(part)), copying);
 }
 
 /** A part that is a link is followed, or the copy would write through it. */
-async function copyPart(part, copy, copying, put = copyFile) {
-  const skip = (path) => path.endsWith(".lock");
+async function copyPart(part, to, copying, put = copyFile) {
+  const skip = (path) => /\.lock$|^[\w-]+\.sample$|^info\/alternates$/.test(path);
   const [listing, missed] = [await listFiles(realPath(part) ?? part, "", { ...copying, skip }), []];
-  await copyListed(listing, join(copy.gitDir, basename(part)), { ...copying, missed, onFiles: undefined }, put);
+  await copyListed(listing, to, { ...copying, missed, onFiles: undefined }, put);
   if (missed.length > 0)
     refuse("system_error", `No copy was made, as ${join(part, showPath(missed[0]))} is unreadable.`);
 }
 
-/** Git never changes an object's file, so as in `git clone` these are hard links, or across disks copies. */
-async function shareObjects(objects, copy, copying) {
-  const link = async (from, to, entry) => {
-    const { path } = entry;
-    const linked = !path.startsWith("info/") && succeeds(() => fs.linkSync(onDisk(from, path), onDisk(to, path)));
-    if (!linked) await copyFile(from, to, entry);
+/** As in `git clone` these are hard links. They lie outside the copy, where a `chmod -R .` does not reach the user's. */
+async function shareObjects(objects, to, copying) {
+  const link = async (from, _to, path) => {
+    if (!succeeds(() => fs.linkSync(onDisk(from, path), onDisk(to, path)))) await copyFile(from, to, path);
   };
   const listPacks = () =>
     listFolder(join(objects, "pack"))
@@ -3716,11 +3750,8 @@ async function shareObjects(objects, copy, copying) {
   // A `git gc` that is under way moves objects into a new pack.
   for (let packs; packs !== listPacks(); ) {
     packs = listPacks();
-    await copyPart(objects, copy, copying, link);
+    await copyPart(objects, to, copying, link);
   }
-  const alternates = join(copy.gitDir, "objects", "info", "alternates");
-  const anchor = (line) => paths.resolve(objects, line);
-  if (exists(alternates)) writeWhole(alternates, readWhole(alternates).toString().replace(/^\..*/gm, anchor));
 }
 
 /** Writes out what Git reads in the checkout. From the first `includeIf` on, the user's own files could differ too. */
@@ -3729,7 +3760,9 @@ async function copySettings(source, copy, { relocate }) {
   const rows = [...listing.matchAll(/(\w+)\0([^\0]*)\0/g)].filter(([, scope]) => scope !== "command");
   const first = rows.findIndex(([, scope, setting]) => scope === "local" || setting.startsWith("includeif."));
   const anchor = (setting) => setting.replace(/(?<=^remote\..*url\n)\.\.\/.*/, (url) => join(source.root, url));
-  const settings = rows.slice(first).map(([, , setting]) => relocate(anchor(setting)));
+  // A linked worktree's Git directory lies outside the checkout.
+  const intoGitDir = relocator({ [source.commonDir]: copy.gitDir });
+  const settings = rows.slice(first).map(([, , setting]) => relocate(intoGitDir(anchor(setting))));
   // Large files stay in the one store, where a commit that is brought over finds them too.
   const [, folder = "lfs"] = /.*\0lfs\.storage\n([^\0]*)/s.exec(listing) ?? [];
   const store = `lfs.storage\n${paths.resolve(source.commonDir, folder)}`;
@@ -3829,8 +3862,9 @@ const OVER_BUDGET = "The copy takes 2 GiB and 200,000 ignored files, and what .w
 // };
 // /** `gaps` has a sentence for each kind of thing that the copy lacks. */
 // type Made = { gaps: string[]; hasPython: boolean };
-// /** `main` is all that Git does not ignore. */
-// type Selection = { main: FileList; ignored: FileList[]; overBudget: Path[] };
+// /** The ignored paths that are always copied, and those that have to fit the budget. No walk enters what `skip` names. */
+// type Selection = { included: Path[]; optional: Path[]; skip(path: Path): boolean };
+// type Put = (listing: FileList) => Promise<void>;
 
 const walks = new Map();
 
@@ -3841,28 +3875,35 @@ const repositoriesIn = ({ skipped }) => skipped.filter(isGitFolder).map(parentOf
 /** `ignored` is what Git ignores in the checkout and its submodules. */
 async function makeCopy(checkout, ignored, plan) {
   const copy = repositoryAt(checkout, plan.root);
-  const relinked = [];
-  const copying = { relocate: relocator(plan.relocations), signal: checkout.signal, missed: [], relinked };
-  const [selection] = await together(select(checkout, ignored, plan), copyRepository(checkout, copy, copying));
-  const listings = [selection.main, ...selection.ignored];
-  copying.onFiles = countFiles(listings, plan.tell);
-  copying.onFiles?.(0);
-  await copyListed(selection.main, copy.root, copying);
-  await together(refreshIndex(copy), copyIgnored(selection, copy.root, copying));
+  const [relinked, listings] = [[], []];
+  const [relocate, onFiles] = [relocator(plan.relocations), countFiles(plan.tell)];
+  const copying = { relocate, signal: checkout.signal, missed: [], relinked, onFiles };
+  const put = async (listing) => {
+    listings.push(listing);
+    onFiles(0, listing.entries.filter(({ kind }) => kind === "file").length);
+    await copyListed(listing, copy.root, copying);
+  };
+  const selection = await select(checkout, ignored, plan);
+  const main = await listFiles(checkout.root, "", { signal: checkout.signal, skip: selection.skip });
+  const [, overBudget] = await together(
+    together(put(main), copyRepository(checkout, copy, spareOf(copy.root), copying)).then(() => refreshIndex(copy)),
+    copyIgnored(checkout, selection, put),
+  );
+  await relocatePointers(listInstalled(main, listings), copy.root, copying);
   const nested = await copyNested(checkout, copy, listings.flatMap(repositoriesIn), copying);
   const behind = plan.base ? await moveToBase({ source: checkout, copy }, plan.base, nested, copying) : [];
   await noteLinks(checkout, [copy, ...nested.map((pair) => pair.copy).filter(({ root }) => exists(root))], relinked);
+  await keepSpareOf(copy, copying);
   for (const listing of listings) closeFolders(listing, copy.root);
   const gaps = describeLists({
-    [OVER_BUDGET]: selection.overBudget.sort().map(showPath),
-    "Could not be read, so the copy lacks": copying.missed.map(showPath),
+    [OVER_BUDGET]: overBudget.sort().map(showPath),
+    "Could not be read, so the copy lacks": copying.missed.sort().map(showPath),
     "Not as at the base, which would take a fetch or a filter that only the repository defines": behind,
   });
-  return { gaps, hasPython: selection.main.entries.some(({ path }) => path.endsWith(".py")) };
+  return { gaps, hasPython: main.entries.some(({ path }) => path.endsWith(".py")) };
 }
 
 async function select(checkout, ignored, { hasSetup }) {
-  const { root, signal } = checkout;
   const foreign = listForeign(checkout);
   const isForeign = within(foreign);
   const included = outermost(await listIncluded(checkout));
@@ -3871,13 +3912,18 @@ async function select(checkout, ignored, { hasSetup }) {
   const optional = outermost([...ignored, ...venvsAmong(ignored)]).filter((path) => !isIncluded(path));
   const apart = new Set([...included, ...optional, ...foreign]);
   const skip = (path) => apart.has(path) || isGitFolder(path);
-  const isWanted = (path) => !isForeign(path) && !(hasSetup && lstat(root, path)?.isDirectory());
-  const [main, always, listings] = [await listFiles(root, "", { signal, skip }), [], []];
-  for (const top of included.filter((path) => !isForeign(path)))
-    always.push(await listFiles(root, top, { signal, skip }));
-  for (const top of optional.filter(isWanted)) listings.push(await abortable(listIgnored(root, top, skip), signal));
+  const isWanted = (path) => !isForeign(path) && !(hasSetup && lstat(checkout.root, path)?.isDirectory());
+  return { included: included.filter((path) => !isForeign(path)), optional: optional.filter(isWanted), skip };
+}
+
+/** Returns what is over the budget. */
+async function copyIgnored({ root, signal }, { included, optional, skip }, put) {
+  const listings = [];
+  for (const top of optional) listings.push(await abortable(listIgnored(root, top, skip), signal));
   const { fitting, overBudget } = fitBudget(listings);
-  return { main, ignored: [...always, ...fitting], overBudget };
+  for (const top of included) await put(await listFiles(root, top, { signal, skip }));
+  for (const listing of fitting) await put(listing);
+  return overBudget;
 }
 
 /** Runs that start together share one walk of an ignored folder. */
@@ -3930,12 +3976,12 @@ function fitBudget(listings) {
   return { fitting, overBudget };
 }
 
-function countFiles(listings, tell) {
-  const total = listings.flatMap(({ entries }) => entries.filter(({ kind }) => kind === "file")).length;
-  let [done, toldAt] = [0, 0];
-  return (count) => {
-    done += count;
-    if (Date.now() - toldAt < 100) return;
+/** Returns a function that counts the files that were copied, and those that were found to need it. */
+function countFiles(tell) {
+  let [done, total, toldAt] = [0, 0, 0];
+  return (copied, found = 0) => {
+    [done, total] = [done + copied, total + found];
+    if (!found && Date.now() - toldAt < 100) return;
     toldAt = Date.now();
     tell(`Making the copy: ${done} of ${plural(total, "file")}`);
   };
@@ -3945,12 +3991,11 @@ function countFiles(listings, tell) {
 const refreshIndex = (copy) =>
   git(copy, "update-index -q --unmerged --ignore-submodules --no-untracked-cache --refresh".split(" "));
 
-async function copyIgnored({ main, ignored }, root, copying) {
-  for (const listing of ignored) await copyListed(listing, root, copying);
-  // Not everyone has told Git to ignore what they installed.
+/** All that is ignored, and from `main` what was installed by someone who has not told Git to ignore it. */
+function listInstalled(main, listings) {
   const inVenv = within(venvsAmong(pathsOf(main.entries)));
-  const installed = main.entries.filter(({ path }) => inVenv(path) || path.includes("node_modules/"));
-  await relocatePointers([...installed, ...ignored.flatMap(({ entries }) => entries)], root, copying);
+  const isInstalled = ({ path }) => inVenv(path) || path.includes("node_modules/");
+  return listings.flatMap(({ entries }) => (entries === main.entries ? entries.filter(isInstalled) : entries));
 }
 
 /** Now that nothing more is written, read-only folders become so again. */
@@ -3966,7 +4011,7 @@ async function copyNested(checkout, top, folders, copying) {
     const source = await openNested(checkout, folder);
     if (!source) continue;
     const copy = repositoryAt(source, join(top.root, fromBytes(folder)));
-    await copyRepository(source, copy, copying);
+    await copyRepository(source, copy, join(spareOf(top.root), `nested-${pairs.length}`), copying);
     await refreshIndex(copy);
     pairs.push({ source, copy });
   }
@@ -6615,7 +6660,7 @@ function checkResume(backend, { backend: name, mode, session }, previous) {
 
 // ==== lib/runs/copy-paths.mts ====
 // Where a run's copy is, and how a task, a command and its environment are pointed there rather than at the checkout.
-// Around the copy lies what the checkout has around it: instruction files, and a venv that has the checkout installed.
+// Around the copy lies what the checkout has around it: instruction files, and dependencies installed outside it.
 
 /** What the CLIs look for in the folders above the one that they start in. */
 const INSTRUCTION_FILES = ["CLAUDE.md", "CLAUDE.local.md", ".claude/CLAUDE.md", "AGENTS.md", "GEMINI.md", "QWEN.md"];
@@ -6632,22 +6677,34 @@ const placeCopy = (name, { root }) => ({
   root: join(fs.realpathSync.native(stateFolder("copies")), name, basename(root) || "checkout"),
 });
 
-/** The active venv, if it lies outside the checkout, and where its copy would be. */
-function outsideVenv({ name }, { root }) {
-  const venv = process.env.VIRTUAL_ENV;
-  if (!venv || !isAbsolute(venv) || spellingIn(venv, root)) return undefined;
-  return { venv: paths.resolve(venv), place: besideCopy(name, `venv-${digest(venv).slice(0, 8)}`) };
+// /** A folder of installed dependencies outside the checkout, by its real path and a spelling, and where its copy would be. */
+// type Install = { folder: string; spelling: string; place: string; isLinked: boolean };
+
+/** Those that the checkout links to, and the venvs that are active, on PATH or named in the check. */
+function listOutsideInstalls({ name }, { checkout: { root }, check }) {
+  const { VIRTUAL_ENV = "", PATH } = process.env;
+  const linked = ["node_modules", ".venv", "venv"].map((link) => join(root, link));
+  const named = [VIRTUAL_ENV, ...(`${PATH} ${check}`.match(/\/[^\s:"']+(?=\/bin\b)/g) ?? [])];
+  const venvs = named.filter((venv) => isAbsolute(venv) && fs.existsSync(join(venv, "pyvenv.cfg")));
+  return unique([...linked, ...venvs.map((venv) => paths.resolve(venv))]).flatMap((spelling) => {
+    const folder = realPath(spelling);
+    if (!folder || pathInside(root, folder) !== undefined || !fs.statSync(folder).isDirectory()) return [];
+    // Node finds a package's neighbours only in a folder that is named node_modules.
+    const place = join(besideCopy(name, digest(folder).slice(0, 8)), basename(folder));
+    return { folder, spelling, place, isLinked: linked.includes(spelling) };
+  });
 }
 
-function relocationsOf(copy, { checkout, request }) {
+function relocationsOf(copy, order) {
+  const { checkout, request } = order;
   const { root } = checkout;
   // On macOS /tmp and /var are links into /private.
   const clues = [root.replace(/^\/private\//, "/"), request.workspacePath, process.env.PWD, process.env.VIRTUAL_ENV];
   const spellings = [root, ...clues.flatMap((clue) => spellingIn(clue ?? "", root) ?? [])];
   const fromHome = spellings.flatMap((spelling) => pathInside(os().homedir(), spelling) || []);
   const all = [...spellings, ...fromHome.map((way) => join("~", way))].map((spelling) => [spelling, copy.root]);
-  const { venv, place = "" } = outsideVenv(copy, checkout) ?? {};
-  if (venv && fs.existsSync(place)) all.push([venv, place]);
+  for (const { folder, spelling, place, isLinked } of listOutsideInstalls(copy, order))
+    if (fs.existsSync(place)) all.push([folder, place], [isLinked ? folder : spelling, place]);
   // The copy may itself lie in the checkout, if that is the home folder.
   return Object.fromEntries([...[copy.root, statePath()].map((path) => [path, path]), ...all]);
 }
@@ -6678,18 +6735,19 @@ function copyInstructions(copy, { root }) {
   }
 }
 
-/** In a venv that is shared with the checkout, a worker's `pip install -e .` would redirect the user's own imports. */
-async function copyVenv(copy, order, signal) {
-  const { venv, place = "" } = outsideVenv(copy, order.checkout) ?? {};
-  if (!venv || !fs.existsSync(join(venv, "pyvenv.cfg"))) return;
-  const relocations = relocationsOf(copy, order);
-  const listing = await listFiles(fs.realpathSync.native(venv), "", { signal, most: COPY_BUDGET });
-  const relocate = relocator(relocations);
-  const leadsToCheckout = ({ path }) => isPointer(path) && relocatePointer(onDisk(venv, path), relocate);
-  if (exceeds(listing, COPY_BUDGET) || !listing.entries.some(leadsToCheckout)) return;
-  const copying = { relocate: relocator({ ...relocations, [venv]: place, [listing.root]: place }), signal, missed: [] };
-  await copyListed(listing, place, copying);
-  await relocatePointers(listing.entries, place, copying);
+/** If these were shared with the checkout, a check could import the original, and an install would redirect the user's. */
+async function copyInstalls(copy, order, signal) {
+  for (const { folder, place, isLinked } of listOutsideInstalls(copy, order)) {
+    if (exists(place)) continue;
+    const listing = await listFiles(folder, "", { signal, most: COPY_BUDGET });
+    const relocate = relocator(relocationsOf(copy, order));
+    const leadsToCheckout = ({ path }) => isPointer(path) && relocatePointer(onDisk(folder, path), relocate);
+    if (exceeds(listing, COPY_BUDGET) || !(isLinked || listing.entries.some(leadsToCheckout))) continue;
+    makeFolder(place); // From here on it is among the relocations.
+    const copying = { relocate: relocator(relocationsOf(copy, order)), signal, missed: [] };
+    await copyListed(listing, place, copying);
+    await relocatePointers(listing.entries, place, copying);
+  }
 }
 
 // ==== lib/runs/moves.mts ====
@@ -7107,7 +7165,7 @@ function includedIn({ includes }) {
 function openCopy(checkout, { name, root }) {
   const entry = worktreeEntryOf(checkout.commonDir, name);
   const place = fs.realpathSync.native(root);
-  return repin(exists(entry) ? { ...checkout, root: place, gitDir: entry } : repositoryAt(checkout, place));
+  return repin(exists(entry) ? { ...checkout, root: place, gitDir: entry } : withSpare(repositoryAt(checkout, place)));
 }
 
 async function removeCopy({ commonDir }, copy) {
@@ -7130,7 +7188,7 @@ async function settleCopy(record, copy) {
 async function keepOrRemove(record, copy, checkout) {
   const { run } = record;
   const evidence = loadEvidence(run.runId);
-  const { changes, ignored, hidden, unkept, carried } = evidence;
+  const { changes, ignored, unkept, carried } = evidence;
   const takenOut = listTakenOut(run.runId, evidence).map(showPath);
   for (const text of describeLists({ "Applying this run takes out your uncommitted work in": takenOut }))
     warn(record, text);
@@ -7138,18 +7196,19 @@ async function keepOrRemove(record, copy, checkout) {
     warn(record, `The patch holds the path of the copy, which will not last: ${copy.root}.`);
   }
   const work = [...changes, ...ignored].filter((change) => changesFile(change) && !change.by);
-  if (!carried && !run.commits && run.treeTerminated && work.length + hidden.length + unkept.length === 0) {
+  const traces = [work, evidence.hidden, unkept, listOtherRepositories(copy.root)].flat();
+  if (!carried && !run.commits && run.treeTerminated && traces.length === 0) {
     if (holdsWork(record)) record.state = "discarded"; // What only the check wrote waits for no decision.
     return removeCopy(checkout, copy);
   }
   const repo = await openCopy(checkout, copy);
   record.tips = await listTips(repo);
-  if (run.commits) await keepCommits(record, checkout);
-  for (const { path, start, own = [], refsAtStart } of evidence.nested) {
-    const inner = own.length > 0 && (await openNested(repo, path));
+  for (const { path, start, own = [], refsAtStart } of [{ ...evidence, path: "" }, ...evidence.nested]) {
+    const inner = own.length > 0 && (path ? await openNested(repo, path) : repo);
     const known = [start?.head, ...parseRefs(refsAtStart).values()].flatMap((id) => (id ? `^${id}` : []));
     if (inner) await keepObjects(storeOf(record, inner), path, [...own, ...known], []);
   }
+  if (run.commits && exists(checkout.root)) await keepCommits(record, checkout);
 }
 
 /** A digest of where a copy's HEAD, branches and stash stand. An editor's background fetch does not change it. */
@@ -7158,7 +7217,7 @@ async function listTips(repo) {
   return digest(listing.replace(/.* refs\/(remotes|tags)\/.*\n/g, ""));
 }
 
-/** Packs into a run's store whatever its copy's commits need and the checkout's refs do not reach. */
+/** Also packs what a copy's commits need and the checkout's refs no longer reach, as after a rebase there. */
 async function keepCommits(record, checkout) {
   const { run, copy } = record;
   if (!copy || !exists(copy.root)) return;
@@ -7178,14 +7237,18 @@ async function keepCommits(record, checkout) {
   });
 }
 
+/** The worktrees that were added to a copy, and a repository that has taken the place of its own. */
+const listOtherRepositories = (root) =>
+  [hasLostGit(root) ? ".git" : ".git/worktrees"].filter((path) => lstat(root, path));
+
 /** What no run can hold: files past a budget, and in `.git`, a person's commits and those of a new repository. */
 async function listUnheld(repo, latest, now) {
   const unsaved = now.changes.filter(({ after }) => !isSaved(after));
   const inner = loadEvidence(latest.run.runId).nested.filter(({ start, end }) => !start && end?.head);
   const isMoved = latest.tips !== undefined && latest.tips !== (await listTips(repo));
   const histories = [...(isMoved ? [""] : []), ...pathsOf(inner)].map((path) => under(path, ".git"));
-  const all = [...(latest.unheld ?? []), ...pathsOf(unsaved), ...now.hidden, ...now.unkept, ...histories];
-  return unique(all).filter((path) => lstat(repo.root, path));
+  const all = [...(latest.unheld ?? []), ...pathsOf(unsaved), ...now.unkept, ...histories];
+  return unique([...all, ...listOtherRepositories(repo.root)]).filter((path) => lstat(repo.root, path));
 }
 
 /** Why a run's copy must stay, if it must. */
@@ -8045,7 +8108,7 @@ async function measureOrphan(record, repo, late) {
   if (late) record.late = true;
   if (late) warn(record, "The evidence was taken some time after the server died, so it may include other edits.");
   try {
-    await measure(record, { repo, baseline: baselineOf(record.run.runId) });
+    await measure(record, { repo: record.copy ? withSpare(repo) : repo, baseline: baselineOf(record.run.runId) });
   } catch (error) {
     if (asFailure(error).code === "disk_full") throw error; // Left unfinished, for a later try.
     await giveUpMeasuring(record, error);
@@ -8375,7 +8438,7 @@ const repairTask = ({ command, exitCode, outputTail }) =>
 
 // ==== lib/runs/copy-making.mts ====
 // Readies the copy for an isolated run's first worker: makes it and runs the setup, or takes it over from an earlier
-// run. A copy that has gone is made again, with the changes that were still undecided.
+// run. A copy that has gone is made again, with the changes and commits that were still undecided.
 
 async function prepareCopy(job, copy, checkout) {
   const { record, order } = job;
@@ -8403,7 +8466,7 @@ async function buildCopy(job, copy, checkout, ignored) {
   for (const folder of [copyFolder(copy.name), copy.root]) makeFolder(folder);
   noteLatestRun(copy, "");
   copyInstructions(copy, checkout);
-  await copyVenv(copy, order, checkout.signal);
+  await copyInstalls(copy, order, checkout.signal);
   const [root, relocations] = [fs.realpathSync.native(copy.root), relocationsOf(copy, order)];
   const tell = (progress) => setActivity(job, progress);
   const plan = { root, relocations, base: record.base, hasSetup: order.setup !== undefined, tell };
@@ -8433,7 +8496,8 @@ function takeObjects({ run }, earlier) {
 }
 
 /** Merges an earlier run's changes into a new copy. A file that clashes is as the worker left it, for apply to report. */
-async function replay(record, { repo, generated }, { run }) {
+async function replay(record, { repo, generated }, previous) {
+  const { run } = previous;
   takeObjects(record, run.runId);
   const [store, evidence, look] = [storeOf(record, repo), loadEvidence(run.runId), viewOf(repo.root)];
   const wanted = [...evidence.changes, ...evidence.ignored].filter((each) => changesFile(each) && isSaved(each.after));
@@ -8445,8 +8509,21 @@ async function replay(record, { repo, generated }, { run }) {
   await writeSteps(store, all, planFolders(repo.root, all, evidence.folders));
   for (const step of steps)
     if (!sameContent(step.after, routeOf(step.path).after)) Object.assign(routeOf(step.path), step);
+  await replayCommits(repo, previous, evidence.end);
   record.includes = run.runId;
   return { repo, generated, carried: evidence };
+}
+
+/** Only if the checkout is still at the commit that they were made on. Otherwise their changes are uncommitted ones. */
+async function replayCommits(repo, previous, end) {
+  const chain = [previous, ...includedIn(previous)].reverse();
+  const { start } = loadEvidence(chain[0].run.runId);
+  if (!end.head || end.head === start.head || (await survey(repo, { ignored: "no" })).head !== start.head) return;
+  for (const earlier of chain) await unpackObjects(storeOf(earlier, repo));
+  if ((await tryGit(repo, ["cat-file", "-e", end.head])).exitCode !== 0) return;
+  await git(repo, end.headRef ? ["symbolic-ref", "HEAD", end.headRef] : ["update-ref", "--no-deref", "HEAD", end.head]);
+  await git(repo, ["update-ref", "HEAD", end.head]);
+  await git(repo, ["reset", "-q"]);
 }
 
 async function runSetup(job, line, fresh) {
@@ -8968,6 +9045,7 @@ async function followRenames(repo, work) {
 async function takeEvidence(job, site) {
   const { record } = job;
   setActivity(job, "Taking the evidence");
+  if (record.copy) site.repo = withSpare(site.repo);
   for (;;) {
     try {
       const changed = (await measure(record, site)) || movedRefs(record);

@@ -1,7 +1,7 @@
 // Lists a folder and copies it file for file, with permissions and times. Nothing is read through a link, a file of the
 // user's is never linked to, and whatever cannot be read is named.
 
-import type { PathLike } from "node:fs";
+import type { Dirent, PathLike } from "node:fs";
 import { attempt, codeOf } from "../basics/errors.mts";
 import { makeFolder, removeAll } from "../basics/files.mts";
 import { fs, isAbsolute, join, WINDOWS } from "../basics/runtime.mts";
@@ -17,7 +17,6 @@ import {
   isUtf8,
   lstat,
   nameOf,
-  namesIn,
   onDisk,
   type Path,
   parentOf,
@@ -35,7 +34,8 @@ const CLONE_FLAGS: Env = { linux: "--reflink=auto", darwin: "-c" };
 /** These concern one file, unlike a full or failing disk. Windows refuses a link with EPERM, and a held file with EBUSY. */
 const ONE_FILE = /^(EACCES|EPERM|EBUSY|ENAMETOOLONG)$/;
 
-export type Entry = { path: Path; kind: "folder" | "file" | "link"; permissions: number; size: number; time: number };
+/** Only a folder's permissions are listed. */
+export type Entry = { path: Path; kind: "folder" | "file" | "link"; permissions: number };
 /** `entries` has each folder just before what is in it. `skipped` and `unreadable` are what it lacks. */
 export type FileList = {
   root: string;
@@ -61,7 +61,7 @@ const placeOf = (root: string, path: Path): PathLike => (path ? onDisk(root, pat
 export const exceeds = ({ bytes, entries }: FileList, most: Allowance): boolean =>
   bytes > most.bytes || entries.length > most.files;
 
-/** Stops early once the listing exceeds `most`. Sockets, FIFOs and devices count as nothing. */
+/** With `most` it adds up the sizes, and stops as soon as there is more. Sockets, FIFOs and devices count as nothing. */
 export async function listFiles(root: string, top: Path, { signal, skip, most }: Walk): Promise<FileList> {
   const listing: FileList = { root, top, entries: [], bytes: 0, skipped: [], unreadable: [] };
   const stack = [top];
@@ -70,24 +70,26 @@ export async function listFiles(root: string, top: Path, { signal, skip, most }:
   }
   await forEachGently(unlisted(), (path) => {
     signal.throwIfAborted();
-    for (const name of addEntry(listing, path)) {
-      const inner = under(path, name);
-      (skip?.(inner) ? listing.skipped : stack).push(inner);
+    for (const found of addEntry(listing, path)) {
+      const inner = under(path, found.name);
+      if (skip?.(inner)) listing.skipped.push(inner);
+      else if (most || !found.isFile()) stack.push(inner);
+      else listing.entries.push({ path: inner, kind: "file", permissions: 0 });
     }
   });
   return listing;
 }
 
-/** Returns the names in it, if it is a folder. */
-function addEntry(listing: FileList, path: Path): Path[] {
+/** Returns what is in it, if it is a folder. */
+function addEntry(listing: FileList, path: Path): Dirent[] {
   try {
-    const stats = fs.lstatSync(placeOf(listing.root, path));
+    const place = placeOf(listing.root, path);
+    const stats = fs.lstatSync(place);
     const kind = stats.isFile() ? "file" : stats.isDirectory() ? "folder" : stats.isSymbolicLink() && "link";
-    const names = kind === "folder" ? namesIn(listing.root, path) : [];
-    if (kind)
-      listing.entries.push({ path, kind, permissions: stats.mode & 0o7777, size: stats.size, time: stats.mtimeMs });
+    const inside = kind === "folder" ? fs.readdirSync(place, { encoding: "latin1", withFileTypes: true }) : [];
+    if (kind) listing.entries.push({ path, kind, permissions: stats.mode & 0o7777 });
     if (kind === "file") listing.bytes += stats.size;
-    return names;
+    return inside;
   } catch (error) {
     noteMissed(listing.unreadable, path, error);
     return [];
@@ -105,7 +107,7 @@ export async function copyListed(listing: FileList, to: string, copying: Copying
   const { root, top, entries, unreadable } = listing;
   const { frame, batches } = divide(listing);
   const putEntry = (entry: Entry): unknown =>
-    entry.kind === "folder" ? putFolder(to, entry) : entry.kind === "file" && put(root, to, entry);
+    entry.kind === "folder" ? putFolder(to, entry) : entry.kind === "file" && put(root, to, entry.path);
   const lane = async (): Promise<void> => {
     for (let batch = batches.pop(); batch; batch = batches.pop()) {
       if (put === copyFile && (await copyWithCp(root, to, batch, copying))) continue;
@@ -185,10 +187,11 @@ function putFolder(to: string, { path, permissions }: Entry): void {
 }
 
 /** Without EXCL the new file would be truncated first, which makes ext4 flush it to disk. */
-export async function copyFile(from: string, to: string, { path, time }: Entry): Promise<void> {
+export async function copyFile(from: string, to: string, path: Path): Promise<void> {
   const { COPYFILE_EXCL, COPYFILE_FICLONE } = fs.constants;
+  const { mtimeMs } = fs.lstatSync(placeOf(from, path));
   await fs.promises.copyFile(placeOf(from, path), placeOf(to, path), COPYFILE_EXCL | COPYFILE_FICLONE);
-  fs.utimesSync(placeOf(to, path), Date.now() / 1000, Math.max(0, time) / 1000);
+  fs.utimesSync(placeOf(to, path), Date.now() / 1000, Math.max(0, mtimeMs) / 1000);
 }
 
 /** Makes, in place of any that is there, a link under `to` that does what one with the text `bytes` does under `from`. */
@@ -206,10 +209,11 @@ export function placeLink(from: string, to: string, path: Path, bytes: Path, { r
 
 /** Rewrites those of the copied files in which an installer wrote down where it was. */
 export function relocatePointers(entries: Entry[], root: string, { relocate, signal }: Copying): Promise<void> {
-  return forEachGently(entries, ({ kind, path, permissions }) => {
+  return forEachGently(entries, ({ kind, path }) => {
     signal.throwIfAborted();
     const text = kind === "file" && isPointer(path) && relocatePointer(onDisk(root, path), relocate);
     if (!text) return;
+    const permissions = fs.lstatSync(onDisk(root, path)).mode;
     fs.unlinkSync(onDisk(root, path));
     createFile(onDisk(root, path), { kind, permissions }, contentOf(Buffer.from(text)));
   });

@@ -1,7 +1,7 @@
 // A copy's Git directory is its own: no command run in it changes the checkout's refs, stash or configuration, and no
-// `git gc` in the checkout takes an object from it.
+// `git gc` in the checkout takes an object from it. A spare beside the copy stands in if a worker removes it.
 
-import { refuse, succeeds } from "../basics/errors.mts";
+import { attempt, refuse, succeeds } from "../basics/errors.mts";
 import { exists, listFolder, makeFolder, readWhole, realPath, writeWhole } from "../basics/files.mts";
 import { basename, fs, join, paths } from "../basics/runtime.mts";
 import { unique } from "../basics/values.mts";
@@ -11,6 +11,7 @@ import { fromBytes, onDisk, type Path, showPath } from "./checkout-files.mts";
 import { usesReftable } from "./commits.mts";
 import { type Copying, copyFile, copyListed, listFiles } from "./copy-files.mts";
 import { PENDING } from "./position.mts";
+import { relocator } from "./relocation.mts";
 
 /** What all of a repository's worktrees share, and what each has for itself. The crypt folders hold keys. */
 const SHARED_PARTS = /^(refs|packed-refs|reftable|shallow|info|hooks|rr-cache|git-crypt|crypt)$/;
@@ -37,41 +38,69 @@ export const repositoryAt = (source: Git, root: string): Git => ({
   commonDir: join(root, ".git"),
 });
 
-/** Gives `copy` the HEAD, index, refs, hooks and settings of `source`, and its unfinished merge. */
-export async function copyRepository(source: Git, copy: Git, copying: Copying): Promise<void> {
-  const { gitDir, commonDir } = source;
+/** It also holds the objects that the copy began with. */
+export const spareOf = (root: string): string => `${root}.spare`;
+const alternatesOf = (objects: string): string => join(objects, "info", "alternates");
+
+/** Whether a copy's `.git` has been removed, or replaced by another repository. */
+export const hasLostGit = (root: string): boolean =>
+  exists(spareOf(root)) &&
+  !attempt(() => readWhole(alternatesOf(join(root, ".git", "objects"))).includes(spareOf(root)));
+
+/** The copy with a Git directory by which it can still be measured. */
+export const withSpare = (copy: Git): Git =>
+  hasLostGit(copy.root) ? { ...copy, gitDir: spareOf(copy.root), commonDir: spareOf(copy.root) } : copy;
+
+export async function keepSpareOf(copy: Git, copying: Copying): Promise<void> {
+  await copyParts(copy, spareOf(copy.root), copying);
+  fs.copyFileSync(join(copy.gitDir, "config"), join(spareOf(copy.root), "config"));
+}
+
+/** Gives `copy` the HEAD, index, refs, hooks and settings of `source`, and its unfinished merge. Objects go under `store`. */
+export async function copyRepository(source: Git, copy: Git, store: string, copying: Copying): Promise<void> {
+  const [own, borrowed] = [join(copy.gitDir, "objects"), join(store, "objects")];
+  for (const folder of [join(own, "info"), join(own, "pack")]) makeFolder(folder);
+  writeWhole(alternatesOf(own), `${borrowed}\n`);
+  // Refs go first, so that every one finds its objects.
+  await together(copyParts(source, copy.gitDir, copying), copySettings(source, copy, copying));
+  const stores = new Set([join(source.commonDir, "objects")]);
+  for (const objects of stores) {
+    await shareObjects(objects, borrowed, copying);
+    const others = attempt(() =>
+      readWhole(alternatesOf(objects))
+        .toString()
+        .match(/^[^#\n].*/gm),
+    );
+    for (const other of others ?? []) stores.add(paths.resolve(objects, other));
+  }
+  if (source.gitDir !== source.commonDir && usesReftable(source)) await copyHead(source, copy);
+  await git(copy, ["update-ref", "-d", "refs/stash"]);
+}
+
+async function copyParts({ gitDir, commonDir }: Git, to: string, copying: Copying): Promise<void> {
   const own = listFolder(gitDir).filter((name) => OWN_PARTS.test(name) || PENDING.test(name));
-  // In this order, a ref that is being packed is not missed, and every ref finds its objects.
+  // In this order, a ref that is being packed is not missed.
   const shared = listFolder(commonDir)
     .filter((name) => SHARED_PARTS.test(name))
     .sort()
     .reverse();
   const parts = unique([...own.map((name) => join(gitDir, name)), ...shared.map((name) => join(commonDir, name))]);
-  makeFolder(copy.gitDir);
-  const copyParts = async (): Promise<void> => {
-    for (const part of parts) await copyPart(part, copy, copying);
-    await shareObjects(join(commonDir, "objects"), copy, copying);
-  };
-  await together(copyParts(), copySettings(source, copy, copying));
-  if (gitDir !== commonDir && usesReftable(source)) await copyHead(source, copy);
-  await git(copy, ["update-ref", "-d", "refs/stash"]);
+  for (const part of parts) await copyPart(part, join(to, basename(part)), copying);
 }
 
 /** A part that is a link is followed, or the copy would write through it. */
-async function copyPart(part: string, copy: Git, copying: Copying, put = copyFile): Promise<void> {
-  const skip = (path: Path): boolean => path.endsWith(".lock");
+async function copyPart(part: string, to: string, copying: Copying, put = copyFile): Promise<void> {
+  const skip = (path: Path): boolean => /\.lock$|^[\w-]+\.sample$|^info\/alternates$/.test(path);
   const [listing, missed] = [await listFiles(realPath(part) ?? part, "", { ...copying, skip }), [] as Path[]];
-  await copyListed(listing, join(copy.gitDir, basename(part)), { ...copying, missed, onFiles: undefined }, put);
+  await copyListed(listing, to, { ...copying, missed, onFiles: undefined }, put);
   if (missed.length > 0)
     refuse("system_error", `No copy was made, as ${join(part, showPath(missed[0]))} is unreadable.`);
 }
 
-/** Git never changes an object's file, so as in `git clone` these are hard links, or across disks copies. */
-async function shareObjects(objects: string, copy: Git, copying: Copying): Promise<void> {
-  const link: typeof copyFile = async (from, to, entry) => {
-    const { path } = entry;
-    const linked = !path.startsWith("info/") && succeeds(() => fs.linkSync(onDisk(from, path), onDisk(to, path)));
-    if (!linked) await copyFile(from, to, entry);
+/** As in `git clone` these are hard links. They lie outside the copy, where a `chmod -R .` does not reach the user's. */
+async function shareObjects(objects: string, to: string, copying: Copying): Promise<void> {
+  const link: typeof copyFile = async (from, _to, path) => {
+    if (!succeeds(() => fs.linkSync(onDisk(from, path), onDisk(to, path)))) await copyFile(from, to, path);
   };
   const listPacks = (): string =>
     listFolder(join(objects, "pack"))
@@ -80,11 +109,8 @@ async function shareObjects(objects: string, copy: Git, copying: Copying): Promi
   // A `git gc` that is under way moves objects into a new pack.
   for (let packs: string | undefined; packs !== listPacks(); ) {
     packs = listPacks();
-    await copyPart(objects, copy, copying, link);
+    await copyPart(objects, to, copying, link);
   }
-  const alternates = join(copy.gitDir, "objects", "info", "alternates");
-  const anchor = (line: string): string => paths.resolve(objects, line);
-  if (exists(alternates)) writeWhole(alternates, readWhole(alternates).toString().replace(/^\..*/gm, anchor));
 }
 
 /** Writes out what Git reads in the checkout. From the first `includeIf` on, the user's own files could differ too. */
@@ -94,7 +120,9 @@ async function copySettings(source: Git, copy: Git, { relocate }: Copying): Prom
   const first = rows.findIndex(([, scope, setting]) => scope === "local" || setting.startsWith("includeif."));
   const anchor = (setting: string): string =>
     setting.replace(/(?<=^remote\..*url\n)\.\.\/.*/, (url) => join(source.root, url));
-  const settings = rows.slice(first).map(([, , setting]) => relocate(anchor(setting)));
+  // A linked worktree's Git directory lies outside the checkout.
+  const intoGitDir = relocator({ [source.commonDir]: copy.gitDir });
+  const settings = rows.slice(first).map(([, , setting]) => relocate(intoGitDir(anchor(setting))));
   // Large files stay in the one store, where a commit that is brought over finds them too.
   const [, folder = "lfs"] = /.*\0lfs\.storage\n([^\0]*)/s.exec(listing) ?? [];
   const store = `lfs.storage\n${paths.resolve(source.commonDir, folder)}`;

@@ -14,13 +14,14 @@ import {
   type Allowance,
   type Copying,
   copyListed,
+  type Entry,
   exceeds,
   type FileList,
   listFiles,
   relocatePointers,
 } from "./copy-files.mts";
 import { noteLinks, type Relinked } from "./copy-links.mts";
-import { copyRepository, type Pair, repositoryAt } from "./copy-repository.mts";
+import { copyRepository, keepSpareOf, type Pair, repositoryAt, spareOf } from "./copy-repository.mts";
 import { pathInside, type Relocations, relocator } from "./relocation.mts";
 import { openNested } from "./repositories.mts";
 
@@ -37,8 +38,9 @@ type CopyPlan = {
 };
 /** `gaps` has a sentence for each kind of thing that the copy lacks. */
 type Made = { gaps: string[]; hasPython: boolean };
-/** `main` is all that Git does not ignore. */
-type Selection = { main: FileList; ignored: FileList[]; overBudget: Path[] };
+/** The ignored paths that are always copied, and those that have to fit the budget. No walk enters what `skip` names. */
+type Selection = { included: Path[]; optional: Path[]; skip(path: Path): boolean };
+type Put = (listing: FileList) => Promise<void>;
 
 const walks = new Map<string, Promise<FileList>>();
 
@@ -49,28 +51,35 @@ const repositoriesIn = ({ skipped }: FileList): Path[] => skipped.filter(isGitFo
 /** `ignored` is what Git ignores in the checkout and its submodules. */
 export async function makeCopy(checkout: Git, ignored: Path[], plan: CopyPlan): Promise<Made> {
   const copy = repositoryAt(checkout, plan.root);
-  const relinked: Relinked[] = [];
-  const copying: Copying = { relocate: relocator(plan.relocations), signal: checkout.signal, missed: [], relinked };
-  const [selection] = await together(select(checkout, ignored, plan), copyRepository(checkout, copy, copying));
-  const listings = [selection.main, ...selection.ignored];
-  copying.onFiles = countFiles(listings, plan.tell);
-  copying.onFiles?.(0);
-  await copyListed(selection.main, copy.root, copying);
-  await together(refreshIndex(copy), copyIgnored(selection, copy.root, copying));
+  const [relinked, listings]: [Relinked[], FileList[]] = [[], []];
+  const [relocate, onFiles] = [relocator(plan.relocations), countFiles(plan.tell)];
+  const copying: Copying = { relocate, signal: checkout.signal, missed: [], relinked, onFiles };
+  const put: Put = async (listing) => {
+    listings.push(listing);
+    onFiles(0, listing.entries.filter(({ kind }) => kind === "file").length);
+    await copyListed(listing, copy.root, copying);
+  };
+  const selection = await select(checkout, ignored, plan);
+  const main = await listFiles(checkout.root, "", { signal: checkout.signal, skip: selection.skip });
+  const [, overBudget] = await together(
+    together(put(main), copyRepository(checkout, copy, spareOf(copy.root), copying)).then(() => refreshIndex(copy)),
+    copyIgnored(checkout, selection, put),
+  );
+  await relocatePointers(listInstalled(main, listings), copy.root, copying);
   const nested = await copyNested(checkout, copy, listings.flatMap(repositoriesIn), copying);
   const behind = plan.base ? await moveToBase({ source: checkout, copy }, plan.base, nested, copying) : [];
   await noteLinks(checkout, [copy, ...nested.map((pair) => pair.copy).filter(({ root }) => exists(root))], relinked);
+  await keepSpareOf(copy, copying);
   for (const listing of listings) closeFolders(listing, copy.root);
   const gaps = describeLists({
-    [OVER_BUDGET]: selection.overBudget.sort().map(showPath),
-    "Could not be read, so the copy lacks": copying.missed.map(showPath),
+    [OVER_BUDGET]: overBudget.sort().map(showPath),
+    "Could not be read, so the copy lacks": copying.missed.sort().map(showPath),
     "Not as at the base, which would take a fetch or a filter that only the repository defines": behind,
   });
-  return { gaps, hasPython: selection.main.entries.some(({ path }) => path.endsWith(".py")) };
+  return { gaps, hasPython: main.entries.some(({ path }) => path.endsWith(".py")) };
 }
 
 async function select(checkout: Git, ignored: Path[], { hasSetup }: CopyPlan): Promise<Selection> {
-  const { root, signal } = checkout;
   const foreign = listForeign(checkout);
   const isForeign = within(foreign);
   const included = outermost(await listIncluded(checkout));
@@ -79,13 +88,19 @@ async function select(checkout: Git, ignored: Path[], { hasSetup }: CopyPlan): P
   const optional = outermost([...ignored, ...venvsAmong(ignored)]).filter((path) => !isIncluded(path));
   const apart = new Set([...included, ...optional, ...foreign]);
   const skip = (path: Path): boolean => apart.has(path) || isGitFolder(path);
-  const isWanted = (path: Path): boolean => !isForeign(path) && !(hasSetup && lstat(root, path)?.isDirectory());
-  const [main, always, listings] = [await listFiles(root, "", { signal, skip }), [] as FileList[], [] as FileList[]];
-  for (const top of included.filter((path) => !isForeign(path)))
-    always.push(await listFiles(root, top, { signal, skip }));
-  for (const top of optional.filter(isWanted)) listings.push(await abortable(listIgnored(root, top, skip), signal));
+  const isWanted = (path: Path): boolean =>
+    !isForeign(path) && !(hasSetup && lstat(checkout.root, path)?.isDirectory());
+  return { included: included.filter((path) => !isForeign(path)), optional: optional.filter(isWanted), skip };
+}
+
+/** Returns what is over the budget. */
+async function copyIgnored({ root, signal }: Git, { included, optional, skip }: Selection, put: Put): Promise<Path[]> {
+  const listings: FileList[] = [];
+  for (const top of optional) listings.push(await abortable(listIgnored(root, top, skip), signal));
   const { fitting, overBudget } = fitBudget(listings);
-  return { main, ignored: [...always, ...fitting], overBudget };
+  for (const top of included) await put(await listFiles(root, top, { signal, skip }));
+  for (const listing of fitting) await put(listing);
+  return overBudget;
 }
 
 /** Runs that start together share one walk of an ignored folder. */
@@ -138,12 +153,12 @@ function fitBudget(listings: FileList[]): { fitting: FileList[]; overBudget: Pat
   return { fitting, overBudget };
 }
 
-function countFiles(listings: FileList[], tell: CopyPlan["tell"]): Copying["onFiles"] {
-  const total = listings.flatMap(({ entries }) => entries.filter(({ kind }) => kind === "file")).length;
-  let [done, toldAt] = [0, 0];
-  return (count) => {
-    done += count;
-    if (Date.now() - toldAt < 100) return;
+/** Returns a function that counts the files that were copied, and those that were found to need it. */
+function countFiles(tell: CopyPlan["tell"]): (copied: number, found?: number) => void {
+  let [done, total, toldAt] = [0, 0, 0];
+  return (copied, found = 0) => {
+    [done, total] = [done + copied, total + found];
+    if (!found && Date.now() - toldAt < 100) return;
     toldAt = Date.now();
     tell(`Making the copy: ${done} of ${plural(total, "file")}`);
   };
@@ -153,12 +168,11 @@ function countFiles(listings: FileList[], tell: CopyPlan["tell"]): Copying["onFi
 const refreshIndex = (copy: Git): Promise<unknown> =>
   git(copy, "update-index -q --unmerged --ignore-submodules --no-untracked-cache --refresh".split(" "));
 
-async function copyIgnored({ main, ignored }: Selection, root: string, copying: Copying): Promise<void> {
-  for (const listing of ignored) await copyListed(listing, root, copying);
-  // Not everyone has told Git to ignore what they installed.
+/** All that is ignored, and from `main` what was installed by someone who has not told Git to ignore it. */
+function listInstalled(main: FileList, listings: FileList[]): Entry[] {
   const inVenv = within(venvsAmong(pathsOf(main.entries)));
-  const installed = main.entries.filter(({ path }) => inVenv(path) || path.includes("node_modules/"));
-  await relocatePointers([...installed, ...ignored.flatMap(({ entries }) => entries)], root, copying);
+  const isInstalled = ({ path }: Entry): boolean => inVenv(path) || path.includes("node_modules/");
+  return listings.flatMap(({ entries }) => (entries === main.entries ? entries.filter(isInstalled) : entries));
 }
 
 /** Now that nothing more is written, read-only folders become so again. */
@@ -174,7 +188,7 @@ async function copyNested(checkout: Git, top: Git, folders: Path[], copying: Cop
     const source = await openNested(checkout, folder);
     if (!source) continue;
     const copy = repositoryAt(source, join(top.root, fromBytes(folder)));
-    await copyRepository(source, copy, copying);
+    await copyRepository(source, copy, join(spareOf(top.root), `nested-${pairs.length}`), copying);
     await refreshIndex(copy);
     pairs.push({ source, copy });
   }

@@ -20,7 +20,8 @@ const POINTERS = [
   /(^|\/)(CMakeCache\.txt|CMakeFiles\/.*|Makefile|[^/]+\.(cmake|ninja))$/,
 ];
 /** These say where a CLI or the bridge keeps its sign-in and sessions, which must outlast a copy. */
-const HOME_VARIABLES = /(HOME|CONFIG_DIR|PROFILE|APPDATA)$|^CLI_AGENT_BRIDGE_/;
+const HOME_VARIABLES =
+  /^(HOME|USERPROFILE|(LOCAL)?APPDATA)$|^(XDG|CLAUDE|CODEX|COPILOT|GEMINI|KIMI|OPENCODE|QWEN)_\w*(HOME|(CONFIG|SHARE)_DIR)$|^CLI_AGENT_BRIDGE_/;
 /** Python runs this as it starts, after it has read where its editable installs are. `RELOCATIONS` is put before it. */
 const SITE_CUSTOMIZE = `
 import os, sys

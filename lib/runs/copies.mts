@@ -10,7 +10,7 @@ import { type Git, git, patient, type Repo, repin, stdoutOf, terminated, tryGit 
 import { changesFile, isSaved, pathsOf } from "../git/changes.mts";
 import { aFewPaths, lstat, type Path, showPath, under } from "../git/checkout-files.mts";
 import { listRefs, parseRefs } from "../git/commits.mts";
-import { repositoryAt } from "../git/copy-repository.mts";
+import { hasLostGit, repositoryAt, withSpare } from "../git/copy-repository.mts";
 import { openNested } from "../git/repositories.mts";
 import { keepObjects } from "../git/restore-git.mts";
 import { reportCheckoutWrites } from "./checkout-watch.mts";
@@ -43,7 +43,7 @@ export function includedIn({ includes }: RunRecord): RunRecord[] {
 export function openCopy(checkout: Git, { name, root }: Copy): Promise<Git> {
   const entry = worktreeEntryOf(checkout.commonDir, name);
   const place = fs.realpathSync.native(root);
-  return repin(exists(entry) ? { ...checkout, root: place, gitDir: entry } : repositoryAt(checkout, place));
+  return repin(exists(entry) ? { ...checkout, root: place, gitDir: entry } : withSpare(repositoryAt(checkout, place)));
 }
 
 export async function removeCopy({ commonDir }: Repo, copy: Copy): Promise<void> {
@@ -66,7 +66,7 @@ export async function settleCopy(record: RunRecord, copy: Copy): Promise<void> {
 async function keepOrRemove(record: RunRecord, copy: Copy, checkout: Git): Promise<void> {
   const { run } = record;
   const evidence = loadEvidence(run.runId);
-  const { changes, ignored, hidden, unkept, carried } = evidence;
+  const { changes, ignored, unkept, carried } = evidence;
   const takenOut = listTakenOut(run.runId, evidence).map(showPath);
   for (const text of describeLists({ "Applying this run takes out your uncommitted work in": takenOut }))
     warn(record, text);
@@ -74,18 +74,19 @@ async function keepOrRemove(record: RunRecord, copy: Copy, checkout: Git): Promi
     warn(record, `The patch holds the path of the copy, which will not last: ${copy.root}.`);
   }
   const work = [...changes, ...ignored].filter((change) => changesFile(change) && !change.by);
-  if (!carried && !run.commits && run.treeTerminated && work.length + hidden.length + unkept.length === 0) {
+  const traces = [work, evidence.hidden, unkept, listOtherRepositories(copy.root)].flat();
+  if (!carried && !run.commits && run.treeTerminated && traces.length === 0) {
     if (holdsWork(record)) record.state = "discarded"; // What only the check wrote waits for no decision.
     return removeCopy(checkout, copy);
   }
   const repo = await openCopy(checkout, copy);
   record.tips = await listTips(repo);
-  if (run.commits) await keepCommits(record, checkout);
-  for (const { path, start, own = [], refsAtStart } of evidence.nested) {
-    const inner = own.length > 0 && (await openNested(repo, path));
+  for (const { path, start, own = [], refsAtStart } of [{ ...evidence, path: "" }, ...evidence.nested]) {
+    const inner = own.length > 0 && (path ? await openNested(repo, path) : repo);
     const known = [start?.head, ...parseRefs(refsAtStart).values()].flatMap((id) => (id ? `^${id}` : []));
     if (inner) await keepObjects(storeOf(record, inner), path, [...own, ...known], []);
   }
+  if (run.commits && exists(checkout.root)) await keepCommits(record, checkout);
 }
 
 /** A digest of where a copy's HEAD, branches and stash stand. An editor's background fetch does not change it. */
@@ -94,7 +95,7 @@ async function listTips(repo: Git): Promise<string> {
   return digest(listing.replace(/.* refs\/(remotes|tags)\/.*\n/g, ""));
 }
 
-/** Packs into a run's store whatever its copy's commits need and the checkout's refs do not reach. */
+/** Also packs what a copy's commits need and the checkout's refs no longer reach, as after a rebase there. */
 export async function keepCommits(record: RunRecord, checkout: Git): Promise<void> {
   const { run, copy } = record;
   if (!copy || !exists(copy.root)) return;
@@ -114,18 +115,22 @@ export async function keepCommits(record: RunRecord, checkout: Git): Promise<voi
   });
 }
 
+/** The worktrees that were added to a copy, and a repository that has taken the place of its own. */
+const listOtherRepositories = (root: string): Path[] =>
+  [hasLostGit(root) ? ".git" : ".git/worktrees"].filter((path) => lstat(root, path));
+
 /** What no run can hold: files past a budget, and in `.git`, a person's commits and those of a new repository. */
 export async function listUnheld(
   repo: Git,
   latest: RunRecord,
-  now: Pick<Evidence, "changes" | "hidden" | "unkept">,
+  now: Pick<Evidence, "changes" | "unkept">,
 ): Promise<Path[]> {
   const unsaved = now.changes.filter(({ after }) => !isSaved(after));
   const inner = loadEvidence(latest.run.runId).nested.filter(({ start, end }) => !start && end?.head);
   const isMoved = latest.tips !== undefined && latest.tips !== (await listTips(repo));
   const histories = [...(isMoved ? [""] : []), ...pathsOf(inner)].map((path) => under(path, ".git"));
-  const all = [...(latest.unheld ?? []), ...pathsOf(unsaved), ...now.hidden, ...now.unkept, ...histories];
-  return unique(all).filter((path) => lstat(repo.root, path));
+  const all = [...(latest.unheld ?? []), ...pathsOf(unsaved), ...now.unkept, ...histories];
+  return unique([...all, ...listOtherRepositories(repo.root)]).filter((path) => lstat(repo.root, path));
 }
 
 /** Why a run's copy must stay, if it must. */

@@ -1,27 +1,29 @@
 // Readies the copy for an isolated run's first worker: makes it and runs the setup, or takes it over from an earlier
-// run. A copy that has gone is made again, with the changes that were still undecided.
+// run. A copy that has gone is made again, with the changes and commits that were still undecided.
 
 import { refuse } from "../basics/errors.mts";
 import { copyAll, exists, makeFolder } from "../basics/files.mts";
 import { fs } from "../basics/runtime.mts";
 import { isNotIn } from "../basics/values.mts";
 import { saveBaseline } from "../git/baseline.mts";
-import { type Git, repin } from "../git/calls.mts";
+import { type Git, git, repin, tryGit } from "../git/calls.mts";
 import { type Change, changesFile, compose, isSaved, leftOut, pathsOf, sameContent } from "../git/changes.mts";
 import { type Path, viewOf } from "../git/checkout-files.mts";
 import { makeCopy } from "../git/copy.mts";
 import { repositoryAt } from "../git/copy-repository.mts";
+import type { Position } from "../git/position.mts";
 import { writeSiteCustomize } from "../git/relocation.mts";
 import { fromTop, surveyAll } from "../git/repositories.mts";
 import { planFolders, writeSteps } from "../git/restore-files.mts";
+import { unpackObjects } from "../git/restore-git.mts";
 import { planSteps } from "../git/restore-plan.mts";
 import { survey } from "../git/status.mts";
 import { keepFile } from "../git/store.mts";
 import { describeExit } from "../process-tree/spawning.mts";
 import { watchCheckout } from "./checkout-watch.mts";
 import { runShell } from "./checks.mts";
-import { isUndecided, latestRunIn, listUnheld, noteLatestRun, openCopy, removeCopy } from "./copies.mts";
-import { besideCopy, copyFolder, copyInstructions, copyVenv, relocationsOf } from "./copy-paths.mts";
+import { includedIn, isUndecided, latestRunIn, listUnheld, noteLatestRun, openCopy, removeCopy } from "./copies.mts";
+import { besideCopy, copyFolder, copyInstalls, copyInstructions, relocationsOf } from "./copy-paths.mts";
 import { findLaterWork, loadEvidence, type Outset } from "./evidence.mts";
 import { type Job, saveJob, setActivity } from "./job.mts";
 import { type Copy, type RunRecord, readRecord, runPath, storeOf, warn } from "./record.mts";
@@ -52,7 +54,7 @@ async function buildCopy(job: Job, copy: Copy, checkout: Git, ignored: Path[]): 
   for (const folder of [copyFolder(copy.name), copy.root]) makeFolder(folder);
   noteLatestRun(copy, "");
   copyInstructions(copy, checkout);
-  await copyVenv(copy, order, checkout.signal);
+  await copyInstalls(copy, order, checkout.signal);
   const [root, relocations] = [fs.realpathSync.native(copy.root), relocationsOf(copy, order)];
   const tell = (progress: string): void => setActivity(job, progress);
   const plan = { root, relocations, base: record.base, hasSetup: order.setup !== undefined, tell };
@@ -82,7 +84,8 @@ function takeObjects({ run }: RunRecord, earlier: string): void {
 }
 
 /** Merges an earlier run's changes into a new copy. A file that clashes is as the worker left it, for apply to report. */
-async function replay(record: RunRecord, { repo, generated }: Outset, { run }: RunRecord): Promise<Outset> {
+async function replay(record: RunRecord, { repo, generated }: Outset, previous: RunRecord): Promise<Outset> {
+  const { run } = previous;
   takeObjects(record, run.runId);
   const [store, evidence, look] = [storeOf(record, repo), loadEvidence(run.runId), viewOf(repo.root)];
   const wanted = [...evidence.changes, ...evidence.ignored].filter((each) => changesFile(each) && isSaved(each.after));
@@ -94,8 +97,21 @@ async function replay(record: RunRecord, { repo, generated }: Outset, { run }: R
   await writeSteps(store, all, planFolders(repo.root, all, evidence.folders));
   for (const step of steps)
     if (!sameContent(step.after, routeOf(step.path).after)) Object.assign(routeOf(step.path), step);
+  await replayCommits(repo, previous, evidence.end);
   record.includes = run.runId;
   return { repo, generated, carried: evidence };
+}
+
+/** Only if the checkout is still at the commit that they were made on. Otherwise their changes are uncommitted ones. */
+async function replayCommits(repo: Git, previous: RunRecord, end: Position): Promise<void> {
+  const chain = [previous, ...includedIn(previous)].reverse();
+  const { start } = loadEvidence(chain[0].run.runId);
+  if (!end.head || end.head === start.head || (await survey(repo, { ignored: "no" })).head !== start.head) return;
+  for (const earlier of chain) await unpackObjects(storeOf(earlier, repo));
+  if ((await tryGit(repo, ["cat-file", "-e", end.head])).exitCode !== 0) return;
+  await git(repo, end.headRef ? ["symbolic-ref", "HEAD", end.headRef] : ["update-ref", "--no-deref", "HEAD", end.head]);
+  await git(repo, ["update-ref", "HEAD", end.head]);
+  await git(repo, ["reset", "-q"]);
 }
 
 async function runSetup(job: Job, line: string, fresh: Git): Promise<Outset> {

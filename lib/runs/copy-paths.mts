@@ -1,10 +1,10 @@
 // Where a run's copy is, and how a task, a command and its environment are pointed there rather than at the checkout.
-// Around the copy lies what the checkout has around it: instruction files, and a venv that has the checkout installed.
+// Around the copy lies what the checkout has around it: instruction files, and dependencies installed outside it.
 
 import { attempt } from "../basics/errors.mts";
-import { exists, makeFolder, readWhole, stateFolder, statePath, writeWhole } from "../basics/files.mts";
+import { exists, makeFolder, readWhole, realPath, stateFolder, statePath, writeWhole } from "../basics/files.mts";
 import { basename, dirname, fs, isAbsolute, join, NAME, os, paths } from "../basics/runtime.mts";
-import { digest } from "../basics/values.mts";
+import { digest, unique } from "../basics/values.mts";
 import type { Repo } from "../git/calls.mts";
 import { onDisk } from "../git/checkout-files.mts";
 import { COPY_BUDGET } from "../git/copy.mts";
@@ -37,22 +37,34 @@ export const placeCopy = (name: string, { root }: Repo): Copy => ({
   root: join(fs.realpathSync.native(stateFolder("copies")), name, basename(root) || "checkout"),
 });
 
-/** The active venv, if it lies outside the checkout, and where its copy would be. */
-function outsideVenv({ name }: Copy, { root }: Repo): { venv: string; place: string } | undefined {
-  const venv = process.env.VIRTUAL_ENV;
-  if (!venv || !isAbsolute(venv) || spellingIn(venv, root)) return undefined;
-  return { venv: paths.resolve(venv), place: besideCopy(name, `venv-${digest(venv).slice(0, 8)}`) };
+/** A folder of installed dependencies outside the checkout, by its real path and a spelling, and where its copy would be. */
+type Install = { folder: string; spelling: string; place: string; isLinked: boolean };
+
+/** Those that the checkout links to, and the venvs that are active, on PATH or named in the check. */
+function listOutsideInstalls({ name }: Copy, { checkout: { root }, check }: Order): Install[] {
+  const { VIRTUAL_ENV = "", PATH } = process.env;
+  const linked = ["node_modules", ".venv", "venv"].map((link) => join(root, link));
+  const named = [VIRTUAL_ENV, ...(`${PATH} ${check}`.match(/\/[^\s:"']+(?=\/bin\b)/g) ?? [])];
+  const venvs = named.filter((venv) => isAbsolute(venv) && fs.existsSync(join(venv, "pyvenv.cfg")));
+  return unique([...linked, ...venvs.map((venv) => paths.resolve(venv))]).flatMap((spelling) => {
+    const folder = realPath(spelling);
+    if (!folder || pathInside(root, folder) !== undefined || !fs.statSync(folder).isDirectory()) return [];
+    // Node finds a package's neighbours only in a folder that is named node_modules.
+    const place = join(besideCopy(name, digest(folder).slice(0, 8)), basename(folder));
+    return { folder, spelling, place, isLinked: linked.includes(spelling) };
+  });
 }
 
-export function relocationsOf(copy: Copy, { checkout, request }: Order): Relocations {
+export function relocationsOf(copy: Copy, order: Order): Relocations {
+  const { checkout, request } = order;
   const { root } = checkout;
   // On macOS /tmp and /var are links into /private.
   const clues = [root.replace(/^\/private\//, "/"), request.workspacePath, process.env.PWD, process.env.VIRTUAL_ENV];
   const spellings = [root, ...clues.flatMap((clue) => spellingIn(clue ?? "", root) ?? [])];
   const fromHome = spellings.flatMap((spelling) => pathInside(os().homedir(), spelling) || []);
   const all = [...spellings, ...fromHome.map((way) => join("~", way))].map((spelling) => [spelling, copy.root]);
-  const { venv, place = "" } = outsideVenv(copy, checkout) ?? {};
-  if (venv && fs.existsSync(place)) all.push([venv, place]);
+  for (const { folder, spelling, place, isLinked } of listOutsideInstalls(copy, order))
+    if (fs.existsSync(place)) all.push([folder, place], [isLinked ? folder : spelling, place]);
   // The copy may itself lie in the checkout, if that is the home folder.
   return Object.fromEntries([...[copy.root, statePath()].map((path) => [path, path]), ...all]);
 }
@@ -84,17 +96,18 @@ export function copyInstructions(copy: Copy, { root }: Repo): void {
   }
 }
 
-/** In a venv that is shared with the checkout, a worker's `pip install -e .` would redirect the user's own imports. */
-export async function copyVenv(copy: Copy, order: Order, signal: AbortSignal): Promise<void> {
-  const { venv, place = "" } = outsideVenv(copy, order.checkout) ?? {};
-  if (!venv || !fs.existsSync(join(venv, "pyvenv.cfg"))) return;
-  const relocations = relocationsOf(copy, order);
-  const listing = await listFiles(fs.realpathSync.native(venv), "", { signal, most: COPY_BUDGET });
-  const relocate = relocator(relocations);
-  const leadsToCheckout = ({ path }: Entry): unknown =>
-    isPointer(path) && relocatePointer(onDisk(venv, path), relocate);
-  if (exceeds(listing, COPY_BUDGET) || !listing.entries.some(leadsToCheckout)) return;
-  const copying = { relocate: relocator({ ...relocations, [venv]: place, [listing.root]: place }), signal, missed: [] };
-  await copyListed(listing, place, copying);
-  await relocatePointers(listing.entries, place, copying);
+/** If these were shared with the checkout, a check could import the original, and an install would redirect the user's. */
+export async function copyInstalls(copy: Copy, order: Order, signal: AbortSignal): Promise<void> {
+  for (const { folder, place, isLinked } of listOutsideInstalls(copy, order)) {
+    if (exists(place)) continue;
+    const listing = await listFiles(folder, "", { signal, most: COPY_BUDGET });
+    const relocate = relocator(relocationsOf(copy, order));
+    const leadsToCheckout = ({ path }: Entry): unknown =>
+      isPointer(path) && relocatePointer(onDisk(folder, path), relocate);
+    if (exceeds(listing, COPY_BUDGET) || !(isLinked || listing.entries.some(leadsToCheckout))) continue;
+    makeFolder(place); // From here on it is among the relocations.
+    const copying = { relocate: relocator(relocationsOf(copy, order)), signal, missed: [] };
+    await copyListed(listing, place, copying);
+    await relocatePointers(listing.entries, place, copying);
+  }
 }

@@ -18,6 +18,7 @@ import { readStored } from "../basics/shapes.mts";
 import { aFew, digest } from "../basics/values.mts";
 import { abortable, NEVER, sleep } from "../basics/waits.mts";
 import { type Git, patient } from "../git/calls.mts";
+import { withSpare } from "../git/copy-repository.mts";
 import {
   becomeOwner,
   isOurOwner,
@@ -99,7 +100,7 @@ async function measureOrphan(record: RunRecord, repo: Git, late: boolean): Promi
   if (late) record.late = true;
   if (late) warn(record, "The evidence was taken some time after the server died, so it may include other edits.");
   try {
-    await measure(record, { repo, baseline: baselineOf(record.run.runId) });
+    await measure(record, { repo: record.copy ? withSpare(repo) : repo, baseline: baselineOf(record.run.runId) });
   } catch (error) {
     if (asFailure(error).code === "disk_full") throw error; // Left unfinished, for a later try.
     await giveUpMeasuring(record, error);

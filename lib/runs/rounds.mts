@@ -9,6 +9,7 @@ import { aFew, plural } from "../basics/values.mts";
 import { sleep } from "../basics/waits.mts";
 import { patient, type Repo, repin, withoutLimits } from "../git/calls.mts";
 import { aFewPaths } from "../git/checkout-files.mts";
+import { withSpare } from "../git/copy-repository.mts";
 import type { Survey } from "../git/status.mts";
 import { READ_ONLY } from "../workers/configuration.mts";
 import type { Turn } from "../workers/invocation.mts";
@@ -94,6 +95,7 @@ async function followRenames(repo: Repo, work: () => Promise<void>): Promise<Rep
 async function takeEvidence(job: Job, site: Site): Promise<void> {
   const { record } = job;
   setActivity(job, "Taking the evidence");
+  if (record.copy) site.repo = withSpare(site.repo);
   for (;;) {
     try {
       const changed = (await measure(record, site)) || movedRefs(record);

@@ -111,7 +111,7 @@ test("a file that cannot be read is named, and its absence is not the worker's c
 
   const { run, apply } = await isolatedRun(t, repo, EDIT, { bridge: withTrouble("EACCES") });
 
-  assert.match(run.warnings.join("\n"), /not be read.*trouble\.txt, out\/trouble\.key/);
+  assert.match(run.warnings.join("\n"), /not be read.*out\/trouble\.key, trouble\.txt/);
   assert.deepEqual([assertOk(await apply()).files, repo.read("trouble.txt")], [["new.txt"], "a\n"]);
 });
 

@@ -287,3 +287,71 @@ test("a base that is no commit, lacks isolate or comes with a follow-up is refus
   assertFailure(await bridge.delegate(repo, [], { base: "HEAD" }), "invalid_argument", "isolate");
   assertFailure(await followUp([], { base: "HEAD" }), "invalid_argument", "base");
 });
+
+test("a command on every file in the copy does not reach the user's objects", POSIX, async (t) => {
+  const repo = makeRepo(t);
+  addSubmodule(t, repo, "sub", { "a.txt": "a\n" });
+  const before = filesIn(join(repo.path, ".git"));
+  const overwrite = `chmod -R a+w . && find . -type f -exec sh -c 'echo x > "$1"' sh {} \\;`;
+
+  const run = await startBridge(t).delegate(repo, overwrite, { isolate: true });
+
+  assert.deepEqual([run.exitCode, filesIn(join(repo.path, ".git"))], [0, before]);
+});
+
+for (const [what, then, isKept] of [
+  ["removes the copy's .git", "true", false],
+  ["starts the copy's history again", "git init -q && git add .", true],
+]) {
+  test(`a worker that ${what} still has its patch`, POSIX, async (t) => {
+    const repo = makeRepo(t);
+    repo.write("mine.txt", "mine\n");
+
+    const { run, apply } = await isolatedRun(t, repo, `rm -rf .git && echo more >> base.txt && ${then}`);
+
+    assert.deepEqual(listed(run), ["modified base.txt"]);
+    assertOk(await apply());
+    assert.deepEqual([repo.read("base.txt"), fs.existsSync(run.isolatedPath)], ["base\nmore\n", isKept]);
+  });
+}
+
+test("a worktree that the worker added keeps the copy, as the run does not hold its files", POSIX, async (t) => {
+  const { run, discard } = await isolatedRun(t, makeRepo(t), "git worktree add -qd ../side && echo a > ../side/work");
+
+  assertFailure(await discard(), "conflict", ".git/worktrees");
+  assert.equal(readIn(run, "../side/work"), "a\n");
+});
+
+test("a copy of a copy outlasts the first", async (t) => {
+  const repo = makeRepo(t);
+  const { bridge, run, discard } = await isolatedRun(t, repo, [...EDIT, ...commitAll("work")]);
+  const second = assertOk(await bridge.delegate({ path: run.isolatedPath }, [{ write: "two" }], { isolate: true }));
+
+  assertOk(await discard());
+
+  assert.equal(gitIn(repo, second, "log", "--format=%s"), "work\nbase\n");
+});
+
+test("hooks that a linked worktree finds by a whole path are the copy's own", POSIX, async (t) => {
+  const repo = makeRepo(t);
+  repo.git("config", "core.hooksPath", join(repo.path, ".git/hooks"));
+  repo.git("worktree", "add", "-q", repo.beside("linked"));
+
+  await isolatedRun(t, { path: repo.beside("linked") }, 'echo > "$(git rev-parse --git-path hooks)/pre-push"');
+
+  assert.equal(repo.has(".git/hooks/pre-push"), false);
+});
+
+test("a run keeps its commits though the checkout was moved meanwhile", POSIX, async (t) => {
+  const repo = makeRepo(t);
+  const moved = repo.beside("moved");
+  // The quotes keep the path from being replaced by the copy's.
+  const task = `echo more >> base.txt && git commit -qam work && mv ${repo.beside("rep")}"o" ${moved}`;
+  const { bridge, run, discard } = await isolatedRun(t, repo, task);
+  assertOk(await discard());
+  fs.renameSync(moved, repo.path);
+
+  assertOk(await bridge.call("apply_run", { runId: run.runId, branch: "kept" }));
+
+  assert.equal(repo.git("log", "--format=%s", "kept"), "work\nbase\n");
+});

@@ -141,3 +141,15 @@ test("a person's edit in the copy between two runs is part of the follow-up's ch
 
   assert.deepEqual(listed(second), ["added new.txt", "modified base.txt"]);
 });
+
+test("a rebuilt copy has the earlier commits, if the checkout is still where they began", async (t) => {
+  const repo = makeRepo(t);
+  const { bridge, run, followUp } = await isolatedRun(t, repo, [...EDIT, ...commitAll("one"), { write: "loose.txt" }]);
+  fs.rmSync(run.isolatedPath, { recursive: true });
+
+  const second = assertOk(await followUp(commitAll("two")));
+
+  assert.equal(second.gitBefore.statusShort, "?? loose.txt");
+  assertOk(await bridge.call("apply_run", { runId: second.runId, branch: "work" }));
+  assert.equal(repo.git("log", "--format=%s", "work"), "two\none\nbase\n");
+});

@@ -215,7 +215,7 @@ for (const [place, kind, isActive] of [
     async (t) => {
       const { repo, venv, active } = pythonProject(t, place, kind);
       const breaking = [{ write: "src/app/__init__.py", content: "raise Exception\n" }];
-      const check = isActive ? "PYTHONPATH=. app-test" : `${venv}/bin/app-test`;
+      const check = isActive ? "PYTHONPATH=. app-test" : `venv=${venv}; $venv/bin/app-test`;
       const [before, home] = [stateOf(repo), makeHome(t, { workspaces: { [repo.path]: { check } } })];
       const spaced = {
         CLI_AGENT_BRIDGE_HOME: join(home.path, "my state"),
@@ -328,4 +328,33 @@ test("a run warns when the copy's own path has found its way into a file", async
   const { run } = await isolatedRun(t, repo, [{ write: "settings.ini", content: `top = ${repo.path}\n` }]);
 
   assert.match(run.warnings.join(), /holds the path of the copy/);
+});
+
+test("a project's own HOME variable leads into the copy", POSIX, async (t) => {
+  const repo = makeRepo(t);
+  const bridge = { env: { APP_HOME: repo.path } };
+
+  const { run } = await isolatedRun(t, repo, 'echo more >> "$APP_HOME/base.txt"', { bridge });
+
+  assert.deepEqual([listed(run), repo.read("base.txt")], [["modified base.txt"], "base\n"]);
+});
+
+test("a node_modules that is a link to another folder is not shared with the checkout", POSIX, async (t) => {
+  const repo = makeRepo(t, { ".gitignore": "node_modules\n", "app/index.js": "" });
+  const shared = repo.beside("node_modules");
+  fs.mkdirSync(shared);
+  fs.symlinkSync("../repo/app", join(shared, "app"));
+  fs.symlinkSync(shared, join(repo.path, "node_modules"));
+  const breaking = [{ write: "app/index.js", content: "throw 1" }, { write: "node_modules/new.js" }];
+
+  const results = await checkResults(t, repo, `"${process.execPath}" -e "require('app')"`, breaking);
+
+  assert.deepEqual([results, fs.readdirSync(shared)], [[true, false], ["app"]]);
+});
+
+test("a broken package fails a check that names an outside venv and sets PYTHONPATH", PYTHON, async (t) => {
+  const { repo, venv } = pythonProject(t, "outside", "path");
+  const breaking = [{ write: "src/app/__init__.py", content: "raise Exception\n" }];
+
+  assert.deepEqual(await checkResults(t, repo, `PYTHONPATH=tests ${venv}/bin/app-test`, breaking), [true, false]);
 });
