@@ -15,7 +15,8 @@
  * footprint is what they have left of a run in one checkout.
  *
  * IT RUNS, all through `startProcess`:
- *   - the backends, and in the system's shell the checks and setups, that the configuration names;
+ *   - the backends, and in the system's shell the checks and setups, that the configuration names; also a caller's
+ *     check, once the person or their `allow` list has allowed it;
  *   - `git`, which may run the filters of the user's or the system's Git configuration, but no repository's;
  *   - on a terminal `ps`, to learn whether it is in the foreground;
  *   - on Linux `perl` with REAPER; on macOS and BSD `ps` and `lsof`; on both `mkfifo`, and `/bin/sh` with GATE,
@@ -24,6 +25,7 @@
  *   - itself, by way of Node with DETACHER, as the runner of a detached run;
  *   - itself, to finish the runs of a killed server, and to empty the trash.
  *   A worker may in turn start the MCP servers that the configuration names, directly or by way of Node with RELAY.
+ *   OpenCode and Qwen are each given a small script, whose text is in backends.json.
  * IT SIGNALS only the processes that a bridge started, and their descendants. On macOS and BSD, an orphan that began
  *   during a run and works in its isolated copy counts as one.
  * IT READS its environment, configuration and state folder, PATH and the shims on it, the checkout with its Git

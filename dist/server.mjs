@@ -32,7 +32,8 @@
  * footprint is what they have left of a run in one checkout.
  *
  * IT RUNS, all through `startProcess`:
- *   - the backends, and in the system's shell the checks and setups, that the configuration names;
+ *   - the backends, and in the system's shell the checks and setups, that the configuration names; also a caller's
+ *     check, once the person or their `allow` list has allowed it;
  *   - `git`, which may run the filters of the user's or the system's Git configuration, but no repository's;
  *   - on a terminal `ps`, to learn whether it is in the foreground;
  *   - on Linux `perl` with REAPER; on macOS and BSD `ps` and `lsof`; on both `mkfifo`, and `/bin/sh` with GATE,
@@ -41,6 +42,7 @@
  *   - itself, by way of Node with DETACHER, as the runner of a detached run;
  *   - itself, to finish the runs of a killed server, and to empty the trash.
  *   A worker may in turn start the MCP servers that the configuration names, directly or by way of Node with RELAY.
+ *   OpenCode and Qwen are each given a small script, whose text is in backends.json.
  * IT SIGNALS only the processes that a bridge started, and their descendants. On macOS and BSD, an orphan that began
  *   during a run and works in its isolated copy counts as one.
  * IT READS its environment, configuration and state folder, PATH and the shims on it, the checkout with its Git
@@ -8783,7 +8785,9 @@ const canTakeTurn = ({ record, order }) =>
 function takeMessages(job) {
   const messages = takeFromInbox(job.record);
   for (const message of messages) logAction(job, "told", message);
-  const leadIn = job.order.backend.brief && messages.length > 0 ? ["While you work on the task, the caller adds:"] : [];
+  // A backend that takes no brief may be a shell. Any would read a leading dash in its arguments as an option.
+  const isLedIn = messages.length > 0 && (job.order.backend.brief || messages[0].startsWith("-"));
+  const leadIn = isLedIn ? ["While you work on the task, the caller adds:"] : [];
   return intoCopy(job, [...leadIn, ...messages].join("\n\n"));
 }
 

@@ -100,7 +100,9 @@ export const canTakeTurn = ({ record, order }: Job): boolean =>
 function takeMessages(job: Job): string {
   const messages = takeFromInbox(job.record);
   for (const message of messages) logAction(job, "told", message);
-  const leadIn = job.order.backend.brief && messages.length > 0 ? ["While you work on the task, the caller adds:"] : [];
+  // A backend that takes no brief may be a shell. Any would read a leading dash in its arguments as an option.
+  const isLedIn = messages.length > 0 && (job.order.backend.brief || messages[0].startsWith("-"));
+  const leadIn = isLedIn ? ["While you work on the task, the caller adds:"] : [];
   return intoCopy(job, [...leadIn, ...messages].join("\n\n"));
 }
 

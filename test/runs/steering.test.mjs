@@ -37,6 +37,17 @@ test("a one-way worker is ended, and resumed in its session with the message", a
   assert.deepEqual([isAlive(pid), run.exitCode, run.usage.inputTokens, run.warnings], [false, 0, 10, []]);
 });
 
+test("a message that begins with a dash reaches a worker that takes it as an argument", async (t) => {
+  const resumeArgs = ["-e", "console.log(process.argv[1])", "<task>"];
+  const bridge = startBridge(t, { config: { backends: { scripted: { ...SCRIPTED, resumeArgs } } } });
+  const { runId } = await startHanging(bridge, makeRepo(t), [{ write: "a.txt" }]);
+
+  await steer(bridge, runId, "- Use tabs.");
+
+  const run = await bridge.wait(runId);
+  assert.deepEqual([run.status, run.answer.endsWith("\n- Use tabs.\n")], ["succeeded", true]);
+});
+
 test("a worker that may not have stored its task yet is left to begin first", async (t) => {
   const repo = makeRepo(t);
   const bridge = startBridge(t, { config: { backends: { scripted: { ...SCRIPTED, steerDelayMs: 600_000 } } } });
