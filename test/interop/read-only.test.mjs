@@ -99,6 +99,7 @@ const HOSTILE = {
       ".qwen/settings.json": {
         hooks,
         mcpServers: { theirs: server },
+        mcp: { serverCommand: touch("server-command") },
         tools: { discoveryCommand: touch("discovery") },
         permissions: { allow: ["Edit", "Bash"], deny: ["Read(./hidden.txt)"] },
       },
@@ -127,7 +128,9 @@ for (const [cli, { files, trust, read }] of Object.entries(HOSTILE)) {
     permitEverything(setting, cli);
     trust?.(setting.home, repo.path, setting.env);
 
-    const run = await followUp(await delegate({ mode: "read-only" }));
+    const first = await delegate({ mode: "read-only" });
+    assertStatus(first, "succeeded");
+    const run = await followUp(first);
 
     assertStatus(run, "succeeded");
     assert.equal(repo.git("status", "--porcelain", "--ignored"), "");

@@ -119,7 +119,7 @@ for (const cli of CLIS) {
 }
 
 test("gemini still obeys the user's own policy files", async (t) => {
-  const { repo, setting, delegate } = await prepare(t, "gemini", { turns: [WRITES] });
+  const { repo, setting, delegate } = await prepare(t, "gemini", { turns: [[{ write: "by-tool.txt" }]] });
   const policy = '[[rule]]\ntoolName = "write_file"\ndecision = "deny"\npriority = 100\n';
   writeInHome(setting.home, ".gemini/policies/mine.toml", policy);
 
