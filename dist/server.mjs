@@ -47,7 +47,8 @@
  *   during a run and works in its isolated copy counts as one.
  * IT READS its environment, configuration and state folder, PATH and the shims on it, the checkout with its Git
  *   directory, the process table, the owner folder that a lock ticket names, and the terminal for an answer; and for a
- *   copy, the instruction files above the checkout and the active venv. Like the configuration,
+ *   copy, the instruction files above the checkout, the object stores that it borrows from, the dependency folders that
+ *   it links to, and the venvs that are active, on PATH or named in the check. Like the configuration,
  *   the state folder is trusted: its files are checked for damage, not for forgery.
  * IT KEEPS, in the state folder, small ignored files such as .env while a run is measured, and hard links to the files
  *   of each Git directory inside the checkout. It looks at the times of Git's configuration files. A copy has the

@@ -245,7 +245,7 @@ test("what an isolated worker writes in a submodule's empty folder is applied", 
   assert.ok(repo.has("lib/new.c"));
 });
 
-test("an edit hidden by skip-copy reaches an isolated worker, and is not its change", async (t) => {
+test("an edit hidden by skip-worktree reaches an isolated worker, and is not its change", async (t) => {
   const repo = makeRepo(t);
   repo.git("update-index", "--skip-worktree", "base.txt");
   repo.write("base.txt", "mine\n");
