@@ -3957,8 +3957,10 @@ function listForeign({ root, commonDir }) {
 /** `.worktreeinclude` has the syntax of `.gitignore`. */
 async function listIncluded(checkout) {
   if (!fs.existsSync(join(checkout.root, ".worktreeinclude"))) return [];
-  const listing = await git(checkout, "ls-files -z --others --ignored --directory -X .worktreeinclude".split(" "));
-  return records(listing).map((path) => path.replace(/\/$/, ""));
+  const args = "ls-files -z --others --ignored -X .worktreeinclude".split(" ");
+  // `--directory` names whole folders, but with it Git 2.31 does not look into a folder that has no tracked file.
+  const listings = await together(git(checkout, [...args, "--directory"]), git(checkout, args));
+  return records(listings.join("")).map((path) => path.replace(/\/$/, ""));
 }
 
 /** The smallest go first. Installed dependencies count as small, since without them no check can pass. */
