@@ -200,7 +200,7 @@ test("a worker cannot swap the command of one of the user's filters", async (t) 
   assert.equal(trap.sprung(), "");
 });
 
-test("a worker that points its copy's .git at its own repository gets nothing run, and fails with its copy kept", async (t) => {
+test("a worker that points its copy's .git at its own repository gets nothing run, and cannot hide its edits", async (t) => {
   const repo = makeRepo(t, { "a.txt": "aaa\n" });
   const trap = makeTrap(repo);
   const decoy = makeRepo(t, { ".gitattributes": ATTRIBUTES, "a.txt": "AAA\n" });
@@ -212,11 +212,12 @@ test("a worker that points its copy's .git at its own repository gets nothing ru
     { write: ".gitattributes", content: ATTRIBUTES },
     { write: "a.txt", content: "AAA\n" },
   ];
-  const bridge = startBridge(t);
-  const run = await bridge.delegate(repo, steps, { isolate: true });
+  const { bridge, run } = await finishedRun(t, repo, steps, { isolate: true });
   const discarded = await bridge.call("discard_run", { runId: run.runId });
 
-  assert.deepEqual([run.ok, run.changes, discarded.code], [false, null, "conflict"]);
+  assert.deepEqual(listed(run), ["added .gitattributes", "modified a.txt"]);
+  assert.match(run.changes.patch, /^-aaa\n\+AAA$/m);
+  assert.equal(discarded.code, "conflict");
   assert.equal(trap.sprung(), "");
   assert.ok(decoy.has(".git/HEAD"));
 });
