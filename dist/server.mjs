@@ -4297,19 +4297,28 @@ function withPermissions(content, { before, after }, now) {
   return { ...content, permissions: flip ? withExecutable(now.permissions, wanted) : now.permissions };
 }
 
+/** Whether a file has a change. Its content tells, unless the change is to permissions alone. */
+function holdsChange(now, change) {
+  if (!sameContent(now, change.after)) return false;
+  return !sameContent(now, change.before) || withPermissions(now, change, now)?.permissions === now?.permissions;
+}
+
 /** Merges a change around later edits to the same text file. Undefined means that they clash. */
 async function mergeFile(store, { before, after }, now, label) {
   if (now?.kind !== "file" || before?.kind === "link" || after?.kind === "link" || !(before || label)) return undefined;
   if (sameContent(before, after)) return before ? now : undefined;
   if ([now, before, after].some((side) => side && isBinarySide(store, side.id))) return undefined;
   const texts = [now, before, after].map((side) => (side ? getBytes(store, side.id).toString("latin1") : ""));
-  const differOnlyInEndings = unique(texts.map((text) => text.replaceAll("\r\n", "\n"))).length === 1;
-  if (after && differOnlyInEndings) return { ...now, id: after.id };
-  const [current, base, target] = alignLineEndings(texts);
+  const [current, base, target] = texts.map((text) => text.replaceAll("\r\n", "\n"));
   if (!after) return current === base ? null : undefined;
-  const merged = await mergeTexts(store, [current, base, target], label);
+  // A clean file's earlier side comes from Git, which does not keep mixed endings. They are no later edit.
+  const lostEndings = hasMixedEndings(texts[0]) && !hasMixedEndings(texts[1]);
+  if (current === base && (base === target || lostEndings)) return { ...now, id: after.id };
+  const merged = await mergeTexts(store, alignLineEndings(texts), label);
   return merged && { ...now, id: putBytes(store, merged) };
 }
+
+const hasMixedEndings = (text) => text.includes("\r\n") && /(?<!\r)\n/.test(text);
 
 function isBinarySide(store, id) {
   for (const chunk of storedContent(store, id).chunks()) if (chunk.includes(0)) return true;
@@ -7499,9 +7508,11 @@ function scopeOf(traces, { undoing, paths: given }) {
 
 /** A change that the user took out before an undo, as with `git stash`, counts again once they have brought it back. */
 function noteReturned(store, { evidence, here }) {
-  const [own, look] = [byPath(evidence.changes), viewOf(here.root)];
-  const isBack = (path) =>
-    sameContent(keepFile(store, here.root, path, look(path)), own.get(path)?.after ?? null) && own.has(path);
+  const [changes, look] = [byPath([...evidence.changes, ...here.pairs]), viewOf(here.root)];
+  const isBack = (path) => {
+    const change = changes.get(path);
+    return change !== undefined && holdsChange(keepFile(store, here.root, path, look(path)), change);
+  };
   const returned = here.declined.filter(isBack);
   here.present = [...here.present, ...returned];
   here.declined = here.declined.filter(isNotIn(returned));

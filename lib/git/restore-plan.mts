@@ -2,7 +2,6 @@
 
 import { refuse } from "../basics/errors.mts";
 import { fs, join } from "../basics/runtime.mts";
-import { unique } from "../basics/values.mts";
 import { forEachGently } from "../basics/waits.mts";
 import { stdoutOf, tryGit } from "./calls.mts";
 import { type Change, changesFile, isExecutable, pathsOf, sameContent } from "./changes.mts";
@@ -95,6 +94,12 @@ function withPermissions(content: Side, { before, after }: Change, now: Side): S
   return { ...content, permissions: flip ? withExecutable(now.permissions, wanted) : now.permissions };
 }
 
+/** Whether a file has a change. Its content tells, unless the change is to permissions alone. */
+export function holdsChange(now: Side, change: Change): boolean {
+  if (!sameContent(now, change.after)) return false;
+  return !sameContent(now, change.before) || withPermissions(now, change, now)?.permissions === now?.permissions;
+}
+
 /** Merges a change around later edits to the same text file. Undefined means that they clash. */
 async function mergeFile(
   store: Store,
@@ -106,13 +111,16 @@ async function mergeFile(
   if (sameContent(before, after)) return before ? now : undefined;
   if ([now, before, after].some((side) => side && isBinarySide(store, side.id))) return undefined;
   const texts = [now, before, after].map((side) => (side ? getBytes(store, side.id).toString("latin1") : ""));
-  const differOnlyInEndings = unique(texts.map((text) => text.replaceAll("\r\n", "\n"))).length === 1;
-  if (after && differOnlyInEndings) return { ...now, id: after.id };
-  const [current, base, target] = alignLineEndings(texts);
+  const [current, base, target] = texts.map((text) => text.replaceAll("\r\n", "\n"));
   if (!after) return current === base ? null : undefined;
-  const merged = await mergeTexts(store, [current, base, target], label);
+  // A clean file's earlier side comes from Git, which does not keep mixed endings. They are no later edit.
+  const lostEndings = hasMixedEndings(texts[0]) && !hasMixedEndings(texts[1]);
+  if (current === base && (base === target || lostEndings)) return { ...now, id: after.id };
+  const merged = await mergeTexts(store, alignLineEndings(texts), label);
   return merged && { ...now, id: putBytes(store, merged) };
 }
+
+const hasMixedEndings = (text: string): boolean => text.includes("\r\n") && /(?<!\r)\n/.test(text);
 
 function isBinarySide(store: Store, id: string): boolean {
   for (const chunk of storedContent(store, id).chunks()) if (chunk.includes(0)) return true;

@@ -1,12 +1,12 @@
 // What an apply or undo means for each file of a run, given what the run and those before it have left in the checkout.
 
 import { isNotIn, unique } from "../basics/values.mts";
-import { type Change, changesFile, leftOut, pathsOf, sameContent } from "../git/changes.mts";
+import { type Change, changesFile, leftOut, pathsOf } from "../git/changes.mts";
 import { type Path, viewOf } from "../git/checkout-files.mts";
 import { type FolderChange, foldersAround } from "../git/folders.mts";
 import { holdsMarkers, withoutMarkers } from "../git/markers.mts";
 import { planFolders, reverseFolder } from "../git/restore-files.mts";
-import { type Plan, planSteps, reverse } from "../git/restore-plan.mts";
+import { holdsChange, type Plan, planSteps, reverse } from "../git/restore-plan.mts";
 import { keepFile, type Side, type Store } from "../git/store.mts";
 import { includedIn } from "./copies.mts";
 import { type Footprint, isTransferable, loadTraces, ranIn, type Traces } from "./footprints.mts";
@@ -77,9 +77,11 @@ export function scopeOf(traces: Traces, { undoing, paths: given }: Direction): S
 
 /** A change that the user took out before an undo, as with `git stash`, counts again once they have brought it back. */
 export function noteReturned(store: Store, { evidence, here }: Traces): void {
-  const [own, look] = [byPath(evidence.changes), viewOf(here.root)];
-  const isBack = (path: Path): boolean =>
-    sameContent(keepFile(store, here.root, path, look(path)), own.get(path)?.after ?? null) && own.has(path);
+  const [changes, look] = [byPath([...evidence.changes, ...here.pairs]), viewOf(here.root)];
+  const isBack = (path: Path): boolean => {
+    const change = changes.get(path);
+    return change !== undefined && holdsChange(keepFile(store, here.root, path, look(path)), change);
+  };
   const returned = here.declined.filter(isBack);
   here.present = [...here.present, ...returned];
   here.declined = here.declined.filter(isNotIn(returned));

@@ -293,3 +293,30 @@ test("a change of line endings alone applies to a file whose endings are mixed",
 
   assert.equal(repo.read("a.txt"), "one\r\ntwo\r\n");
 });
+
+test("a copy's edit and removal of clean files apply, though Git did not keep their mixed endings", async (t) => {
+  const repo = makeRepo(t);
+  repo.git("config", "core.autocrlf", "input");
+  for (const name of ["edited.txt", "removed.txt"]) repo.write(name, "one\r\ntwo\n");
+  repo.commit();
+  const steps = [{ append: "edited.txt", content: "three\n" }, { remove: "removed.txt" }];
+  const { apply, undo } = await finishedRun(t, repo, steps, { isolate: true });
+  const before = filesIn(repo.path);
+
+  assertOk(await apply());
+  assert.deepEqual([repo.read("edited.txt"), repo.has("removed.txt")], ["one\r\ntwo\nthree\n", false]);
+  assertOk(await undo());
+  assert.deepEqual(filesIn(repo.path), before);
+});
+
+test("apply after undo does not bring back an executable bit that the user had taken off", POSIX, async (t) => {
+  const repo = makeRepo(t);
+  const { apply, undo } = await finishedRun(t, repo, "chmod 700 base.txt; echo > new.txt");
+  fs.chmodSync(join(repo.path, "base.txt"), 0o600);
+  const found = filesIn(repo.path);
+
+  assertOk(await undo());
+  assertOk(await apply());
+
+  assert.deepEqual(filesIn(repo.path), found);
+});
