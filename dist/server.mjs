@@ -64,10 +64,8 @@
 // ==== lib/basics/runtime.mts ====
 // Node's own modules and where this package is. Nothing else is ever loaded.
 
-import { createRequire } from "node:module";
-
 // Hosts give a server little time to start: `require` skips the cost of `import`, and the rest loads on first use.
-const require = createRequire(import.meta.url);
+const require = process.getBuiltinModule ?? (await import("node:module")).createRequire(import.meta.url);
 const fs = require("node:fs");
 const paths = require("node:path");
 const crypto = () => require("node:crypto");
@@ -2466,11 +2464,12 @@ async function readTracked(repo, signature, inspect) {
   const isFlagged = (row) => row[0] === "S" || row[0] >= "a";
   const filters = await readFilters(repo, rows);
   const hides = (row) => isFlagged(row) || (filters.size > 0 && filters.has(pathInRow(row)));
-  const unseen = rows.filter((row) => hides(row) && !isGitlink(row) && (!sparse || look(pathInRow(row))));
+  const special = rows.filter((row) => hides(row) || isGitlink(row));
+  const unseen = special.filter((row) => !isGitlink(row) && (!sparse || look(pathInRow(row))));
   const asEntry = (row) => [pathInRow(row), row.slice(2, row.indexOf("\t"))];
   return {
     signature,
-    gitlinks: rows.filter(isGitlink).map(asEntry),
+    gitlinks: special.filter(isGitlink).map(asEntry),
     unseen: unseen.map(asEntry),
     muted: [...filters].flatMap(([path, filter]) => (repo.muted.includes(filter) ? path : [])),
     ...(inspect ? await inspectFiles(repo, rows) : { unusual: [] }),
@@ -6985,16 +6984,25 @@ async function keepStaged(record, all) {
 }
 
 // type Found = Omit<Differences, "unrecorded"> & Carried & { unkept: Path[]; own: Path[] };
-// type Finding = { inCopy?: boolean; checking?: boolean; now?: Surveyed[] };
+// type Sight = { now: Surveyed[]; foldersNow: Folders };
+// type Finding = { inCopy?: boolean; checking?: boolean; sight?: Sight };
+
+/** The repositories and folders as they are. The folders are walked while Git is busy, so its calls start first. */
+async function lookAgain(repo, baseline) {
+  const walk = () => listFolders(repo.root, baseline.ignored.keys());
+  const [now, folders] = await together(
+    surveyAll(repo, { known: baseline.repositories }),
+    baseline.folders ? new Promise(setImmediate).then(walk) : [],
+  );
+  const isIgnored = within(fromTop(now, ({ found }) => found.ignored).filter(isNotIn(baseline.ignored.keys())));
+  return { now, foldersNow: new Map([...folders].filter(([path]) => !isIgnored(path))) };
+}
 
 /** All the work in a place as it is now, that of earlier runs included. `own` are the paths that this run changed. */
 async function findWork(store, baseline, earlier, finding = {}) {
   const [{ repo }, { carried, generated }] = [store, earlier];
-  const now = finding.now ?? (await surveyAll(repo, { known: baseline.repositories }));
-  const [latest, foldersNow] = await together(
-    compare(store, baseline, now, finding.inCopy),
-    listFolders(repo.root, [...baseline.ignored.keys(), ...fromTop(now, ({ found }) => found.ignored)]),
-  );
+  const { now, foldersNow } = finding.sight ?? (await lookAgain(repo, baseline));
+  const latest = await compare(store, baseline, now, finding.inCopy);
   if (finding.inCopy) pointLinksBack(store, [...latest.changes, ...latest.ignored]);
   const [isGenerated, isVisible] = [new Set(generated), new Set(latest.hidden)];
   for (const change of latest.changes) if (isGenerated.has(change.path)) change.before = null;
@@ -7030,12 +7038,13 @@ async function measure(record, site) {
   site.repo = await repin(site.repo);
   const { repo, baseline } = site;
   const [store, earlier] = [storeOf(record, repo), loadEvidence(run.runId)];
-  const [now, refs] = await together(
-    surveyAll(repo, { known: baseline.repositories }),
+  const [sight, refs] = await together(
+    lookAgain(repo, baseline),
     site.refsStamp === stampRefs(repo) ? earlier.refsAtStart : listRefs(repo),
   );
+  const { now } = sight;
   const [{ staged, own, ...work }, top, inner, snapshot] = await together(
-    findWork(store, baseline, earlier, { inCopy: copy !== undefined, checking, now }),
+    findWork(store, baseline, earlier, { inCopy: copy !== undefined, checking, sight }),
     measureMoves(now[0], earlier, refs, copy !== undefined),
     measureNested(store, baseline, now, earlier.nested, copy !== undefined),
     describeSurvey(repo, now[0].found),

@@ -16,7 +16,7 @@ const TYPE = /^(?:\/\*\*.*\*\/\n)?type .*\n(?:[ }>\])].*\n)*/gm;
 function toSection({ path, text }) {
   const body = text
     .replace(HEADER, "")
-    .replace(IMPORT, (line, _names, from) => (from.startsWith(".") ? "" : line))
+    .replace(IMPORT, "")
     .replace(/^export /gm, "")
     .replace(TYPE, (declaration) => declaration.replace(/^(?=.)/gm, "// "));
   return `// ==== ${path} ====\n${stripTypeScriptTypes(body).trim()}\n\n`;

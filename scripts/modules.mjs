@@ -42,7 +42,7 @@ function findFaults({ path, text, imports, declared }, modules) {
   const faults = [];
   for (const { from, names, typesOnly } of imports) {
     const isOurs = modules.some((other) => other.path === from);
-    const isAllowed = from.startsWith("node:") && (typesOnly || path === "lib/basics/runtime.mts");
+    const isAllowed = from.startsWith("node:") && typesOnly;
     if (!isOurs && !isAllowed) faults.push(`imports ${from}; Node's modules come from lib/basics/runtime.mts`);
     if (layerOf(from) > layerOf(path)) faults.push(`imports ${from}, which is in a later layer`);
     if (names.includes("saveRecord") && !RECORD_WRITERS.includes(path)) faults.push("may not import saveRecord");

@@ -1,9 +1,8 @@
 // Node's own modules and where this package is. Nothing else is ever loaded.
 
-import { createRequire } from "node:module";
-
 // Hosts give a server little time to start: `require` skips the cost of `import`, and the rest loads on first use.
-export const require = createRequire(import.meta.url);
+export const require = (process.getBuiltinModule ??
+  (await import("node:module")).createRequire(import.meta.url)) as NodeJS.Require;
 export const fs: typeof import("node:fs") = require("node:fs");
 export const paths: typeof import("node:path") = require("node:path");
 export const crypto = (): typeof import("node:crypto") => require("node:crypto");

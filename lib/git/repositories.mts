@@ -91,11 +91,12 @@ async function readTracked(repo: Git, signature: string, inspect?: boolean): Pro
   const isFlagged = (row: string): boolean => row[0] === "S" || row[0] >= "a";
   const filters = await readFilters(repo, rows);
   const hides = (row: string): boolean => isFlagged(row) || (filters.size > 0 && filters.has(pathInRow(row)));
-  const unseen = rows.filter((row) => hides(row) && !isGitlink(row) && (!sparse || look(pathInRow(row))));
+  const special = rows.filter((row) => hides(row) || isGitlink(row));
+  const unseen = special.filter((row) => !isGitlink(row) && (!sparse || look(pathInRow(row))));
   const asEntry = (row: string): [Path, string] => [pathInRow(row), row.slice(2, row.indexOf("\t"))];
   return {
     signature,
-    gitlinks: rows.filter(isGitlink).map(asEntry),
+    gitlinks: special.filter(isGitlink).map(asEntry),
     unseen: unseen.map(asEntry),
     muted: [...filters].flatMap(([path, filter]) => (repo.muted.includes(filter) ? path : [])),
     ...(inspect ? await inspectFiles(repo, rows) : { unusual: [] }),

@@ -20,11 +20,12 @@ import {
   type Path,
   parentOf,
   showPath,
+  within,
 } from "../git/checkout-files.mts";
 import { listRefs, stampRefs } from "../git/commits.mts";
 import { compare, type Differences } from "../git/compare.mts";
 import { pointLinksBack } from "../git/copy-links.mts";
-import { compareFolders, composeFolders, FOLDER_CHANGE, listFolders } from "../git/folders.mts";
+import { compareFolders, composeFolders, FOLDER_CHANGE, type Folders, listFolders } from "../git/folders.mts";
 import { loadPatchIndex, writePatch } from "../git/patch.mts";
 import { fromTop, type Surveyed, surveyAll } from "../git/repositories.mts";
 import { keepObjects } from "../git/restore-git.mts";
@@ -119,7 +120,19 @@ async function keepStaged(record: RunRecord, all: Surveyed[]): Promise<void> {
 }
 
 type Found = Omit<Differences, "unrecorded"> & Carried & { unkept: Path[]; own: Path[] };
-type Finding = { inCopy?: boolean; checking?: boolean; now?: Surveyed[] };
+type Sight = { now: Surveyed[]; foldersNow: Folders };
+type Finding = { inCopy?: boolean; checking?: boolean; sight?: Sight };
+
+/** The repositories and folders as they are. The folders are walked while Git is busy, so its calls start first. */
+async function lookAgain(repo: Git, baseline: Baseline): Promise<Sight> {
+  const walk = (): Promise<Folders> => listFolders(repo.root, baseline.ignored.keys());
+  const [now, folders] = await together(
+    surveyAll(repo, { known: baseline.repositories }),
+    baseline.folders ? new Promise(setImmediate).then(walk) : [],
+  );
+  const isIgnored = within(fromTop(now, ({ found }) => found.ignored).filter(isNotIn(baseline.ignored.keys())));
+  return { now, foldersNow: new Map([...folders].filter(([path]) => !isIgnored(path))) };
+}
 
 /** All the work in a place as it is now, that of earlier runs included. `own` are the paths that this run changed. */
 export async function findWork(
@@ -129,11 +142,8 @@ export async function findWork(
   finding: Finding = {},
 ): Promise<Found> {
   const [{ repo }, { carried, generated }] = [store, earlier];
-  const now = finding.now ?? (await surveyAll(repo, { known: baseline.repositories }));
-  const [latest, foldersNow] = await together(
-    compare(store, baseline, now, finding.inCopy),
-    listFolders(repo.root, [...baseline.ignored.keys(), ...fromTop(now, ({ found }) => found.ignored)]),
-  );
+  const { now, foldersNow } = finding.sight ?? (await lookAgain(repo, baseline));
+  const latest = await compare(store, baseline, now, finding.inCopy);
   if (finding.inCopy) pointLinksBack(store, [...latest.changes, ...latest.ignored]);
   const [isGenerated, isVisible] = [new Set(generated), new Set(latest.hidden)];
   for (const change of latest.changes) if (isGenerated.has(change.path)) change.before = null;
@@ -173,12 +183,13 @@ export async function measure(record: RunRecord, site: Site): Promise<boolean> {
   site.repo = await repin(site.repo);
   const { repo, baseline } = site;
   const [store, earlier] = [storeOf(record, repo), loadEvidence(run.runId)];
-  const [now, refs] = await together(
-    surveyAll(repo, { known: baseline.repositories }),
+  const [sight, refs] = await together(
+    lookAgain(repo, baseline),
     site.refsStamp === stampRefs(repo) ? earlier.refsAtStart : listRefs(repo),
   );
+  const { now } = sight;
   const [{ staged, own, ...work }, top, inner, snapshot] = await together(
-    findWork(store, baseline, earlier, { inCopy: copy !== undefined, checking, now }),
+    findWork(store, baseline, earlier, { inCopy: copy !== undefined, checking, sight }),
     measureMoves(now[0], earlier, refs, copy !== undefined),
     measureNested(store, baseline, now, earlier.nested, copy !== undefined),
     describeSurvey(repo, now[0].found),

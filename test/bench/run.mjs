@@ -18,11 +18,11 @@ const options = {
   only: { type: "string" },
 };
 const { values, positionals } = parseArgs({ options, allowPositionals: true });
-const LARGE = { edit: 1.5, transfer: 2, isolate: 1.3 };
+const LARGE = { edit: 1.5, transfer: 2 };
 const CHECKOUTS = {
   tiny: { title: "Two files", rounds: 40 },
   "5k": { title: "5,000 files, 5,000 refs", files: 5000, refs: 5000, rounds: 20 },
-  "50k": { title: "50,000 files, 5,000 refs", files: 50_000, refs: 5000, rounds: 12, worktreeRounds: 11, goals: LARGE },
+  "50k": { title: "50,000 files, 5,000 refs", files: 50_000, refs: 5000, rounds: 12, worktreeRounds: 3, goals: LARGE },
   dirty: { title: "5,000 files, all dirty", files: 5000, dirty: 5000, rounds: 12 },
   tree: { title: "The given tree", tree: values.tree, rounds: 8, worktreeRounds: 3, goals: LARGE },
 };

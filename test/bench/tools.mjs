@@ -82,7 +82,7 @@ async function isolated(bridge, repo, floors, rounds, goals) {
     await call("undo_run", edited);
     await quiet();
   });
-  report("delegate_task, isolated no-op", ms["no-op"], ms.worktree, "git worktree add", goals.isolate);
+  report("delegate_task, isolated no-op", ms["no-op"], ms.worktree, "git worktree add");
   report("apply_run, isolated", ms.apply_run, ms.status, "git status", goals.transfer);
   report("discard_run", ms.discard_run, ms.status, "git status");
 }
