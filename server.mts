@@ -9,10 +9,10 @@
  *
  * WORDS. A request, once checked, is an order. It becomes a run, which has a record on disk and, while it is live, a
  * job in its server. Each start of a worker is a turn. A survey is what `git status` says; a baseline adds the bytes
- * that Git could not give back; a change is one path's two sides. A position is where HEAD and the index stand. An owner is
- * a bridge process. A tree is a command with all its descendants. Leave is permission for one command or other act; a
- * question asks the person for it, through an asker: a host or a terminal. A transfer is an apply or an undo; a
- * footprint is what they have left of a run in one checkout.
+ * that Git could not give back; a change is one path's two sides. A position is where HEAD and the index stand. A copy
+ * is where an isolated run works. An owner is a bridge process. A tree is a command with all its descendants. Leave is
+ * permission for one command or other act; a question asks the person for it, through an asker: a host or a terminal.
+ * A transfer is an apply or an undo; a footprint is what they have left of a run in one checkout.
  *
  * IT RUNS, all through `startProcess`:
  *   - the backends, and in the system's shell the checks and setups, that the configuration names; also a caller's
@@ -31,8 +31,8 @@
  * IT READS its environment, configuration and state folder, PATH and the shims on it, the checkout with its Git
  *   directory, the process table, the owner folder that a lock ticket names, and the terminal for an answer; and for a
  *   copy, the instruction files above the checkout, the object stores that it borrows from, the dependency folders that
- *   it links to, and the venvs that are active, on PATH or named in the check. Like the configuration,
- *   the state folder is trusted: its files are checked for damage, not for forgery.
+ *   it links to, and the venvs that are active, on PATH or named in the check. In read-only it reads a CLI's settings
+ *   in the checkout. Like the configuration, the state folder is trusted: it is checked for damage, not for forgery.
  * IT KEEPS, in the state folder, small ignored files such as .env while a run is measured, and hard links to the files
  *   of each Git directory inside the checkout. It looks at the times of Git's configuration files. A copy has the
  *   checkout's ignored files and Git settings, hard links to its Git objects, and SITE_CUSTOMIZE for Python to run.
@@ -42,7 +42,8 @@
  *   - only in the git/restore modules: the checkout's files (by way of a staging folder in it) and folders; and there
  *     and in each repository inside it, the index, objects, HEAD, branches, stash and reflogs, Git's notes of an
  *     unfinished merge, pick or rebase, and the `.git` and core.worktree of a repository that a run added or removed.
- * IT OPENS no network connection, and lets Git LFS open none. A worker does. A filter may, and may write to its store.
+ * IT OPENS no network connection, and lets Git LFS open none. A worker does, and its RELAY reaches the URL of a named MCP
+ *   server. A filter may, and may write to its store.
  */
 
 import { toJson } from "./lib/basics/budget.mts";

@@ -142,9 +142,9 @@ test(
   POSIX,
   async (t) => {
     const repo = makeRepo(t, { ".gitignore": "ignored-*\n", "a.txt": "a\n" });
-    fs.writeFileSync(repo.beside("shared.txt"), "shared\n");
+    fs.writeFileSync(repo.beside("common.txt"), "shared\n");
     fs.symlinkSync(repo.path, repo.beside("alias"));
-    const links = { out: "../shared.txt", back: "../alias/a.txt", whole: join(repo.path, "a.txt") };
+    const links = { out: "../common.txt", back: "../alias/a.txt", whole: join(repo.path, "a.txt") };
     for (const [name, target] of Object.entries(links))
       for (const prefix of ["", "ignored-"]) fs.symlinkSync(target, join(repo.path, prefix + name));
     repo.commit("links");
@@ -306,7 +306,7 @@ test(
   POSIX,
   async (t) => {
     const repo = makeRepo(t, { "deep/a.txt": "a\n" });
-    const links = { kept: "../shared", gone: "../shared", "deep/old": "../../shared", whole: join(repo.path, "deep") };
+    const links = { kept: "../common", gone: "../common", "deep/old": "../../common", whole: join(repo.path, "deep") };
     for (const [name, target] of Object.entries(links)) fs.symlinkSync(target, join(repo.path, name));
     repo.commit("links");
     const script =
@@ -317,7 +317,7 @@ test(
 
     const targets = ["kept", "deep/new", "made"].map((name) => fs.readlinkSync(join(repo.path, name)));
     assert.deepEqual([run.answer, run.warnings], ["b\n", []]);
-    assert.deepEqual(targets, ["../shared", "../../shared", join(repo.path, "b")]);
+    assert.deepEqual(targets, ["../common", "../../common", join(repo.path, "b")]);
     assert.deepEqual(["gone", "whole", "deep/old"].filter(repo.has), []);
   },
 );
