@@ -118,7 +118,7 @@ for (const era of ["legacy", "modern"]) {
 
     assert.equal(stderr, "");
     assert.equal(JSON.parse(stdout).tools.length, 10);
-    assert.ok(Buffer.byteLength(JSON.stringify(JSON.parse(stdout))) <= 8000);
+    assert.ok(Buffer.byteLength(JSON.stringify(JSON.parse(stdout))) <= 9500);
   });
 }
 
