@@ -186,7 +186,9 @@ test("a commit made meanwhile in another worktree is not the worker's", async (t
 test("thousands of refs cost no more Git processes than a few", POSIX, async (t) => {
   const bin = makeFolder(t);
   const log = join(bin, "calls");
-  const wrapper = `#!/bin/sh\necho >> "${log}"\nPATH="\${PATH#*:}" exec git "$@"\n`;
+  // Whether the configuration is read again depends on how new its file is, so those calls are not counted.
+  const tally = `case " $* " in *" config -z "*) ;; *) echo >> "${log}" ;; esac`;
+  const wrapper = `#!/bin/sh\n${tally}\nPATH="\${PATH#*:}" exec git "$@"\n`;
   fs.writeFileSync(join(bin, "git"), wrapper, { mode: 0o755 });
   const bridge = { env: { PATH: bin + delimiter + process.env.PATH } };
   async function processesFor(count) {
