@@ -186,9 +186,7 @@ test("a commit made meanwhile in another worktree is not the worker's", async (t
 test("thousands of refs cost no more Git processes than a few", POSIX, async (t) => {
   const bin = makeFolder(t);
   const log = join(bin, "calls");
-  // Whether the configuration is read again depends on how new its file is, so those calls are not counted.
-  const tally = `case " $* " in *" config -z "*) ;; *) echo >> "${log}" ;; esac`;
-  const wrapper = `#!/bin/sh\n${tally}\nPATH="\${PATH#*:}" exec git "$@"\n`;
+  const wrapper = `#!/bin/sh\necho >> "${log}"\nPATH="\${PATH#*:}" exec git "$@"\n`;
   fs.writeFileSync(join(bin, "git"), wrapper, { mode: 0o755 });
   const bridge = { env: { PATH: bin + delimiter + process.env.PATH } };
   async function processesFor(count) {
@@ -197,7 +195,8 @@ test("thousands of refs cost no more Git processes than a few", POSIX, async (t)
     const refs = (prefix) => Array.from({ length: count }, (_, n) => `${head} refs/tags/${prefix}${n}\n`).join("");
     repo.write(".git/packed-refs", refs("old"));
     fs.writeFileSync(log, "");
-    const steps = [...commitAll("work"), { append: ".git/packed-refs", content: refs("new") }];
+    // With no new file, Git would rewrite the index only sometimes, and a rewritten one is read again.
+    const steps = [{ write: "new.txt" }, ...commitAll("work"), { append: ".git/packed-refs", content: refs("new") }];
     const { run } = await finishedRun(t, repo, steps, { bridge });
     assert.deepEqual(counts(run), [1, 0]);
     return fs.statSync(log).size;
