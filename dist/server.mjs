@@ -3197,16 +3197,21 @@ async function checkOutClean({ store, sizes }, { path: top, repo }, touched, fil
   await forEachGently(clean, (change) => {
     const name = nameInRepo(change);
     const file = readPath(files, name, lstat(files, name));
-    const side = keep(store, file && withEndingsFor(file, sizes.get(change.path)));
+    const side = keep(store, file && withEndingsFor(store, file, change.after, sizes.get(change.path)));
     change.before = side && { ...side, entry: change.before?.entry };
   });
 }
 
-/** Where Git converts line endings, it calls a file clean with either kind. The file's size tells which it had. */
-function withEndingsFor(file, size = file.size) {
+/**
+ * Where Git converts line endings, it calls a file clean with any of them. The file's size tells which it had: one kind,
+ * or the mix that it has `now`.
+ */
+function withEndingsFor(store, file, now, size = file.size) {
   if (size === file.size || file.size > LARGE_FILE) return file;
-  const text = bytesOf(file).toString("latin1");
-  const fitting = ["\n", "\r\n"].map((ending) => text.replace(/\r?\n/g, ending)).find(({ length }) => length === size);
+  const text = bytesOf(file).toString("latin1").replaceAll("\r\n", "\n");
+  const mixed = now?.kind === "file" && !now.large ? getBytes(store, now.id).toString("latin1") : "";
+  const fits = (each) => each.length === size && each.replaceAll("\r\n", "\n") === text;
+  const fitting = [text, text.replaceAll("\n", "\r\n"), mixed].find(fits);
   return fitting ? { ...file, ...contentOf(toBytes(fitting)) } : file;
 }
 

@@ -165,3 +165,13 @@ test("a linked worktree inside the checkout does not repeat the checkout's commi
   const refs = commits.refsChanged.map(({ ref }) => ref);
   assert.deepEqual([refs, commits.createdCount, commits.otherCount], [["refs/heads/main", "HEAD"], 1, 0]);
 });
+
+test("a nested file with mixed line endings that only leaves the index has not changed", async (t) => {
+  const repo = makeRepo(t);
+  const inner = makeRepo(t, { "mixed.txt": "one\r\ntwo\nthree\n" }, { config: { "core.autocrlf": "input" } });
+  fs.renameSync(inner.path, join(repo.path, "inner"));
+
+  const { run } = await finishedRun(t, repo, [{ git: ["-C", "inner", "rm", "-q", "--cached", "mixed.txt"] }]);
+
+  assert.deepEqual(run.changes.files, []);
+});
