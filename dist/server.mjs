@@ -6553,6 +6553,9 @@ async function reportCheckoutWrites(record, checkout) {
 // /** `isPerson` says that the request was typed on a terminal. */
 // type Caller = { signal: AbortSignal; asker?: Pick<Asker, "name">; isPerson?: boolean };
 
+/** Where the worker starts, under the top of the checkout or of its copy. */
+const workerFolder = ({ checkout, turn }, root) => join(root, paths.relative(checkout.root, turn.cwd));
+
 async function prepareOrder(given, previous, { signal, asker, isPerson }) {
   if (isInsideWorker()) refuse("nested_delegation", "A worker cannot delegate in turn. Do the task yourself.");
   const config = loadConfig();
@@ -8365,7 +8368,7 @@ async function briefWorker(job, site) {
     if (handOff) warn(record, `${turn.backend} was not shown the earlier answer and patch: its entry has no "brief".`);
     return turn;
   }
-  const cwd = join(site.repo.root, paths.relative(order.checkout.root, turn.cwd));
+  const cwd = workerFolder(order, site.repo.root);
   const allowed = [...(workspace.allow ?? []), ...listAlways(workspace.repository, "command")];
   const briefing = { cwd, isCopy: record.copy !== undefined, check, allowed, handOff };
   const write = (diff) => writeBrief(backend, { ...turn, task: intoCopy(job, turn.task) }, briefing, diff);
@@ -8428,8 +8431,8 @@ const TAIL_BYTES = 6000;
 /** Both a setup and a check write to the `check` log. A configured one runs in its entry's folder, another in the worker's. */
 async function runShell(job, kind, line, root) {
   const { record, order } = job;
-  const { workspace, checkout, turn } = order;
-  const cwd = join(root, line === workspace[kind] ? workspace.folders[kind] : paths.relative(checkout.root, turn.cwd));
+  const { workspace, checkout } = order;
+  const cwd = line === workspace[kind] ? join(root, workspace.folders[kind]) : workerFolder(order, root);
   const log = logOf(job, "check");
   const output = { text: "", cut: false };
   const [stdout, stderr, both] = [1, 2, 3].map(() => logSink(record, log, (lines) => gather(output, lines)));
@@ -8783,8 +8786,8 @@ const DIALECTS = { acp: speakAcp, claude: speakClaude };
 /** Gives a turn its folders under `root`, and makes them: an earlier turn may have removed the one that it starts in. */
 async function prepareLaunch(job, planned, root) {
   const { record, order, stop } = job;
-  const { backend, checkout } = order;
-  const cwd = join(root, paths.relative(checkout.root, planned.cwd));
+  const { backend } = order;
+  const cwd = workerFolder(order, root);
   const folder = runPath(record.run.runId, "backend");
   if (cwd !== root) makeFolder(cwd);
   const task = [planned.task, takeMessages(job)].filter(Boolean).join("\n\n");

@@ -4,7 +4,6 @@
 import { oneLine } from "../basics/budget.mts";
 import { asFailure, attempt, refuse } from "../basics/errors.mts";
 import { readRange } from "../basics/files.mts";
-import { join, paths } from "../basics/runtime.mts";
 import { baselineAt, type Earlier } from "../git/baseline.mts";
 import { loadPatchIndex, NO_CHANGES, shownPatch } from "../git/patch.mts";
 import { withScratch } from "../git/store.mts";
@@ -15,6 +14,7 @@ import { listAlways } from "../workers/permissions.mts";
 import { intoCopy } from "./copy-paths.mts";
 import type { Site } from "./evidence.mts";
 import type { Job } from "./job.mts";
+import { workerFolder } from "./order.mts";
 import { writePreview } from "./preview.mts";
 import { type RunRecord, readRecord, runPath, storeOf, warn } from "./record.mts";
 
@@ -26,7 +26,7 @@ export async function briefWorker(job: Job, site: Site): Promise<Turn> {
     if (handOff) warn(record, `${turn.backend} was not shown the earlier answer and patch: its entry has no "brief".`);
     return turn;
   }
-  const cwd = join(site.repo.root, paths.relative(order.checkout.root, turn.cwd));
+  const cwd = workerFolder(order, site.repo.root);
   const allowed = [...(workspace.allow ?? []), ...listAlways(workspace.repository, "command")];
   const briefing = { cwd, isCopy: record.copy !== undefined, check, allowed, handOff };
   const write = (diff?: Diff): string =>

@@ -2,7 +2,7 @@
 
 import { keepEnd } from "../basics/budget.mts";
 import { keepFailures } from "../basics/failures.mts";
-import { join, MIB, paths } from "../basics/runtime.mts";
+import { join, MIB } from "../basics/runtime.mts";
 import type { TypeOf } from "../basics/shapes.mts";
 import type { Ending } from "../process-tree/containment.mts";
 import { type Command, childEnvironment, shellCommand } from "../process-tree/programs.mts";
@@ -10,6 +10,7 @@ import { throughFifo } from "../process-tree/spawning.mts";
 import { intoCopy } from "./copy-paths.mts";
 import { type Job, logAction, logOf, runFor, saveJob, setActivity } from "./job.mts";
 import { logSink, noteCut } from "./logs.mts";
+import { workerFolder } from "./order.mts";
 import type { CHECK } from "./record.mts";
 
 const TAIL_BYTES = 6000;
@@ -20,8 +21,8 @@ type ShellEnding = Ending & { tail: string; cut: boolean };
 /** Both a setup and a check write to the `check` log. A configured one runs in its entry's folder, another in the worker's. */
 export async function runShell(job: Job, kind: "setup" | "check", line: string, root: string): Promise<ShellEnding> {
   const { record, order } = job;
-  const { workspace, checkout, turn } = order;
-  const cwd = join(root, line === workspace[kind] ? workspace.folders[kind] : paths.relative(checkout.root, turn.cwd));
+  const { workspace, checkout } = order;
+  const cwd = line === workspace[kind] ? join(root, workspace.folders[kind]) : workerFolder(order, root);
   const log = logOf(job, "check");
   const output = { text: "", cut: false };
   const [stdout, stderr, both] = [1, 2, 3].map(() => logSink(record, log, (lines) => gather(output, lines)));

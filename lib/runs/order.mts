@@ -3,7 +3,7 @@
 import { nameArgument, nameSwitch, nameTool } from "../basics/advice.mts";
 import { attempt, invalid, refuse } from "../basics/errors.mts";
 import { realPath } from "../basics/files.mts";
-import { basename, dirname, fs, isAbsolute, MIB } from "../basics/runtime.mts";
+import { basename, dirname, fs, isAbsolute, join, MIB, paths } from "../basics/runtime.mts";
 import { abortable, together } from "../basics/waits.mts";
 import { openRepo, type Repo, withoutLimits } from "../git/calls.mts";
 import { findMergeBase, resolveBase } from "../git/copy-base.mts";
@@ -55,6 +55,10 @@ export type Order = {
 };
 /** `isPerson` says that the request was typed on a terminal. */
 export type Caller = { signal: AbortSignal; asker?: Pick<Asker, "name">; isPerson?: boolean };
+
+/** Where the worker starts, under the top of the checkout or of its copy. */
+export const workerFolder = ({ checkout, turn }: Order, root: string): string =>
+  join(root, paths.relative(checkout.root, turn.cwd));
 
 export async function prepareOrder(
   given: Delegation,

@@ -4,7 +4,7 @@ import type { Duplex, Readable } from "node:stream";
 import { oneLine, toJson } from "../basics/budget.mts";
 import { attempt, Failure } from "../basics/errors.mts";
 import { makeFolder, writeWhole } from "../basics/files.mts";
-import { join, MIB, paths, require } from "../basics/runtime.mts";
+import { join, MIB, require } from "../basics/runtime.mts";
 import type { Sink } from "../basics/secrets.mts";
 import { type Data, unique } from "../basics/values.mts";
 import { abortable, newController } from "../basics/waits.mts";
@@ -29,6 +29,7 @@ import { deliverServers, type NamedServer } from "../workers/mcp-servers.mts";
 import { intoCopy } from "./copy-paths.mts";
 import { type Job, keepAnswer, logAction, logOf, markLog, runFor, saveJob, setActivity } from "./job.mts";
 import { logSink } from "./logs.mts";
+import { workerFolder } from "./order.mts";
 import { askLeave } from "./questions.mts";
 import { fail, runPath, warn } from "./record.mts";
 import { STOPS } from "./recovery.mts";
@@ -69,8 +70,8 @@ type Worker = {
 /** Gives a turn its folders under `root`, and makes them: an earlier turn may have removed the one that it starts in. */
 export async function prepareLaunch(job: Job, planned: Turn, root: string): Promise<Launch> {
   const { record, order, stop } = job;
-  const { backend, checkout } = order;
-  const cwd = join(root, paths.relative(checkout.root, planned.cwd));
+  const { backend } = order;
+  const cwd = workerFolder(order, root);
   const folder = runPath(record.run.runId, "backend");
   if (cwd !== root) makeFolder(cwd);
   const task = [planned.task, takeMessages(job)].filter(Boolean).join("\n\n");
