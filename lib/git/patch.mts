@@ -8,7 +8,7 @@ import { mask, maskBytes, maskStream } from "../basics/secrets.mts";
 import { having, listOf, NUMBER, orNull, readStored, TEXT, TEXTS, type TypeOf } from "../basics/shapes.mts";
 import { unique } from "../basics/values.mts";
 import { forEachGently, together } from "../basics/waits.mts";
-import { git, type Stages, setIndex } from "./calls.mts";
+import { git } from "./calls.mts";
 import { CHANGE, type Change, changesFile, isRestorable, pathsOf, rawEntryOf } from "./changes.mts";
 import {
   contentAt,
@@ -21,7 +21,7 @@ import {
   toBytes,
   within,
 } from "./checkout-files.mts";
-import { getBytes, putBytes, type Side, type Store, scratchIndex, withScratch } from "./store.mts";
+import { getBytes, putBytes, putTree, type Side, type Store, scratchIndex, withScratch } from "./store.mts";
 
 const FILE_CHANGE = having(
   { path: TEXT, status: TEXT, added: orNull(NUMBER), deleted: orNull(NUMBER) },
@@ -85,23 +85,22 @@ const diffChanges = (store: Store, changes: Change[], target: string): Promise<s
   withScratch(store, (scratch) => diffIn(scratch, store, changes, target));
 
 async function diffIn(scratch: string, store: Store, changes: Change[], target: string): Promise<string> {
-  const { repo } = store;
-  const [then, now] = ["then", "now"].map((name) => scratchIndex(store, join(scratch, name)));
   // A file that was clean is compared as Git would commit it. One that was dirty is compared byte for byte.
-  const entries = (end: "before" | "after"): [Path, Stages][] =>
+  const entries = (end: "before" | "after"): [Path, string][] =>
     changes.flatMap((change) => {
       const [{ path, before }, side] = [change, change[end]];
-      return side ? [[path, [((!before || before.entry) && side.entry) || rawEntryOf(side)]]] : [];
+      return side ? [[path, ((!before || before.entry) && side.entry) || rawEntryOf(side)]] : [];
     });
-  const writing = setIndex(repo, entries("before"), then).then(() => git(repo, ["write-tree"], then));
-  const [treeId] = await together(writing, setIndex(repo, entries("after"), now));
+  const trees = [putTree(store, entries("before")), putTree(store, entries("after"))];
+  const { env, settings = [] } = scratchIndex(store, join(scratch, "index"));
   const quoting = `core.quotePath=${!pathsOf(changes).every(isUtf8)}`;
-  const options = { ...now, settings: [...(now.settings ?? []), quoting, "diff.suppressBlankEmpty=false"] };
+  const options = { env, settings: [...settings, quoting, "diff.suppressBlankEmpty=false"] };
   // `git apply` refuses a patch in which a link is renamed and a folder takes its place.
   const wasLink = within(pathsOf(changes.filter(({ before }) => before?.kind === "link")));
   const renames = changes.some(({ path }) => wasLink(parentOf(path))) ? "--no-renames" : "-M";
-  const command = ["diff-index", "--cached", renames, "--no-ext-diff", "--no-textconv"];
-  const diff = (...flags: string[]): Promise<string> => git(repo, [...command, ...flags, treeId.trim(), "--"], options);
+  const command = ["diff-tree", "-r", renames, "--no-ext-diff", "--no-textconv"];
+  const diff = (...flags: string[]): Promise<string> =>
+    git(store.repo, [...command, ...flags, ...trees, "--"], options);
   const [counts] = await together(diff("--numstat", "-z"), diff("--binary", `--output=${join(scratch, "patch")}`));
   rename(join(scratch, "patch"), target);
   return counts;

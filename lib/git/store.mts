@@ -20,6 +20,7 @@ import {
   onDisk,
   type Path,
   readPath,
+  toBytes,
   walkFolder,
   writeContent,
 } from "./checkout-files.mts";
@@ -45,14 +46,31 @@ export function idOfContent({ repo }: Store, content: Content): string {
 }
 
 /** Stores bytes of any size where Git can read them. */
-export function putBytes(store: Store, bytes: Buffer): string {
-  const id = objectId(store.repo, "blob", bytes);
+export function putBytes(store: Store, bytes: Buffer, kind = "blob"): string {
+  const id = objectId(store.repo, kind, bytes);
   const path = objectPath(store, id);
   if (fs.existsSync(path)) return id;
-  const object = Buffer.concat([Buffer.from(`blob ${bytes.length}\0`), bytes]);
+  const object = Buffer.concat([Buffer.from(`${kind} ${bytes.length}\0`), bytes]);
   makeFolder(dirname(path));
   writeWhole(path, zlib().deflateSync(object, { level: 0, chunkSize: object.length + 1024 }));
   return id;
+}
+
+/** Stores a tree of these index entries. Having Git do it would take two processes, one after the other. */
+export function putTree(store: Store, files: [Path, string][]): string {
+  // Git sorts a folder as if its name ended in a slash.
+  const inside = new Map<string, [Path, string][]>();
+  for (const [path, entry] of files) {
+    const name = path.slice(0, path.indexOf("/") + 1) || path;
+    if (!inside.has(name)) inside.set(name, []);
+    inside.get(name)?.push([path.slice(name.length), entry]);
+  }
+  const rows = [...inside.keys()].sort().map((name) => {
+    const held = inside.get(name) as [Path, string][];
+    const [mode, id] = name.endsWith("/") ? ["40000", putTree(store, held)] : held[0][1].split(" ");
+    return `${mode} ${name.replace("/", "")}\0${Buffer.from(id, "hex").toString("latin1")}`;
+  });
+  return putBytes(store, toBytes(rows.join("")), "tree");
 }
 
 function putLarge(store: Store, content: Content): string {

@@ -29,6 +29,20 @@ test("one file's part of the patch is exact in a pipe, though results mask it", 
   );
 });
 
+for (const format of ["sha1", "sha256"]) {
+  test(`a ${format} patch is Git's own for names that sort around a folder's, and folders that swap with files`, async (t) => {
+    const before = { "a/x": "1\n", "a.b": "2\n", a0: "3\n", "a-/x": "4\n", b: "5\n", "b.c/d/e": "6\n", "c/d": "7\n" };
+    const repo = makeRepo(t, before, { init: [`--object-format=${format}`] });
+    const edits = "for f in a/x a.b a0 a-/x b.c/d/e; do echo more >> $f; done";
+    const swaps = "rm -r b c; mkdir b; echo new > b/a; echo other > c";
+
+    const { bridge, run } = await finishedRun(t, repo, `${edits}; ${swaps}`);
+
+    repo.git("add", "-A");
+    assert.equal(await bridge.read(run.runId, "patch"), repo.git("diff", "--cached"));
+  });
+}
+
 test("a large file is stored once, is only named in results, and is whole in the exact patch", async (t) => {
   const [repo, twin] = [makeRepo(t), makeRepo(t)];
   const bytes = Buffer.concat([randomBytes(1000), Buffer.alloc(17 * 2 ** 20)]);
