@@ -20,7 +20,7 @@
  *   - `git`, which may run the filters of the user's or the system's Git configuration, but no repository's;
  *   - on a terminal `ps`, to learn whether it is in the foreground;
  *   - on Linux `perl` with REAPER; on macOS and BSD `ps` and `lsof`; on both `mkfifo`, and `/bin/sh` with GATE,
- *     WATCHDOG or REDIRECT; on Linux and macOS `cp`, for a copy;
+ *     WATCHDOG or REDIRECT; on Linux and macOS it runs `cp` with COPIER, for a copy;
  *   - on Windows, Node with LAUNCHER, PowerShell with ps1-runner.ps1 or a .ps1 backend, and cmd.exe for a .cmd one;
  *   - itself, by way of Node with DETACHER, as the runner of a detached run;
  *   - itself, to finish the runs of a killed server, and to empty the trash.

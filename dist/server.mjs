@@ -37,7 +37,7 @@
  *   - `git`, which may run the filters of the user's or the system's Git configuration, but no repository's;
  *   - on a terminal `ps`, to learn whether it is in the foreground;
  *   - on Linux `perl` with REAPER; on macOS and BSD `ps` and `lsof`; on both `mkfifo`, and `/bin/sh` with GATE,
- *     WATCHDOG or REDIRECT; on Linux and macOS `cp`, for a copy;
+ *     WATCHDOG or REDIRECT; on Linux and macOS it runs `cp` with COPIER, for a copy;
  *   - on Windows, Node with LAUNCHER, PowerShell with ps1-runner.ps1 or a .ps1 backend, and cmd.exe for a .cmd one;
  *   - itself, by way of Node with DETACHER, as the runner of a detached run;
  *   - itself, to finish the runs of a killed server, and to empty the trash.
@@ -2552,14 +2552,31 @@ function idOfContent({ repo }, content) {
 }
 
 /** Stores bytes of any size where Git can read them. */
-function putBytes(store, bytes) {
-  const id = objectId(store.repo, "blob", bytes);
+function putBytes(store, bytes, kind = "blob") {
+  const id = objectId(store.repo, kind, bytes);
   const path = objectPath(store, id);
   if (fs.existsSync(path)) return id;
-  const object = Buffer.concat([Buffer.from(`blob ${bytes.length}\0`), bytes]);
+  const object = Buffer.concat([Buffer.from(`${kind} ${bytes.length}\0`), bytes]);
   makeFolder(dirname(path));
   writeWhole(path, zlib().deflateSync(object, { level: 0, chunkSize: object.length + 1024 }));
   return id;
+}
+
+/** Stores a tree of these index entries. Having Git do it would take two processes, one after the other. */
+function putTree(store, files) {
+  // Git sorts a folder as if its name ended in a slash.
+  const inside = new Map();
+  for (const [path, entry] of files) {
+    const name = path.slice(0, path.indexOf("/") + 1) || path;
+    if (!inside.has(name)) inside.set(name, []);
+    inside.get(name)?.push([path.slice(name.length), entry]);
+  }
+  const rows = [...inside.keys()].sort().map((name) => {
+    const held = inside.get(name);
+    const [mode, id] = name.endsWith("/") ? ["40000", putTree(store, held)] : held[0][1].split(" ");
+    return `${mode} ${name.replace("/", "")}\0${Buffer.from(id, "hex").toString("latin1")}`;
+  });
+  return putBytes(store, toBytes(rows.join("")), "tree");
 }
 
 function putLarge(store, content) {
@@ -3257,7 +3274,7 @@ const POINTERS = [
   /(^|\/)(bin|\.bin|Scripts)\/[^/]+$/,
   /-packages\/([^/]+\.(pth|egg-link)|_[^/]*editable[^/]*\.py|[^/]+\/direct_url\.json)$/,
   /(^|\/)(pyvenv\.cfg|\.modules\.yaml|\.pnpm-workspace-state[^/]*|package_config\.json)$/,
-  /(^|\/)(CMakeCache\.txt|CMakeFiles\/.*|Makefile|[^/]+\.(cmake|ninja))$/,
+  /CMakeFiles\/|(CMakeCache\.txt|Makefile|\.cmake|\.ninja)$/,
 ];
 /** These say where a CLI or the bridge keeps its sign-in and sessions, which must outlast a copy. */
 const HOME_VARIABLES =
@@ -3429,7 +3446,11 @@ function pointLinksBack(store, changes) {
 const LANES = 4;
 /** In entries: below `least`, starting a program costs more than it saves. */
 const BATCH = { least: 100, most: 5000 };
-const CLONE_FLAGS = { linux: "--reflink=auto", darwin: "-c" };
+/** With no umask, permissions carry over anyway. Asking GNU cp to preserve them costs a sixth more, for the ACLs. */
+const COPIER = {
+  linux: 'umask 0; exec cp --reflink=auto --preserve=timestamps -P -R "$@"',
+  darwin: 'exec cp -c -p -P -R "$@"',
+};
 /** These concern one file, unlike a full or failing disk. Windows refuses a link with EPERM, and a held file with EBUSY. */
 const ONE_FILE = /^(EACCES|EPERM|EBUSY|ENAMETOOLONG)$/;
 
@@ -3562,14 +3583,14 @@ async function eachEntry(entries, { signal, missed, onFiles }, put) {
 
 /** `cp` is faster than Node, and on macOS it alone can clone. If it fails it leaves nothing, and Node finds out why. */
 async function copyWithCp(from, to, batch, { signal, onFiles }) {
-  const [clone, parent] = [CLONE_FLAGS[process.platform], parentOf(batch[0].path)];
+  const [copier, parent] = [COPIER[process.platform], parentOf(batch[0].path)];
   const tops = pathsOf(batch).filter((path) => parentOf(path) === parent);
-  if (!clone || batch.length < BATCH.least || !tops.every(isUtf8)) return false;
+  if (!copier || batch.length < BATCH.least || !tops.every(isUtf8)) return false;
   const names = tops.map((path) => `./${fromBytes(nameOf(path))}`);
   const [cwd, target] = [from, to].map((root) => join(root, fromBytes(parent)));
-  const copied = await helperCommand("cp", [clone, "-p", "-P", "-R", ...names, target])
-    .then((command) => capture({ ...command, cwd }, { signal }))
-    .catch(() => signal.throwIfAborted());
+  const args = ["-c", copier, "sh", ...names, target];
+  const command = { file: "/bin/sh", args, cwd, env: childEnvironment(cwd) };
+  const copied = await capture(command, { signal }).catch(() => signal.throwIfAborted());
   if (copied?.exitCode === 0) onFiles?.(batch.filter(({ kind }) => kind === "file").length);
   else await forEachGently(tops, (path) => removeAll(onDisk(to, path)));
   return copied?.exitCode === 0;
@@ -4119,23 +4140,21 @@ const diffChanges = (store, changes, target) =>
   withScratch(store, (scratch) => diffIn(scratch, store, changes, target));
 
 async function diffIn(scratch, store, changes, target) {
-  const { repo } = store;
-  const [then, now] = ["then", "now"].map((name) => scratchIndex(store, join(scratch, name)));
   // A file that was clean is compared as Git would commit it. One that was dirty is compared byte for byte.
   const entries = (end) =>
     changes.flatMap((change) => {
       const [{ path, before }, side] = [change, change[end]];
-      return side ? [[path, [((!before || before.entry) && side.entry) || rawEntryOf(side)]]] : [];
+      return side ? [[path, ((!before || before.entry) && side.entry) || rawEntryOf(side)]] : [];
     });
-  const writing = setIndex(repo, entries("before"), then).then(() => git(repo, ["write-tree"], then));
-  const [treeId] = await together(writing, setIndex(repo, entries("after"), now));
+  const trees = [putTree(store, entries("before")), putTree(store, entries("after"))];
+  const { env, settings = [] } = scratchIndex(store, join(scratch, "index"));
   const quoting = `core.quotePath=${!pathsOf(changes).every(isUtf8)}`;
-  const options = { ...now, settings: [...(now.settings ?? []), quoting, "diff.suppressBlankEmpty=false"] };
+  const options = { env, settings: [...settings, quoting, "diff.suppressBlankEmpty=false"] };
   // `git apply` refuses a patch in which a link is renamed and a folder takes its place.
   const wasLink = within(pathsOf(changes.filter(({ before }) => before?.kind === "link")));
   const renames = changes.some(({ path }) => wasLink(parentOf(path))) ? "--no-renames" : "-M";
-  const command = ["diff-index", "--cached", renames, "--no-ext-diff", "--no-textconv"];
-  const diff = (...flags) => git(repo, [...command, ...flags, treeId.trim(), "--"], options);
+  const command = ["diff-tree", "-r", renames, "--no-ext-diff", "--no-textconv"];
+  const diff = (...flags) => git(store.repo, [...command, ...flags, ...trees, "--"], options);
   const [counts] = await together(diff("--numstat", "-z"), diff("--binary", `--output=${join(scratch, "patch")}`));
   rename(join(scratch, "patch"), target);
   return counts;

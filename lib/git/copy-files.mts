@@ -5,9 +5,9 @@ import type { Dirent, PathLike } from "node:fs";
 import { attempt, codeOf } from "../basics/errors.mts";
 import { makeFolder, removeAll } from "../basics/files.mts";
 import { fs, isAbsolute, join, WINDOWS } from "../basics/runtime.mts";
-import type { Env } from "../basics/values.mts";
+import type { Dictionary } from "../basics/values.mts";
 import { abortable, forEachGently, together } from "../basics/waits.mts";
-import { helperCommand } from "../process-tree/programs.mts";
+import { childEnvironment } from "../process-tree/programs.mts";
 import { capture } from "../process-tree/spawning.mts";
 import { pathsOf } from "./changes.mts";
 import {
@@ -30,7 +30,11 @@ import { isPointer, relocateLink, relocatePointer } from "./relocation.mts";
 const LANES = 4;
 /** In entries: below `least`, starting a program costs more than it saves. */
 const BATCH = { least: 100, most: 5000 };
-const CLONE_FLAGS: Env = { linux: "--reflink=auto", darwin: "-c" };
+/** With no umask, permissions carry over anyway. Asking GNU cp to preserve them costs a sixth more, for the ACLs. */
+const COPIER: Dictionary = {
+  linux: 'umask 0; exec cp --reflink=auto --preserve=timestamps -P -R "$@"',
+  darwin: 'exec cp -c -p -P -R "$@"',
+};
 /** These concern one file, unlike a full or failing disk. Windows refuses a link with EPERM, and a held file with EBUSY. */
 const ONE_FILE = /^(EACCES|EPERM|EBUSY|ENAMETOOLONG)$/;
 
@@ -168,14 +172,14 @@ async function eachEntry(
 
 /** `cp` is faster than Node, and on macOS it alone can clone. If it fails it leaves nothing, and Node finds out why. */
 async function copyWithCp(from: string, to: string, batch: Entry[], { signal, onFiles }: Copying): Promise<boolean> {
-  const [clone, parent] = [CLONE_FLAGS[process.platform], parentOf(batch[0].path)];
+  const [copier, parent] = [COPIER[process.platform], parentOf(batch[0].path)];
   const tops = pathsOf(batch).filter((path) => parentOf(path) === parent);
-  if (!clone || batch.length < BATCH.least || !tops.every(isUtf8)) return false;
+  if (!copier || batch.length < BATCH.least || !tops.every(isUtf8)) return false;
   const names = tops.map((path) => `./${fromBytes(nameOf(path))}`);
   const [cwd, target] = [from, to].map((root) => join(root, fromBytes(parent)));
-  const copied = await helperCommand("cp", [clone, "-p", "-P", "-R", ...names, target])
-    .then((command) => capture({ ...command, cwd }, { signal }))
-    .catch(() => signal.throwIfAborted());
+  const args = ["-c", copier, "sh", ...names, target];
+  const command = { file: "/bin/sh", args, cwd, env: childEnvironment(cwd) };
+  const copied = await capture(command, { signal }).catch(() => signal.throwIfAborted());
   if (copied?.exitCode === 0) onFiles?.(batch.filter(({ kind }) => kind === "file").length);
   else await forEachGently(tops, (path) => removeAll(onDisk(to, path)));
   return copied?.exitCode === 0;

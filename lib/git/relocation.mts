@@ -17,7 +17,7 @@ const POINTERS = [
   /(^|\/)(bin|\.bin|Scripts)\/[^/]+$/,
   /-packages\/([^/]+\.(pth|egg-link)|_[^/]*editable[^/]*\.py|[^/]+\/direct_url\.json)$/,
   /(^|\/)(pyvenv\.cfg|\.modules\.yaml|\.pnpm-workspace-state[^/]*|package_config\.json)$/,
-  /(^|\/)(CMakeCache\.txt|CMakeFiles\/.*|Makefile|[^/]+\.(cmake|ninja))$/,
+  /CMakeFiles\/|(CMakeCache\.txt|Makefile|\.cmake|\.ninja)$/,
 ];
 /** These say where a CLI or the bridge keeps its sign-in and sessions, which must outlast a copy. */
 const HOME_VARIABLES =
