@@ -6339,7 +6339,7 @@ const RECORD = having(
     base: TEXT,
     /** Where the copy's refs stood at the run's end. */
     tips: TEXT,
-    /** The paths in the copy that had work which no run holds, when this run took it over. */
+    /** The paths with work that no run holds: in the copy when this run took it over, and beside it at the end. */
     unheld: TEXTS,
     /** Where the worker runs: the checkout, or the copy. It is set just before the first one starts. */
     repo: REPO,
@@ -7246,8 +7246,12 @@ async function keepOrRemove(record, copy, checkout) {
   if (attempt(() => readRange(runPath(run.runId, "patch"), 0, 16 * MIB).bytes.includes(copy.root))) {
     warn(record, `The patch holds the path of the copy, which will not last: ${copy.root}.`);
   }
+  const beside = listBeside(copy);
+  const outside = `The worker wrote beside its copy. These are in no patch, and stay in ${dirname(copy.root)}`;
+  for (const text of describeLists({ [outside]: beside.map(showPath) })) warn(record, text);
+  record.unheld = unique([...(record.unheld ?? []), ...beside.map((name) => `../${name}`)]);
   const work = [...changes, ...ignored].filter((change) => changesFile(change) && !change.by);
-  const traces = [work, evidence.hidden, unkept, listOtherRepositories(copy.root)].flat();
+  const traces = [work, evidence.hidden, unkept, beside, listOtherRepositories(copy.root)].flat();
   if (!carried && !run.commits && run.treeTerminated && traces.length === 0) {
     if (holdsWork(record)) record.state = "discarded"; // What only the check wrote waits for no decision.
     return removeCopy(checkout, copy);
@@ -7260,6 +7264,14 @@ async function keepOrRemove(record, copy, checkout) {
     if (inner) await keepObjects(storeOf(record, inner), path, [...own, ...known], []);
   }
   if (run.commits && exists(checkout.root)) await keepCommits(record, checkout);
+}
+
+/** What has been written in the folder around a copy since the run's first worker began. It would go with the copy. */
+function listBeside(copy) {
+  const [folder, since] = [copyFolder(copy.name), fs.statSync(latestPath(copy)).mtimeMs];
+  const own = [copy.root, latestPath(copy), spareOf(copy.root)].map((path) => basename(path));
+  const isWritten = (name) => !own.includes(fromBytes(name)) && (lstat(folder, name)?.ctimeMs ?? 0) >= since;
+  return exists(folder) ? namesIn(folder, "").filter(isWritten) : [];
 }
 
 /** A digest of where a copy's HEAD, branches and stash stand. An editor's background fetch does not change it. */
@@ -9071,7 +9083,7 @@ function refuseDirty({ listed }) {
 async function takeTurn(job, site, turn) {
   const { record, stop } = job;
   const launch = await prepareLaunch(job, { ...turn, task: intoCopy(job, turn.task) }, site.repo.root);
-  if (record.copy) noteLatestRun(record.copy, record.run.runId);
+  if (record.copy && record.phase !== "working") noteLatestRun(record.copy, record.run.runId);
   record.repo = withoutLimits(site.repo);
   record.phase = "working";
   setActivity(job, `Started ${turn.backend}`);

@@ -3,14 +3,14 @@
 import { nameArgument, nameTool } from "../basics/advice.mts";
 import { attempt, messageOf, refuse } from "../basics/errors.mts";
 import { exists, makeFolder, readRange, readWhole, removeAll, writeWhole } from "../basics/files.mts";
-import { fs, join, MIB, paths } from "../basics/runtime.mts";
+import { basename, dirname, fs, join, MIB, paths } from "../basics/runtime.mts";
 import { describeLists, digest, unique } from "../basics/values.mts";
 import { together } from "../basics/waits.mts";
 import { type Git, git, patient, type Repo, repin, stdoutOf, terminated, tryGit } from "../git/calls.mts";
 import { changesFile, isSaved, pathsOf } from "../git/changes.mts";
-import { aFewPaths, lstat, type Path, showPath, under } from "../git/checkout-files.mts";
+import { aFewPaths, fromBytes, lstat, namesIn, type Path, showPath, under } from "../git/checkout-files.mts";
 import { listRefs, parseRefs } from "../git/commits.mts";
-import { hasLostGit, repositoryAt, withSpare } from "../git/copy-repository.mts";
+import { hasLostGit, repositoryAt, spareOf, withSpare } from "../git/copy-repository.mts";
 import { openNested } from "../git/repositories.mts";
 import { keepObjects } from "../git/restore-git.mts";
 import { reportCheckoutWrites } from "./checkout-watch.mts";
@@ -73,8 +73,12 @@ async function keepOrRemove(record: RunRecord, copy: Copy, checkout: Git): Promi
   if (attempt(() => readRange(runPath(run.runId, "patch"), 0, 16 * MIB).bytes.includes(copy.root))) {
     warn(record, `The patch holds the path of the copy, which will not last: ${copy.root}.`);
   }
+  const beside = listBeside(copy);
+  const outside = `The worker wrote beside its copy. These are in no patch, and stay in ${dirname(copy.root)}`;
+  for (const text of describeLists({ [outside]: beside.map(showPath) })) warn(record, text);
+  record.unheld = unique([...(record.unheld ?? []), ...beside.map((name) => `../${name}`)]);
   const work = [...changes, ...ignored].filter((change) => changesFile(change) && !change.by);
-  const traces = [work, evidence.hidden, unkept, listOtherRepositories(copy.root)].flat();
+  const traces = [work, evidence.hidden, unkept, beside, listOtherRepositories(copy.root)].flat();
   if (!carried && !run.commits && run.treeTerminated && traces.length === 0) {
     if (holdsWork(record)) record.state = "discarded"; // What only the check wrote waits for no decision.
     return removeCopy(checkout, copy);
@@ -87,6 +91,15 @@ async function keepOrRemove(record: RunRecord, copy: Copy, checkout: Git): Promi
     if (inner) await keepObjects(storeOf(record, inner), path, [...own, ...known], []);
   }
   if (run.commits && exists(checkout.root)) await keepCommits(record, checkout);
+}
+
+/** What has been written in the folder around a copy since the run's first worker began. It would go with the copy. */
+function listBeside(copy: Copy): Path[] {
+  const [folder, since] = [copyFolder(copy.name), fs.statSync(latestPath(copy)).mtimeMs];
+  const own = [copy.root, latestPath(copy), spareOf(copy.root)].map((path) => basename(path));
+  const isWritten = (name: Path): boolean =>
+    !own.includes(fromBytes(name)) && (lstat(folder, name)?.ctimeMs ?? 0) >= since;
+  return exists(folder) ? namesIn(folder, "").filter(isWritten) : [];
 }
 
 /** A digest of where a copy's HEAD, branches and stash stand. An editor's background fetch does not change it. */

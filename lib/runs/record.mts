@@ -99,7 +99,7 @@ const RECORD = having(
     base: TEXT,
     /** Where the copy's refs stood at the run's end. */
     tips: TEXT,
-    /** The paths in the copy that had work which no run holds, when this run took it over. */
+    /** The paths with work that no run holds: in the copy when this run took it over, and beside it at the end. */
     unheld: TEXTS,
     /** Where the worker runs: the checkout, or the copy. It is set just before the first one starts. */
     repo: REPO,

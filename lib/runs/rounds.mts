@@ -65,7 +65,7 @@ function refuseDirty({ listed }: Survey): void {
 async function takeTurn(job: Job, site: Site, turn: Turn): Promise<void> {
   const { record, stop } = job;
   const launch = await prepareLaunch(job, { ...turn, task: intoCopy(job, turn.task) }, site.repo.root);
-  if (record.copy) noteLatestRun(record.copy, record.run.runId);
+  if (record.copy && record.phase !== "working") noteLatestRun(record.copy, record.run.runId);
   record.repo = withoutLimits(site.repo);
   record.phase = "working";
   setActivity(job, `Started ${turn.backend}`);

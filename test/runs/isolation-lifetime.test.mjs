@@ -69,6 +69,20 @@ for (const [work, name, doIt] of [
   });
 }
 
+test("what a worker writes beside its copy is named and keeps the copy, unlike what the setup wrote", async (t) => {
+  const repo = makeRepo(t);
+  const config = { workspaces: { [repo.path]: { setup: "echo made > ../by-setup" } } };
+  const { bridge, run, discard } = await isolatedRun(t, repo, [{ write: "../report.md" }], { bridge: { config } });
+
+  await letDaysPass(t, bridge, 400);
+
+  assert.match(run.warnings.join(), /wrote beside its copy.*: report\.md\.$/);
+  assertFailure(await discard(), "conflict", "(../report.md)");
+  assert.equal(has(run)("../report.md"), true);
+  assertOk(await discard({ force: true }));
+  assert.deepEqual(copiesIn(bridge.home), []);
+});
+
 test("an ignored file that the worker made is kept with the run, so the copy need not be", async (t) => {
   const repo = makeRepo(t, { ".gitignore": "*.log\n" });
   const { bridge, run, apply } = await isolatedRun(t, repo, [{ write: "report.log" }]);
