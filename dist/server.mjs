@@ -3454,8 +3454,17 @@ const COPIER = {
 /** These concern one file, unlike a full or failing disk. Windows refuses a link with EPERM, and a held file with EBUSY. */
 const ONE_FILE = /^(EACCES|EPERM|EBUSY|ENAMETOOLONG)$/;
 
-// /** Only a folder's permissions are listed. */
-// type Entry = { path: Path; kind: "folder" | "file" | "link"; permissions: number };
+/**
+ * Only a folder's permissions are listed. `weight` counts the entry and all that is in it. It is endless for a folder
+ * that `cp` cannot be given whole.
+ */
+// type Entry = {
+//   path: Path;
+//   kind: "folder" | "file" | "link";
+//   permissions: number;
+//   weight: number;
+//   parent?: Entry;
+// };
 // /** `entries` has each folder just before what is in it. `skipped` and `unreadable` are what it lacks. */
 // type FileList = {
 //   root: string;
@@ -3483,34 +3492,40 @@ const exceeds = ({ bytes, entries }, most) => bytes > most.bytes || entries.leng
 /** With `most` it adds up the sizes, and stops as soon as there is more. Sockets, FIFOs and devices count as nothing. */
 async function listFiles(root, top, { signal, skip, most }) {
   const listing = { root, top, entries: [], bytes: 0, skipped: [], unreadable: [] };
-  const stack = [top];
+  const stack = [newEntry(top)];
   function* unlisted() {
     while (stack.length > 0 && !(most && exceeds(listing, most))) yield stack.pop();
   }
-  await forEachGently(unlisted(), (path) => {
+  await forEachGently(unlisted(), (entry) => {
     signal.throwIfAborted();
-    for (const found of addEntry(listing, path)) {
-      const inner = under(path, found.name);
-      if (skip?.(inner)) listing.skipped.push(inner);
-      else if (most || !found.isFile()) stack.push(inner);
-      else listing.entries.push({ path: inner, kind: "file", permissions: 0 });
+    for (const found of addEntry(listing, entry)) {
+      const inner = newEntry(under(entry.path, found.name), entry);
+      if (skip?.(inner.path)) {
+        listing.skipped.push(inner.path);
+        entry.weight = Infinity;
+      } else (most || !found.isFile() ? stack : listing.entries).push(inner);
     }
   });
+  for (const { parent, weight } of listing.entries.toReversed()) if (parent) parent.weight += weight;
   return listing;
 }
 
-/** Returns what is in it, if it is a folder. */
-function addEntry(listing, path) {
+const newEntry = (path, parent) => ({ path, kind: "file", permissions: 0, weight: 1, parent });
+
+/** Looks at an entry and lists it. Returns what is in it, if it is a folder. */
+function addEntry(listing, entry) {
   try {
-    const place = placeOf(listing.root, path);
+    const place = placeOf(listing.root, entry.path);
     const stats = fs.lstatSync(place);
     const kind = stats.isFile() ? "file" : stats.isDirectory() ? "folder" : stats.isSymbolicLink() && "link";
     const inside = kind === "folder" ? fs.readdirSync(place, { encoding: "latin1", withFileTypes: true }) : [];
-    if (kind) listing.entries.push({ path, kind, permissions: stats.mode & 0o7777 });
+    if (kind) listing.entries.push(Object.assign(entry, { kind, permissions: stats.mode & 0o7777 }));
     if (kind === "file") listing.bytes += stats.size;
+    if (kind === "folder" && (!entry.path || ~stats.mode & 0o700)) entry.weight = Infinity;
     return inside;
   } catch (error) {
-    noteMissed(listing.unreadable, path, error);
+    noteMissed(listing.unreadable, entry.path, error);
+    if (entry.parent) entry.parent.weight = Infinity;
     return [];
   }
 }
@@ -3524,7 +3539,7 @@ function noteMissed(missed, path, error) {
 /** Copies what is listed to the same paths under `to`. Folders stay open to their owner. */
 async function copyListed(listing, to, copying, put = copyFile) {
   const { root, top, entries, unreadable } = listing;
-  const { frame, batches } = divide(listing);
+  const { frame, batches } = divide(entries);
   const putEntry = (entry) =>
     entry.kind === "folder" ? putFolder(to, entry) : entry.kind === "file" && put(root, to, entry.path);
   const lane = async () => {
@@ -3544,27 +3559,19 @@ async function copyListed(listing, to, copying, put = copyFile) {
 }
 
 /** The `frame` has the folders that are too large or too odd to copy whole. A batch has whole things from one of them. */
-function divide({ entries, skipped, unreadable }) {
-  const weights = new Map(["", ...[...skipped, ...unreadable].map(parentOf)].map((folder) => [folder, Infinity]));
-  for (const { path, kind, permissions } of entries.toReversed()) {
-    if (kind === "folder" && ~permissions & 0o700) weights.set(path, Infinity);
-    const [parent, inside] = [parentOf(path), kind === "folder" ? (weights.get(path) ?? 0) : 0];
-    weights.set(parent, (weights.get(parent) ?? 0) + inside + 1);
-  }
-  const isFrame = (folder) => (weights.get(folder) ?? 0) > BATCH.most;
+function divide(entries) {
   const [frame, batches, open] = [[], [], new Map()];
-  let batch = [];
-  for (const entry of entries) {
-    const parent = parentOf(entry.path);
-    if (entry.kind === "folder" && isFrame(entry.path)) {
-      frame.push(entry);
+  for (let at = 0; at < entries.length; ) {
+    const { parent, weight } = entries[at];
+    if (weight > BATCH.most) {
+      frame.push(entries[at++]);
       continue;
     }
-    if (isFrame(parent)) batch = open.get(parent) ?? [];
-    if (isFrame(parent) && batch.length >= BATCH.most) batch = [];
+    const batch = open.get(parent) ?? [];
     if (batch.length === 0) batches.push(batch);
-    if (batch.length === 0) open.set(parent, batch);
-    batch.push(entry);
+    batch.push(...entries.slice(at, at + weight));
+    open.set(parent, batch.length < BATCH.most ? batch : []);
+    at += weight;
   }
   return { frame, batches };
 }
@@ -3584,7 +3591,7 @@ async function eachEntry(entries, { signal, missed, onFiles }, put) {
 /** `cp` is faster than Node, and on macOS it alone can clone. If it fails it leaves nothing, and Node finds out why. */
 async function copyWithCp(from, to, batch, { signal, onFiles }) {
   const [copier, parent] = [COPIER[process.platform], parentOf(batch[0].path)];
-  const tops = pathsOf(batch).filter((path) => parentOf(path) === parent);
+  const tops = pathsOf(batch.filter((entry) => entry.parent === batch[0].parent));
   if (!copier || batch.length < BATCH.least || !tops.every(isUtf8)) return false;
   const names = tops.map((path) => `./${fromBytes(nameOf(path))}`);
   const [cwd, target] = [from, to].map((root) => join(root, fromBytes(parent)));
@@ -3624,9 +3631,10 @@ function placeLink(from, to, path, bytes, { relocate, relinked }) {
 
 /** Rewrites those of the copied files in which an installer wrote down where it was. */
 function relocatePointers(entries, root, { relocate, signal }) {
-  return forEachGently(entries, ({ kind, path }) => {
+  const pointers = entries.filter(({ kind, path }) => kind === "file" && isPointer(path));
+  return forEachGently(pointers, ({ kind, path }) => {
     signal.throwIfAborted();
-    const text = kind === "file" && isPointer(path) && relocatePointer(onDisk(root, path), relocate);
+    const text = relocatePointer(onDisk(root, path), relocate);
     if (!text) return;
     const permissions = fs.lstatSync(onDisk(root, path)).mode;
     fs.unlinkSync(onDisk(root, path));
@@ -3918,7 +3926,9 @@ async function makeCopy(checkout, ignored, plan) {
     together(put(main), copyRepository(checkout, copy, spareOf(copy.root), copying)).then(() => refreshIndex(copy)),
     copyIgnored(checkout, selection, put),
   );
-  await relocatePointers(listInstalled(main, listings), copy.root, copying);
+  for (const listing of listings) {
+    await relocatePointers(listing === main ? listInstalled(main) : listing.entries, copy.root, copying);
+  }
   const nested = await copyNested(checkout, copy, listings.flatMap(repositoriesIn), copying);
   const behind = plan.base ? await moveToBase({ source: checkout, copy }, plan.base, nested, copying) : [];
   await noteLinks(checkout, [copy, ...nested.map((pair) => pair.copy).filter(({ root }) => exists(root))], relinked);
@@ -4022,11 +4032,10 @@ function countFiles(tell) {
 const refreshIndex = (copy) =>
   git(copy, "update-index -q --unmerged --ignore-submodules --no-untracked-cache --refresh".split(" "));
 
-/** All that is ignored, and from `main` what was installed by someone who has not told Git to ignore it. */
-function listInstalled(main, listings) {
-  const inVenv = within(venvsAmong(pathsOf(main.entries)));
-  const isInstalled = ({ path }) => inVenv(path) || path.includes("node_modules/");
-  return listings.flatMap(({ entries }) => (entries === main.entries ? entries.filter(isInstalled) : entries));
+/** What was installed by someone who has not told Git to ignore it. */
+function listInstalled({ entries }) {
+  const inVenv = within(venvsAmong(pathsOf(entries)));
+  return entries.filter(({ path }) => inVenv(path) || path.includes("node_modules/"));
 }
 
 /** Now that nothing more is written, read-only folders become so again. */

@@ -38,8 +38,17 @@ const COPIER: Dictionary = {
 /** These concern one file, unlike a full or failing disk. Windows refuses a link with EPERM, and a held file with EBUSY. */
 const ONE_FILE = /^(EACCES|EPERM|EBUSY|ENAMETOOLONG)$/;
 
-/** Only a folder's permissions are listed. */
-export type Entry = { path: Path; kind: "folder" | "file" | "link"; permissions: number };
+/**
+ * Only a folder's permissions are listed. `weight` counts the entry and all that is in it. It is endless for a folder
+ * that `cp` cannot be given whole.
+ */
+export type Entry = {
+  path: Path;
+  kind: "folder" | "file" | "link";
+  permissions: number;
+  weight: number;
+  parent?: Entry;
+};
 /** `entries` has each folder just before what is in it. `skipped` and `unreadable` are what it lacks. */
 export type FileList = {
   root: string;
@@ -68,34 +77,40 @@ export const exceeds = ({ bytes, entries }: FileList, most: Allowance): boolean 
 /** With `most` it adds up the sizes, and stops as soon as there is more. Sockets, FIFOs and devices count as nothing. */
 export async function listFiles(root: string, top: Path, { signal, skip, most }: Walk): Promise<FileList> {
   const listing: FileList = { root, top, entries: [], bytes: 0, skipped: [], unreadable: [] };
-  const stack = [top];
-  function* unlisted(): Iterable<Path> {
-    while (stack.length > 0 && !(most && exceeds(listing, most))) yield stack.pop() as Path;
+  const stack = [newEntry(top)];
+  function* unlisted(): Iterable<Entry> {
+    while (stack.length > 0 && !(most && exceeds(listing, most))) yield stack.pop() as Entry;
   }
-  await forEachGently(unlisted(), (path) => {
+  await forEachGently(unlisted(), (entry) => {
     signal.throwIfAborted();
-    for (const found of addEntry(listing, path)) {
-      const inner = under(path, found.name);
-      if (skip?.(inner)) listing.skipped.push(inner);
-      else if (most || !found.isFile()) stack.push(inner);
-      else listing.entries.push({ path: inner, kind: "file", permissions: 0 });
+    for (const found of addEntry(listing, entry)) {
+      const inner = newEntry(under(entry.path, found.name), entry);
+      if (skip?.(inner.path)) {
+        listing.skipped.push(inner.path);
+        entry.weight = Infinity;
+      } else (most || !found.isFile() ? stack : listing.entries).push(inner);
     }
   });
+  for (const { parent, weight } of listing.entries.toReversed()) if (parent) parent.weight += weight;
   return listing;
 }
 
-/** Returns what is in it, if it is a folder. */
-function addEntry(listing: FileList, path: Path): Dirent[] {
+const newEntry = (path: Path, parent?: Entry): Entry => ({ path, kind: "file", permissions: 0, weight: 1, parent });
+
+/** Looks at an entry and lists it. Returns what is in it, if it is a folder. */
+function addEntry(listing: FileList, entry: Entry): Dirent[] {
   try {
-    const place = placeOf(listing.root, path);
+    const place = placeOf(listing.root, entry.path);
     const stats = fs.lstatSync(place);
     const kind = stats.isFile() ? "file" : stats.isDirectory() ? "folder" : stats.isSymbolicLink() && "link";
     const inside = kind === "folder" ? fs.readdirSync(place, { encoding: "latin1", withFileTypes: true }) : [];
-    if (kind) listing.entries.push({ path, kind, permissions: stats.mode & 0o7777 });
+    if (kind) listing.entries.push(Object.assign(entry, { kind, permissions: stats.mode & 0o7777 }));
     if (kind === "file") listing.bytes += stats.size;
+    if (kind === "folder" && (!entry.path || ~stats.mode & 0o700)) entry.weight = Infinity;
     return inside;
   } catch (error) {
-    noteMissed(listing.unreadable, path, error);
+    noteMissed(listing.unreadable, entry.path, error);
+    if (entry.parent) entry.parent.weight = Infinity;
     return [];
   }
 }
@@ -109,7 +124,7 @@ function noteMissed(missed: Path[], path: Path, error: unknown): void {
 /** Copies what is listed to the same paths under `to`. Folders stay open to their owner. */
 export async function copyListed(listing: FileList, to: string, copying: Copying, put = copyFile): Promise<void> {
   const { root, top, entries, unreadable } = listing;
-  const { frame, batches } = divide(listing);
+  const { frame, batches } = divide(entries);
   const putEntry = (entry: Entry): unknown =>
     entry.kind === "folder" ? putFolder(to, entry) : entry.kind === "file" && put(root, to, entry.path);
   const lane = async (): Promise<void> => {
@@ -129,27 +144,19 @@ export async function copyListed(listing: FileList, to: string, copying: Copying
 }
 
 /** The `frame` has the folders that are too large or too odd to copy whole. A batch has whole things from one of them. */
-function divide({ entries, skipped, unreadable }: FileList): { frame: Entry[]; batches: Entry[][] } {
-  const weights = new Map(["", ...[...skipped, ...unreadable].map(parentOf)].map((folder) => [folder, Infinity]));
-  for (const { path, kind, permissions } of entries.toReversed()) {
-    if (kind === "folder" && ~permissions & 0o700) weights.set(path, Infinity);
-    const [parent, inside] = [parentOf(path), kind === "folder" ? (weights.get(path) ?? 0) : 0];
-    weights.set(parent, (weights.get(parent) ?? 0) + inside + 1);
-  }
-  const isFrame = (folder: Path): boolean => (weights.get(folder) ?? 0) > BATCH.most;
-  const [frame, batches, open] = [[] as Entry[], [] as Entry[][], new Map<Path, Entry[]>()];
-  let batch: Entry[] = [];
-  for (const entry of entries) {
-    const parent = parentOf(entry.path);
-    if (entry.kind === "folder" && isFrame(entry.path)) {
-      frame.push(entry);
+function divide(entries: Entry[]): { frame: Entry[]; batches: Entry[][] } {
+  const [frame, batches, open] = [[] as Entry[], [] as Entry[][], new Map<Entry | undefined, Entry[]>()];
+  for (let at = 0; at < entries.length; ) {
+    const { parent, weight } = entries[at];
+    if (weight > BATCH.most) {
+      frame.push(entries[at++]);
       continue;
     }
-    if (isFrame(parent)) batch = open.get(parent) ?? [];
-    if (isFrame(parent) && batch.length >= BATCH.most) batch = [];
+    const batch = open.get(parent) ?? [];
     if (batch.length === 0) batches.push(batch);
-    if (batch.length === 0) open.set(parent, batch);
-    batch.push(entry);
+    batch.push(...entries.slice(at, at + weight));
+    open.set(parent, batch.length < BATCH.most ? batch : []);
+    at += weight;
   }
   return { frame, batches };
 }
@@ -173,7 +180,7 @@ async function eachEntry(
 /** `cp` is faster than Node, and on macOS it alone can clone. If it fails it leaves nothing, and Node finds out why. */
 async function copyWithCp(from: string, to: string, batch: Entry[], { signal, onFiles }: Copying): Promise<boolean> {
   const [copier, parent] = [COPIER[process.platform], parentOf(batch[0].path)];
-  const tops = pathsOf(batch).filter((path) => parentOf(path) === parent);
+  const tops = pathsOf(batch.filter((entry) => entry.parent === batch[0].parent));
   if (!copier || batch.length < BATCH.least || !tops.every(isUtf8)) return false;
   const names = tops.map((path) => `./${fromBytes(nameOf(path))}`);
   const [cwd, target] = [from, to].map((root) => join(root, fromBytes(parent)));
@@ -213,9 +220,10 @@ export function placeLink(from: string, to: string, path: Path, bytes: Path, { r
 
 /** Rewrites those of the copied files in which an installer wrote down where it was. */
 export function relocatePointers(entries: Entry[], root: string, { relocate, signal }: Copying): Promise<void> {
-  return forEachGently(entries, ({ kind, path }) => {
+  const pointers = entries.filter(({ kind, path }) => kind === "file" && isPointer(path));
+  return forEachGently(pointers, ({ kind, path }) => {
     signal.throwIfAborted();
-    const text = kind === "file" && isPointer(path) && relocatePointer(onDisk(root, path), relocate);
+    const text = relocatePointer(onDisk(root, path), relocate);
     if (!text) return;
     const permissions = fs.lstatSync(onDisk(root, path)).mode;
     fs.unlinkSync(onDisk(root, path));

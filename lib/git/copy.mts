@@ -65,7 +65,9 @@ export async function makeCopy(checkout: Git, ignored: Path[], plan: CopyPlan): 
     together(put(main), copyRepository(checkout, copy, spareOf(copy.root), copying)).then(() => refreshIndex(copy)),
     copyIgnored(checkout, selection, put),
   );
-  await relocatePointers(listInstalled(main, listings), copy.root, copying);
+  for (const listing of listings) {
+    await relocatePointers(listing === main ? listInstalled(main) : listing.entries, copy.root, copying);
+  }
   const nested = await copyNested(checkout, copy, listings.flatMap(repositoriesIn), copying);
   const behind = plan.base ? await moveToBase({ source: checkout, copy }, plan.base, nested, copying) : [];
   await noteLinks(checkout, [copy, ...nested.map((pair) => pair.copy).filter(({ root }) => exists(root))], relinked);
@@ -170,11 +172,10 @@ function countFiles(tell: CopyPlan["tell"]): (copied: number, found?: number) =>
 const refreshIndex = (copy: Git): Promise<unknown> =>
   git(copy, "update-index -q --unmerged --ignore-submodules --no-untracked-cache --refresh".split(" "));
 
-/** All that is ignored, and from `main` what was installed by someone who has not told Git to ignore it. */
-function listInstalled(main: FileList, listings: FileList[]): Entry[] {
-  const inVenv = within(venvsAmong(pathsOf(main.entries)));
-  const isInstalled = ({ path }: Entry): boolean => inVenv(path) || path.includes("node_modules/");
-  return listings.flatMap(({ entries }) => (entries === main.entries ? entries.filter(isInstalled) : entries));
+/** What was installed by someone who has not told Git to ignore it. */
+function listInstalled({ entries }: FileList): Entry[] {
+  const inVenv = within(venvsAmong(pathsOf(entries)));
+  return entries.filter(({ path }) => inVenv(path) || path.includes("node_modules/"));
 }
 
 /** Now that nothing more is written, read-only folders become so again. */

@@ -4,7 +4,7 @@ import { join } from "node:path";
 import { makeHome, startBridge, terminal } from "../support/bridge.mjs";
 import { cleanEnvironment } from "../support/repo.mjs";
 import { makeCheckout } from "./checkouts.mjs";
-import { expect, heading, interleave, report, run, time } from "./timing.mjs";
+import { expect, heading, interleave, report, run } from "./timing.mjs";
 
 const PACKAGES = `date-fns@2.30.0 eslint@8.57.1 express@4.21.2 jest@29.7.0 lodash@4.17.21 rxjs@7.8.1
   typescript@5.6.3 webpack@5.97.1 es-abstract@1.23.5`.split(/\s+/);
@@ -58,10 +58,6 @@ export async function isolation(scope) {
   const one = await measure(5, { floor: () => byHand(1), tool: () => byTool(1), terminal: byTerminal });
   report("delegate_task, isolated edit", one.tool, one.floor, "git worktree add; cp -a", GOAL);
   report("terminal run, isolated edit", one.terminal, one.floor, "git worktree add; cp -a", GOAL);
-  const eight = {};
-  for (const [name, step] of Object.entries({ floor: byHand, tool: byTool })) {
-    await run("sync", []);
-    eight[name] = await time(async () => (await step(8)).map((result) => expect(result, "succeeded")));
-  }
+  const eight = await measure(3, { floor: () => byHand(8), tool: () => byTool(8) });
   report("eight isolated edits at once", eight.tool, eight.floor, "eight of those at once", GOAL);
 }
