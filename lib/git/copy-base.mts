@@ -3,7 +3,7 @@
 import { nameArgument } from "../basics/advice.mts";
 import { oneLine } from "../basics/budget.mts";
 import { attempt, invalid } from "../basics/errors.mts";
-import { listFolder, removeAll } from "../basics/files.mts";
+import { listFolder, makeFolder, removeAll } from "../basics/files.mts";
 import { fs, join } from "../basics/runtime.mts";
 import { together } from "../basics/waits.mts";
 import { GITLINK, type Git, git, readIndex, records, terminated, tryGit } from "./calls.mts";
@@ -59,12 +59,23 @@ async function resetTo(copy: Git, commit: string): Promise<Path[]> {
     git(copy, ["diff-index", "--cached", "--name-only", "-z", commit, "--"]),
   );
   const differs = within([...found.listed.keys(), ...records(moved)]);
-  const input = terminated(tracked.muted.filter((path) => !differs(path)));
+  const mark = (flag: string, names: Path[]): unknown =>
+    names.length > 0 && git(copy, ["update-index", flag, "-z", "--stdin"], { input: terminated(names) });
+  const [hidden, kept] = [tracked.unseen.map(([path]) => path), tracked.muted.filter((path) => !differs(path))];
+  keepIgnored(copy, found.ignored);
   await git(copy, ["clean", "-ffdq"]);
   for (const name of listFolder(copy.gitDir)) if (PENDING.test(name)) removeAll(join(copy.gitDir, name));
   await git(copy, ["update-ref", "--no-deref", "HEAD", commit]);
-  if (input.length > 0) await git(copy, ["update-index", "--skip-worktree", "-z", "--stdin"], { input });
+  for (const flag of ["--no-assume-unchanged", "--no-skip-worktree"]) await mark(flag, hidden);
+  await mark("--skip-worktree", kept);
   await git(copy, ["reset", "-q", "--hard"]);
-  if (input.length > 0) await git(copy, ["update-index", "--no-skip-worktree", "-z", "--stdin"], { input });
+  await mark("--no-skip-worktree", kept);
   return tracked.muted.filter((path) => differs(path) && lstat(copy.root, path));
+}
+
+/** The base's own rules may be older, and would show the user's secrets to the worker as untracked files. */
+function keepIgnored({ gitDir }: Git, ignored: Path[]): void {
+  const rules = ignored.map((path) => `\n/${path.replace(/[\\*?[ ]/g, "\\$&").replace(/[\r\n]/g, "?")}`);
+  makeFolder(join(gitDir, "info"));
+  fs.appendFileSync(join(gitDir, "info", "exclude"), `${rules.join("")}\n`, "latin1");
 }

@@ -48,6 +48,8 @@ export type Entry = {
   permissions: number;
   weight: number;
   parent?: Entry;
+  /** Given for a file that was looked at and has other names too. */
+  inode?: number;
 };
 /** `entries` has each folder just before what is in it. `skipped` and `unreadable` are what it lacks. */
 export type FileList = {
@@ -95,7 +97,14 @@ export async function listFiles(root: string, top: Path, { signal, skip, most }:
   return listing;
 }
 
-const newEntry = (path: Path, parent?: Entry): Entry => ({ path, kind: "file", permissions: 0, weight: 1, parent });
+const newEntry = (path: Path, parent?: Entry): Entry => ({
+  path,
+  kind: "file",
+  permissions: 0,
+  weight: 1,
+  inode: undefined,
+  parent,
+});
 
 /** Looks at an entry and lists it. Returns what is in it, if it is a folder. */
 function addEntry(listing: FileList, entry: Entry): Dirent[] {
@@ -106,6 +115,7 @@ function addEntry(listing: FileList, entry: Entry): Dirent[] {
     const inside = kind === "folder" ? fs.readdirSync(place, { encoding: "latin1", withFileTypes: true }) : [];
     if (kind) listing.entries.push(Object.assign(entry, { kind, permissions: stats.mode & 0o7777 }));
     if (kind === "file") listing.bytes += stats.size;
+    if (kind === "file" && stats.nlink > 1) entry.inode = stats.ino;
     if (kind === "folder" && (!entry.path || ~stats.mode & 0o700)) entry.weight = Infinity;
     return inside;
   } catch (error) {
@@ -228,5 +238,21 @@ export function relocatePointers(entries: Entry[], root: string, { relocate, sig
     const permissions = fs.lstatSync(onDisk(root, path)).mode;
     fs.unlinkSync(onDisk(root, path));
     createFile(onDisk(root, path), { kind, permissions }, contentOf(Buffer.from(text)));
+  });
+}
+
+/** pnpm installs a `file:` dependency as hard links to its source. Cut, they would have a check run the old code. */
+export async function rejoinLinks(main: FileList, installed: Entry[], to: string): Promise<void> {
+  const linked = installed.filter(({ inode }) => inode);
+  const sources = new Map<number | undefined, Path>();
+  await forEachGently(linked.length > 0 ? main.entries : [], ({ kind, path }) => {
+    const stats = kind === "file" ? attempt(() => lstat(main.root, path)) : undefined;
+    if (stats && stats.nlink > 1) sources.set(stats.ino, path);
+  });
+  await forEachGently(linked, ({ path, inode }) => {
+    const source = sources.get(inode);
+    if (!source || !lstat(to, source)) return;
+    removeAll(onDisk(to, path));
+    fs.linkSync(onDisk(to, source), onDisk(to, path));
   });
 }

@@ -123,6 +123,10 @@ async function copySettings(source: Git, copy: Git, { relocate }: Copying): Prom
   // A linked worktree's Git directory lies outside the checkout.
   const intoGitDir = relocator({ [source.commonDir]: copy.gitDir });
   const settings = rows.slice(first).map(([, , setting]) => relocate(intoGitDir(anchor(setting))));
+  // A setting may name a file of the user's in there, such as a list of what to ignore.
+  for (const [, name] of settings.join("\0").matchAll(/\.git[\\/]([^\\/\0]+)(?=\0|$)/g)) {
+    attempt(() => fs.copyFileSync(join(source.commonDir, name), join(copy.gitDir, name), fs.constants.COPYFILE_EXCL));
+  }
   // Large files stay in the one store, where a commit that is brought over finds them too.
   const [, folder = "lfs"] = /.*\0lfs\.storage\n([^\0]*)/s.exec(listing) ?? [];
   const store = `lfs.storage\n${paths.resolve(source.commonDir, folder)}`;

@@ -18,6 +18,7 @@ import {
   exceeds,
   type FileList,
   listFiles,
+  rejoinLinks,
   relocatePointers,
 } from "./copy-files.mts";
 import { noteLinks, type Relinked } from "./copy-links.mts";
@@ -68,6 +69,11 @@ export async function makeCopy(checkout: Git, ignored: Path[], plan: CopyPlan): 
   for (const listing of listings) {
     await relocatePointers(listing === main ? listInstalled(main) : listing.entries, copy.root, copying);
   }
+  await rejoinLinks(
+    main,
+    listings.flatMap(({ entries }) => entries),
+    copy.root,
+  );
   const nested = await copyNested(checkout, copy, listings.flatMap(repositoriesIn), copying);
   const behind = plan.base ? await moveToBase({ source: checkout, copy }, plan.base, nested, copying) : [];
   await noteLinks(checkout, [copy, ...nested.map((pair) => pair.copy).filter(({ root }) => exists(root))], relinked);

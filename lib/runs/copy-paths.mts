@@ -40,17 +40,32 @@ export const placeCopy = (name: string, { root }: Repo): Copy => ({
 /** A folder of installed dependencies outside the checkout, by its real path and a spelling, and where its copy would be. */
 type Install = { folder: string; spelling: string; place: string; isLinked: boolean };
 
-/** Those that the checkout links to, and the venvs that are active, on PATH or named in the check. */
-function listOutsideInstalls({ name }: Copy, { checkout: { root }, check }: Order): Install[] {
+/** The folders above the checkout, the outermost first. What lies above the copy too is seen from there anyway. */
+const foldersAbove = (copy: Copy, path: string): string[] =>
+  dirname(path) === path || pathInside(dirname(path), copy.root) !== undefined
+    ? []
+    : [...foldersAbove(copy, dirname(path)), dirname(path)];
+
+/** What a Node project with nothing installed finds above it, as a worktree inside its main checkout does. */
+function findModulesAbove(copy: Copy, root: string): string[] {
+  const borrows = exists(join(root, "package.json")) && !exists(join(root, "node_modules"));
+  const candidates = borrows ? foldersAbove(copy, root).map((folder) => join(folder, "node_modules")) : [];
+  return candidates.filter((folder) => fs.existsSync(folder)).slice(-1);
+}
+
+/** Those that the checkout links to or borrows, and the venvs that are active, on PATH or named in the check. */
+function listOutsideInstalls(copy: Copy, { checkout: { root }, check }: Order): Install[] {
   const { VIRTUAL_ENV = "", PATH } = process.env;
-  const linked = ["node_modules", ".venv", "venv"].map((link) => join(root, link));
+  const borrowed = findModulesAbove(copy, root);
+  const linked = [...["node_modules", ".venv", "venv"].map((link) => join(root, link)), ...borrowed];
   const named = [VIRTUAL_ENV, ...(`${PATH} ${check}`.match(/\/[^\s:"']+(?=\/bin\b)/g) ?? [])];
   const venvs = named.filter((venv) => isAbsolute(venv) && fs.existsSync(join(venv, "pyvenv.cfg")));
   return unique([...linked, ...venvs.map((venv) => paths.resolve(venv))]).flatMap((spelling) => {
     const folder = realPath(spelling);
     if (!folder || pathInside(root, folder) !== undefined || !fs.statSync(folder).isDirectory()) return [];
     // Node finds a package's neighbours only in a folder that is named node_modules.
-    const place = join(besideCopy(name, digest(folder).slice(0, 8)), basename(folder));
+    const apart = join(besideCopy(copy.name, digest(folder).slice(0, 8)), basename(folder));
+    const place = borrowed.includes(spelling) ? copyFolder(copy.name, "node_modules") : apart;
     return { folder, spelling, place, isLinked: linked.includes(spelling) };
   });
 }
@@ -81,15 +96,11 @@ export function commandInCopy({ record: { copy }, order }: Placed, command: Comm
   return { ...command, env };
 }
 
-/** The files of one name are joined, the outermost first. Those above both the checkout and the copy are seen anyway. */
+/** The files of one name are joined, the outermost first. */
 export function copyInstructions(copy: Copy, { root }: Repo): void {
-  const above = (folder: string): string[] =>
-    pathInside(folder, copy.root) !== undefined
-      ? []
-      : [...(dirname(folder) === folder ? [] : above(dirname(folder))), folder];
   for (const name of INSTRUCTION_FILES) {
     const read = (folder: string): string => readWhole(fs.realpathSync(join(folder, name))).toString();
-    const texts = above(dirname(root)).flatMap((folder) => attempt(() => read(folder)) ?? []);
+    const texts = foldersAbove(copy, root).flatMap((folder) => attempt(() => read(folder)) ?? []);
     if (texts.length === 0) continue;
     makeFolder(dirname(copyFolder(copy.name, name)));
     writeWhole(copyFolder(copy.name, name), texts.join("\n"));

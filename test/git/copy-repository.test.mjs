@@ -263,6 +263,44 @@ test("with base, the copy starts from that revision, with the ignored files and 
   assert.deepEqual([listed(run), stateOf(repo)], [["added new.txt"], before]);
 });
 
+test("with a base that is older than the rule, an ignored file stays ignored, and its secrets masked", async (t) => {
+  const repo = makeRepo(t);
+  repo.write(".gitignore", "*.json\n");
+  repo.commit();
+  repo.write("my [secrets].json", '{"token":"hidden-value"}\n');
+  const print = { js: 'import fs from "node:fs"; console.error(fs.readFileSync("my [secrets].json", "utf8"))' };
+
+  const { run } = await isolatedRun(t, repo, [print, { append: "my [secrets].json" }], { base: "HEAD~" });
+
+  assert.deepEqual([listed(run), run.changes.ignored], [[], ["my [secrets].json"]]);
+  assert.match(run.stderrTail, /"token":"\[masked\]"/);
+});
+
+for (const flag of ["--skip-worktree", "--assume-unchanged"]) {
+  test(`with base, an edit that ${flag} hides is left behind too`, async (t) => {
+    const repo = makeRepo(t);
+    repo.write("base.txt", "later\n");
+    repo.commit();
+    repo.git("update-index", flag, "base.txt");
+    repo.write("base.txt", "mine\n");
+
+    const { run } = await isolatedRun(t, repo, EDIT, { base: "HEAD~" });
+
+    assert.deepEqual([readIn(run, "base.txt"), repo.read("base.txt")], ["base\n", "mine\n"]);
+  });
+}
+
+test("a list of ignored files that a setting names inside .git holds in the copy", async (t) => {
+  const repo = makeRepo(t);
+  repo.write(".git/my-rules", "local.json\n");
+  repo.git("config", "core.excludesFile", join(repo.path, ".git", "my-rules"));
+  repo.write("local.json", "{}\n");
+
+  const { run } = await isolatedRun(t, repo, [{ append: "local.json" }]);
+
+  assert.deepEqual([listed(run), run.changes.ignored], [[], ["local.json"]]);
+});
+
 test("with base, each submodule is as it was then", async (t) => {
   const repo = makeRepo(t);
   addSubmodule(t, repo, "lib", { "a.txt": "old\n" });

@@ -358,3 +358,28 @@ test("a broken package fails a check that names an outside venv and sets PYTHONP
 
   assert.deepEqual(await checkResults(t, repo, `PYTHONPATH=tests ${venv}/bin/app-test`, breaking), [true, false]);
 });
+
+test("a project that finds its packages above the checkout finds a copy of them above its copy", async (t) => {
+  const repo = makeRepo(t, { "package.json": "{}", "test.js": 'require("left");' });
+  fs.mkdirSync(repo.beside("node_modules/left"), { recursive: true });
+  fs.writeFileSync(
+    repo.beside("node_modules/left/index.js"),
+    'require("fs").writeFileSync(__dirname + "/../ran", "");',
+  );
+  const bridge = withScripts(repo, { check: 'require(process.cwd() + "/test.js");' });
+
+  const { run, discard } = await isolatedRun(t, repo, EDIT, { bridge, check: true });
+
+  assert.deepEqual([run.check.passed, fs.existsSync(repo.beside("node_modules/ran"))], [true, false]);
+  assertOk(await discard());
+});
+
+test("an installed file that is a hard link to its source is one in the copy, and not to the user's", async (t) => {
+  const repo = makeRepo(t, { ".gitignore": "node_modules/\n", "lib/index.js": "whole\n" });
+  fs.mkdirSync(join(repo.path, "node_modules"));
+  fs.linkSync(join(repo.path, "lib/index.js"), join(repo.path, "node_modules/lib.js"));
+
+  const { run } = await isolatedRun(t, repo, [{ write: "lib/index.js", content: "broken\n" }]);
+
+  assert.deepEqual([readIn(run, "node_modules/lib.js"), repo.read("node_modules/lib.js")], ["broken\n", "whole\n"]);
+});
