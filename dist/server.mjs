@@ -2207,8 +2207,8 @@ const CACHES = String.raw`
   node_modules bower_components jspm_packages \.pnpm-store \.next \.nuxt \.svelte-kit \.turbo \.angular \.vite \.nyc_output
   __pycache__ site-packages \.venv \.tox \.nox \.eggs \.hypothesis [^/]+\.egg-info \.gradle \.terraform \.dart_tool Pods
   \.[\w-]*cache \.DS_Store Thumbs\.db [^/]+\.(py[co]|o|class|tsbuildinfo|swp)`;
-/** Only where the folder itself is ignored: a project may keep its own code under these names. */
-const IGNORED_CACHES = /(^|\/)(vendor|cache)$/;
+/** Only where the folder itself is ignored: people keep their own work under this name too. */
+const VENDOR = /(^|\/)vendor$/;
 /** Files by which a folder of any name says that it is a cache or an environment. */
 const CACHE_MARKS = ["CACHEDIR.TAG", "pyvenv.cfg", "conda-meta"];
 const SETTINGS_WORDS =
@@ -2219,7 +2219,7 @@ const isSettingsFile = (path) => SETTINGS_WORDS.test(nameOf(path));
 
 function hasCacheName(path) {
   cacheNames ??= RegExp(`(^|/)(${CACHES.trim().split(/\s+/).join("|")})(/|$)`);
-  return cacheNames.test(path) || IGNORED_CACHES.test(path);
+  return cacheNames.test(path) || nameOf(path) === "cache";
 }
 
 const isMarkedCache = (root, folder) => CACHE_MARKS.some((mark) => attempt(() => lstat(root, under(folder, mark))));
@@ -2266,7 +2266,7 @@ async function groupIgnored(root, ignored) {
   const folders = [];
   const kinds = new Map();
   await forEachGently(ignored, (name) => {
-    if (hasCacheName(name) || inSkipped(name)) return;
+    if (hasCacheName(name) || VENDOR.test(name) || inSkipped(name)) return;
     if (attempt(() => lstat(root, name))?.isDirectory()) {
       if (!isSkipped(name)) folders.push({ name, members: whole(name), loose: false });
       return;
@@ -3108,8 +3108,8 @@ function readPasts({ baseline, look }) {
     const place = moved.size > 0 && [...ancestorsOf(path), path].find((each) => moved.has(identityOf(look(each))));
     return place ? moved.get(identityOf(look(place))) + path.slice(place.length) : undefined;
   };
-  // A folder is saved without its caches, so only a file's age shows that it is new.
-  const isNew = (path) => wasAllSaved(path) && (look(path)?.birthtimeMs ?? 0) >= baseline.takenAt;
+  // A folder is saved without its caches, so only a file's times show that it was made, or moved there, since.
+  const isNew = (path) => wasAllSaved(path) && (look(path)?.ctimeMs ?? 0) >= baseline.takenAt;
   return (path, candidate) => {
     if (!candidate || baseline.saved.has(path)) return baseline.saved.get(path)?.ignored ? "saved" : "visible";
     const origin = originOf(path);
@@ -3255,7 +3255,7 @@ async function findOutput({ store, baseline }, now, known, inCopy) {
   const places = listOutputPlaces(baseline, now, look, inCopy);
   const { chosen, passedOver } = await chooseIgnored(root, places, isOutput);
   const beforeOf = (path) => (wasUnsaved(path) && (look(path)?.birthtimeMs ?? 0) <= baseline.takenAt ? UNSAVED : null);
-  const made = passedOver.map((path) => ({ path, before: beforeOf(path), after: UNSAVED }));
+  const made = passedOver.map((path) => ({ path, before: beforeOf(path), after: { ...UNSAVED, id: "written" } }));
   await forEachGently(chosen, (path) =>
     made.push({ path, before: beforeOf(path), after: keepFile(store, root, path, look(path)) }),
   );
@@ -3464,6 +3464,8 @@ const ONE_FILE = /^(EACCES|EPERM|EBUSY|ENAMETOOLONG)$/;
 //   permissions: number;
 //   weight: number;
 //   parent?: Entry;
+//   /** Given for a file that was looked at and has other names too. */
+//   inode?: number;
 // };
 // /** `entries` has each folder just before what is in it. `skipped` and `unreadable` are what it lacks. */
 // type FileList = {
@@ -3510,7 +3512,14 @@ async function listFiles(root, top, { signal, skip, most }) {
   return listing;
 }
 
-const newEntry = (path, parent) => ({ path, kind: "file", permissions: 0, weight: 1, parent });
+const newEntry = (path, parent) => ({
+  path,
+  kind: "file",
+  permissions: 0,
+  weight: 1,
+  inode: undefined,
+  parent,
+});
 
 /** Looks at an entry and lists it. Returns what is in it, if it is a folder. */
 function addEntry(listing, entry) {
@@ -3521,6 +3530,7 @@ function addEntry(listing, entry) {
     const inside = kind === "folder" ? fs.readdirSync(place, { encoding: "latin1", withFileTypes: true }) : [];
     if (kind) listing.entries.push(Object.assign(entry, { kind, permissions: stats.mode & 0o7777 }));
     if (kind === "file") listing.bytes += stats.size;
+    if (kind === "file" && stats.nlink > 1) entry.inode = stats.ino;
     if (kind === "folder" && (!entry.path || ~stats.mode & 0o700)) entry.weight = Infinity;
     return inside;
   } catch (error) {
@@ -3639,6 +3649,22 @@ function relocatePointers(entries, root, { relocate, signal }) {
     const permissions = fs.lstatSync(onDisk(root, path)).mode;
     fs.unlinkSync(onDisk(root, path));
     createFile(onDisk(root, path), { kind, permissions }, contentOf(Buffer.from(text)));
+  });
+}
+
+/** pnpm installs a `file:` dependency as hard links to its source. Cut, they would have a check run the old code. */
+async function rejoinLinks(main, installed, to) {
+  const linked = installed.filter(({ inode }) => inode);
+  const sources = new Map();
+  await forEachGently(linked.length > 0 ? main.entries : [], ({ kind, path }) => {
+    const stats = kind === "file" ? attempt(() => lstat(main.root, path)) : undefined;
+    if (stats && stats.nlink > 1) sources.set(stats.ino, path);
+  });
+  await forEachGently(linked, ({ path, inode }) => {
+    const source = sources.get(inode);
+    if (!source || !lstat(to, source)) return;
+    removeAll(onDisk(to, path));
+    fs.linkSync(onDisk(to, source), onDisk(to, path));
   });
 }
 
@@ -3800,6 +3826,10 @@ async function copySettings(source, copy, { relocate }) {
   // A linked worktree's Git directory lies outside the checkout.
   const intoGitDir = relocator({ [source.commonDir]: copy.gitDir });
   const settings = rows.slice(first).map(([, , setting]) => relocate(intoGitDir(anchor(setting))));
+  // A setting may name a file of the user's in there, such as a list of what to ignore.
+  for (const [, name] of settings.join("\0").matchAll(/\.git[\\/]([^\\/\0]+)(?=\0|$)/g)) {
+    attempt(() => fs.copyFileSync(join(source.commonDir, name), join(copy.gitDir, name), fs.constants.COPYFILE_EXCL));
+  }
   // Large files stay in the one store, where a commit that is brought over finds them too.
   const [, folder = "lfs"] = /.*\0lfs\.storage\n([^\0]*)/s.exec(listing) ?? [];
   const store = `lfs.storage\n${paths.resolve(source.commonDir, folder)}`;
@@ -3872,14 +3902,25 @@ async function resetTo(copy, commit) {
     git(copy, ["diff-index", "--cached", "--name-only", "-z", commit, "--"]),
   );
   const differs = within([...found.listed.keys(), ...records(moved)]);
-  const input = terminated(tracked.muted.filter((path) => !differs(path)));
+  const mark = (flag, names) =>
+    names.length > 0 && git(copy, ["update-index", flag, "-z", "--stdin"], { input: terminated(names) });
+  const [hidden, kept] = [tracked.unseen.map(([path]) => path), tracked.muted.filter((path) => !differs(path))];
+  keepIgnored(copy, found.ignored);
   await git(copy, ["clean", "-ffdq"]);
   for (const name of listFolder(copy.gitDir)) if (PENDING.test(name)) removeAll(join(copy.gitDir, name));
   await git(copy, ["update-ref", "--no-deref", "HEAD", commit]);
-  if (input.length > 0) await git(copy, ["update-index", "--skip-worktree", "-z", "--stdin"], { input });
+  for (const flag of ["--no-assume-unchanged", "--no-skip-worktree"]) await mark(flag, hidden);
+  await mark("--skip-worktree", kept);
   await git(copy, ["reset", "-q", "--hard"]);
-  if (input.length > 0) await git(copy, ["update-index", "--no-skip-worktree", "-z", "--stdin"], { input });
+  await mark("--no-skip-worktree", kept);
   return tracked.muted.filter((path) => differs(path) && lstat(copy.root, path));
+}
+
+/** The base's own rules may be older, and would show the user's secrets to the worker as untracked files. */
+function keepIgnored({ gitDir }, ignored) {
+  const rules = ignored.map((path) => `\n/${path.replace(/[\\*?[ ]/g, "\\$&").replace(/[\r\n]/g, "?")}`);
+  makeFolder(join(gitDir, "info"));
+  fs.appendFileSync(join(gitDir, "info", "exclude"), `${rules.join("")}\n`, "latin1");
 }
 
 // ==== lib/git/copy.mts ====
@@ -3929,6 +3970,11 @@ async function makeCopy(checkout, ignored, plan) {
   for (const listing of listings) {
     await relocatePointers(listing === main ? listInstalled(main) : listing.entries, copy.root, copying);
   }
+  await rejoinLinks(
+    main,
+    listings.flatMap(({ entries }) => entries),
+    copy.root,
+  );
   const nested = await copyNested(checkout, copy, listings.flatMap(repositoriesIn), copying);
   const behind = plan.base ? await moveToBase({ source: checkout, copy }, plan.base, nested, copying) : [];
   await noteLinks(checkout, [copy, ...nested.map((pair) => pair.copy).filter(({ root }) => exists(root))], relinked);
@@ -6245,7 +6291,7 @@ function migrateRecord(stored) {
   const isolated = typeof name === "string" && { copy: { name, root: worktreeOf(name) } };
   const late = String(stored.run.warnings).includes("The evidence was taken some time after the server died");
   const settings = { check: stored.run.check !== undefined };
-  return { ...stored, format: RECORD_FORMAT, ...isolated, phase, late, settings };
+  return { ...stored, format: RECORD_FORMAT, ...isolated, phase, late, settings, settled: stored.state === "undone" };
 }
 
 /** Format 1 renewed its baseline after each worker, so what it had measured by then counts as carried over. */
@@ -6334,6 +6380,8 @@ const RECORD = having(
     endedAt: TIME,
     /** The last apply, undo or discard. A run's time to expire counts from it. */
     decidedAt: TIME,
+    /** It has been wholly applied or discarded, whatever became of it after that. */
+    settled: BOOLEAN,
     activity: having({ text: TEXT, at: TIME }),
     model: PLAIN_VALUE,
     effort: PLAIN_VALUE,
@@ -6346,6 +6394,10 @@ const RECORD = having(
     copy: COPY,
     /** The commit that its copy starts from, if that is not the checkout as it is. */
     base: TEXT,
+    /** The commit at which its copy was made again, for the changes of the run that it includes. */
+    rebuiltAt: TEXT,
+    /** The branches and stash of its copy that hold work of its own which is not in HEAD, and so not in the changes. */
+    aside: TEXTS,
     /** Where the copy's refs stood at the run's end. */
     tips: TEXT,
     /** The paths with work that no run holds: in the copy when this run took it over, and beside it at the end. */
@@ -6367,6 +6419,9 @@ const RECORD = having(
 const isUnderWay = ({ status }) => status === "queued" || status === "running";
 const isLive = ({ phase }) => phase !== "ended";
 const isOk = (record) => isLive(record) || record.run.code === undefined;
+/** Then a follow-up goes on from the checkout, and not from the run's changes. */
+const isInCheckout = ({ state, checkout, appliedTo = checkout.root }) =>
+  state === "applied" && appliedTo === checkout.root;
 const runPath = (runId, ...names) => statePath("runs", runId, ...names);
 const rescuePath = (runId) => runPath(runId, "rescued");
 const storeOf = ({ run }, repo) => ({ repo, folder: runPath(run.runId) });
@@ -6379,6 +6434,16 @@ const hex = (number, digits) => Math.floor(number).toString(16).padStart(digits,
 const checksum = (text) => Buffer.from(text).reduce((sum, byte) => (sum * 31 + byte) % 65521);
 const tagOf = (root) => `-${hex(checksum(root), 4)}`;
 const newRunId = (root) => Date.now().toString(36) + tagOf(root) + hex(Math.random() * 16 ** 6, 6);
+
+const timeOf = (runId) => Number.parseInt(runId, 36);
+
+/** Oldest first. A few may be another checkout's, whose tag is the same. */
+function listRunIds(root) {
+  const tag = tagOf(root);
+  return listFolder(statePath("runs"))
+    .filter((runId) => runId.includes(tag))
+    .sort();
+}
 
 const listLiveRuns = () => listOwnerFolders().flatMap((folder) => notesOf(folder, "run"));
 
@@ -6400,7 +6465,8 @@ function saveRecord(record) {
 
 /** Stores what an apply, undo or discard has done to a finished run. */
 function recordDecision(record, decided) {
-  const news = { ...decided, decidedAt: Date.now() };
+  const isAllIn = decided.state === "applied" && !record.aside?.length;
+  const news = { settled: record.settled || isAllIn, ...decided, decidedAt: Date.now() };
   saveRecord({ ...record, ...news });
   Object.assign(record, news);
 }
@@ -6607,7 +6673,7 @@ async function prepareOrder(given, previous, { signal, asker, isPerson }) {
   const hadLeave = previous?.run.gitBefore && previous.settings?.checkCommand === check;
   const checkNeedsLeave = check !== workspace.check && !isPerson && !hadLeave;
   // Once its changes are in the checkout, a follow-up goes on from there.
-  const keptBase = previous?.state === "applied" ? undefined : previous?.base;
+  const keptBase = previous && isInCheckout(previous) ? undefined : previous?.base;
   const base = request.base === undefined ? keptBase : await resolveBase(checkout, request.base);
   const { diffBase = "HEAD" } = request;
   const mergeBase = diffBase === "HEAD" ? undefined : await findMergeBase(checkout, diffBase, base ?? "HEAD");
@@ -6730,17 +6796,32 @@ const placeCopy = (name, { root }) => ({
 // /** A folder of installed dependencies outside the checkout, by its real path and a spelling, and where its copy would be. */
 // type Install = { folder: string; spelling: string; place: string; isLinked: boolean };
 
-/** Those that the checkout links to, and the venvs that are active, on PATH or named in the check. */
-function listOutsideInstalls({ name }, { checkout: { root }, check }) {
+/** The folders above the checkout, the outermost first. What lies above the copy too is seen from there anyway. */
+const foldersAbove = (copy, path) =>
+  dirname(path) === path || pathInside(dirname(path), copy.root) !== undefined
+    ? []
+    : [...foldersAbove(copy, dirname(path)), dirname(path)];
+
+/** What a Node project with nothing installed finds above it, as a worktree inside its main checkout does. */
+function findModulesAbove(copy, root) {
+  const borrows = exists(join(root, "package.json")) && !exists(join(root, "node_modules"));
+  const candidates = borrows ? foldersAbove(copy, root).map((folder) => join(folder, "node_modules")) : [];
+  return candidates.filter((folder) => fs.existsSync(folder)).slice(-1);
+}
+
+/** Those that the checkout links to or borrows, and the venvs that are active, on PATH or named in the check. */
+function listOutsideInstalls(copy, { checkout: { root }, check }) {
   const { VIRTUAL_ENV = "", PATH } = process.env;
-  const linked = ["node_modules", ".venv", "venv"].map((link) => join(root, link));
+  const borrowed = findModulesAbove(copy, root);
+  const linked = [...["node_modules", ".venv", "venv"].map((link) => join(root, link)), ...borrowed];
   const named = [VIRTUAL_ENV, ...(`${PATH} ${check}`.match(/\/[^\s:"']+(?=\/bin\b)/g) ?? [])];
   const venvs = named.filter((venv) => isAbsolute(venv) && fs.existsSync(join(venv, "pyvenv.cfg")));
   return unique([...linked, ...venvs.map((venv) => paths.resolve(venv))]).flatMap((spelling) => {
     const folder = realPath(spelling);
     if (!folder || pathInside(root, folder) !== undefined || !fs.statSync(folder).isDirectory()) return [];
     // Node finds a package's neighbours only in a folder that is named node_modules.
-    const place = join(besideCopy(name, digest(folder).slice(0, 8)), basename(folder));
+    const apart = join(besideCopy(copy.name, digest(folder).slice(0, 8)), basename(folder));
+    const place = borrowed.includes(spelling) ? copyFolder(copy.name, "node_modules") : apart;
     return { folder, spelling, place, isLinked: linked.includes(spelling) };
   });
 }
@@ -6770,15 +6851,11 @@ function commandInCopy({ record: { copy }, order }, command) {
   return { ...command, env };
 }
 
-/** The files of one name are joined, the outermost first. Those above both the checkout and the copy are seen anyway. */
+/** The files of one name are joined, the outermost first. */
 function copyInstructions(copy, { root }) {
-  const above = (folder) =>
-    pathInside(folder, copy.root) !== undefined
-      ? []
-      : [...(dirname(folder) === folder ? [] : above(dirname(folder))), folder];
   for (const name of INSTRUCTION_FILES) {
     const read = (folder) => readWhole(fs.realpathSync(join(folder, name))).toString();
-    const texts = above(dirname(root)).flatMap((folder) => attempt(() => read(folder)) ?? []);
+    const texts = foldersAbove(copy, root).flatMap((folder) => attempt(() => read(folder)) ?? []);
     if (texts.length === 0) continue;
     makeFolder(dirname(copyFolder(copy.name, name)));
     writeWhole(copyFolder(copy.name, name), texts.join("\n"));
@@ -7022,7 +7099,7 @@ async function keepStaged(record, all) {
 
 // type Found = Omit<Differences, "unrecorded"> & Carried & { unkept: Path[]; own: Path[] };
 // type Sight = { now: Surveyed[]; foldersNow: Folders };
-// type Finding = { inCopy?: boolean; checking?: boolean; sight?: Sight };
+// type Finding = { inCopy?: boolean; checking?: boolean; sight?: Sight; readOriginal?: (path: Path) => Side };
 
 /** The repositories and folders as they are. The folders are walked while Git is busy, so its calls start first. */
 async function lookAgain(repo, baseline) {
@@ -7043,7 +7120,8 @@ async function findWork(store, baseline, earlier, finding = {}) {
   if (finding.inCopy) pointLinksBack(store, [...latest.changes, ...latest.ignored]);
   const [isGenerated, isVisible] = [new Set(generated), new Set(latest.hidden)];
   for (const change of latest.changes) if (isGenerated.has(change.path)) change.before = null;
-  const own = pathsOf([...latest.changes.filter(changesFile), ...latest.ignored]);
+  if (finding.inCopy) recallOriginals(latest.ignored, earlier.ignored ?? [], finding.readOriginal);
+  const own = pathsOf([...latest.changes, ...latest.ignored].filter(changesFile));
   const unseen = compose(carried?.ignored ?? [], latest.ignored).filter(changesFile);
   // A file that an earlier run made is no secret of the user's, so it joins the changes once it is not ignored.
   const wasMade = new Set(pathsOf(carried?.ignored.filter(({ before }) => !before) ?? []));
@@ -7053,12 +7131,26 @@ async function findWork(store, baseline, earlier, finding = {}) {
     unseen.filter(isNotIn(plain)),
   ];
   markChecked([...changes, ...ignored], [...(earlier.changes ?? []), ...(earlier.ignored ?? [])], finding.checking);
-  const tooMuch = pathsOf(ignored.filter(({ after, by }) => !by && !isSaved(after)));
+  const tooMuch = pathsOf(ignored.filter((each) => each.after && !each.by && !isRestorable(each)));
   const unkept = finding.inCopy ? [...tooMuch, ...latest.unrecorded] : [];
   const hidden = latest.hidden.filter(isNotIn(pathsOf(plain)));
   const folders = composeFolders(carried?.folders ?? [], compareFolders(repo.root, baseline.folders, foldersNow, own));
   const uncommitted = { before: [], ...earlier.uncommitted, after: listUncommitted(now) };
   return { changes, ignored, folders, uncommitted, hidden, unkept, staged: latest.staged, own };
+}
+
+/** A file in a folder that was too large to save is, as it was, in an earlier measuring or still in the checkout. */
+function recallOriginals(changes, earlier, readOriginal) {
+  const known = new Map(earlier.filter(isRestorable).map(({ path, before }) => [path, before]));
+  for (const change of changes.filter(({ before, after }) => after && isSaved(after) && !isSaved(before))) {
+    change.before = known.get(change.path) ?? readOriginal?.(change.path) ?? change.before;
+  }
+}
+
+/** Null if the checkout's file has changed since the copy's first run began. */
+function keepOriginal({ checkout: { root }, copy }, store, path) {
+  const stats = attempt(() => viewOf(root)(path));
+  return stats && stats.ctimeMs < timeOf(copy?.name ?? "") ? keepFile(store, root, path, stats) : null;
 }
 
 /** The work in a finished run's copy as it is now. `edits` are what someone has changed there since the run. */
@@ -7080,8 +7172,9 @@ async function measure(record, site) {
     site.refsStamp === stampRefs(repo) ? earlier.refsAtStart : listRefs(repo),
   );
   const { now } = sight;
+  const readOriginal = (path) => keepOriginal(record, store, path);
   const [{ staged, own, ...work }, top, inner, snapshot] = await together(
-    findWork(store, baseline, earlier, { inCopy: copy !== undefined, checking, sight }),
+    findWork(store, baseline, earlier, { inCopy: copy !== undefined, checking, sight, readOriginal }),
     measureMoves(now[0], earlier, refs, copy !== undefined),
     measureNested(store, baseline, now, earlier.nested, copy !== undefined),
     describeSurvey(repo, now[0].found),
@@ -7119,15 +7212,14 @@ const listVanished = ({ repo: { root }, baseline: { ignored, saved, folders } })
 function listWarnings({ run, copy }, evidence, vanished, changed) {
   const { changes, ignored, hidden, dropped = [] } = evidence;
   const names = (list) => pathsOf(list).map(showPath);
-  const isHeld = (change) => (copy ? isSaved(change.after) : isRestorable(change));
   const undo = nameTool("undo_run") + (run.mode === READ_ONLY ? ` with ${nameSwitch("force")}` : "");
   const held = copy
     ? `Ignored files were written or removed. The run keeps them, and ${nameTool("apply_run")} takes only those named in ${nameArgument("paths")}`
     : `Ignored files were overwritten or removed, and ${undo} restores them`;
   const lists = describeLists({
-    [held]: names(ignored.filter(isHeld)),
+    [held]: names(ignored.filter(isRestorable)),
     "Ignored files changed that were too much to save, so the run cannot restore them": names(
-      ignored.filter((each) => !isHeld(each)),
+      ignored.filter((each) => !isRestorable(each)),
     ),
     "Caches or installed dependencies were moved or removed, and the run cannot restore them": vanished.map(showPath),
     "Over 100 MiB, unreadable or not a name for Git; the patch, apply and undo leave out": names(leftOut(changes)),
@@ -7214,12 +7306,33 @@ const hasCopy = ({ copy }) => copy !== undefined && exists(copy.root);
 const holdsWork = ({ run: { changes, commits } }) =>
   !changes || changes.fileCount > 0 || Boolean(changes.ignoredCount) || commits !== null;
 /** Such a run waits for an apply or a discard, and never expires. */
-const isUndecided = (record) => !isLive(record) && ["unapplied", "partial"].includes(record.state) && holdsWork(record);
+const isUndecided = (record) =>
+  record.copy !== undefined &&
+  !isLive(record) &&
+  !record.settled &&
+  (Boolean(record.aside?.length) || !["applied", "discarded"].includes(record.state)) &&
+  holdsWork(record);
+
+/** All that share a run's copy, oldest first. */
+function listRunsInCopy({ copy, checkout }) {
+  const ids = copy ? listRunIds(checkout.root).filter((runId) => runId >= copy.name) : [];
+  return ids
+    .flatMap((runId) => attempt(() => readRecord(runId)) ?? [])
+    .filter((each) => each.copy?.name === copy?.name);
+}
 
 /** The earlier runs whose changes a run's include, the latest first. */
 function includedIn({ includes }) {
   const earlier = includes && attempt(() => readRecord(includes));
   return earlier ? [earlier, ...includedIn(earlier)] : [];
+}
+
+/** The commit that a run's changes count from. */
+function originOf(record) {
+  const chain = [record, ...includedIn(record)];
+  return (
+    chain.find(({ rebuiltAt }) => rebuiltAt)?.rebuiltAt ?? loadEvidence(chain[chain.length - 1].run.runId).start.head
+  );
 }
 
 function openCopy(checkout, { name, root }) {
@@ -7273,13 +7386,24 @@ async function keepOrRemove(record, copy, checkout) {
     if (inner) await keepObjects(storeOf(record, inner), path, [...own, ...known], []);
   }
   if (run.commits && exists(checkout.root)) await keepCommits(record, checkout);
+  const own = new Set(evidence.own);
+  const unmerged =
+    own.size > 0 && evidence.end.head ? await listRefs(repo, "--no-merged=HEAD", "refs/heads", "refs/stash") : "";
+  record.aside = [...parseRefs(unmerged)].flatMap(([ref, id]) => (own.has(id) ? `${ref} (${id.slice(0, 10)})` : []));
+  for (const text of describeAside(record)) warn(record, text);
+}
+
+function describeAside({ aside = [] }) {
+  const remedy = `${nameTool("apply_run")} with ${nameArgument("branch")} brings them into your repository`;
+  return describeLists({ [`The worker left commits aside, which are not among the changes. ${remedy}`]: aside });
 }
 
 /** What has been written in the folder around a copy since the run's first worker began. It would go with the copy. */
 function listBeside(copy) {
   const [folder, since] = [copyFolder(copy.name), fs.statSync(latestPath(copy)).mtimeMs];
   const own = [copy.root, latestPath(copy), spareOf(copy.root)].map((path) => basename(path));
-  const isWritten = (name) => !own.includes(fromBytes(name)) && (lstat(folder, name)?.ctimeMs ?? 0) >= since;
+  const isWritten = (name) =>
+    !own.includes(fromBytes(name)) && !hasCacheName(name) && (lstat(folder, name)?.ctimeMs ?? 0) >= since;
   return exists(folder) ? namesIn(folder, "").filter(isWritten) : [];
 }
 
@@ -7358,7 +7482,7 @@ async function releaseCopy(record, target, force = false) {
   }
 }
 
-/** The runs in a copy no longer wait for a decision once it is discarded. Their patches stay until they expire. */
+/** The runs in a copy no longer wait for a decision once it is discarded. Returns the others. Their patches stay. */
 async function discardCopy(record, signal, force = false) {
   const { run, copy, checkout, state } = record;
   if (!copy)
@@ -7367,7 +7491,11 @@ async function discardCopy(record, signal, force = false) {
   const kept = await releaseCopy(record, { ...checkout, signal }, force);
   if (kept) refuse("conflict", kept, { runId: run.runId, state, files: [] });
   const others = [latest, ...includedIn(latest)].filter((other) => other.run.runId !== run.runId);
-  for (const each of [record, ...others]) if (each.state === "unapplied") recordDecision(each, { state: "discarded" });
+  const undecided = others.filter(isUndecided).map((other) => other.run.runId);
+  for (const each of [record, ...others].filter((one) => !one.settled)) {
+    recordDecision(each, { state: each.state === "unapplied" ? "discarded" : each.state, settled: true });
+  }
+  return undecided;
 }
 
 // ==== lib/runs/selection.mts ====
@@ -7466,10 +7594,7 @@ const includesRun = (later, { run }) => includedIn(later).some((each) => each.ru
 
 /** The runs that an isolated run includes, and those that include it. */
 function listRelatives(record) {
-  const { runId } = record.run;
-  const tag = tagOf(record.checkout.root);
-  const newer = record.copy ? listFolder(statePath("runs")).filter((id) => id > runId && id.includes(tag)) : [];
-  const later = newer.flatMap((id) => attempt(() => readRecord(id)) ?? []).filter((each) => includesRun(each, record));
+  const later = listRunsInCopy(record).filter((each) => includesRun(each, record));
   return [...includedIn(record), ...later].filter((each) => !isLive(each) && each.run.changes);
 }
 
@@ -7605,6 +7730,13 @@ function listMarked(store, { record, here }, { steps, settled }) {
   );
 }
 
+/** The files that an earlier transfer left without some of the run's lines, as the undo of a run that shared them does. */
+async function listIncomplete(store, { here }, { wanted, routesOf }) {
+  const merged = pathsOf(here.pairs).filter(within(wanted));
+  const names = merged.filter((path) => routesOf(path).length > 0);
+  return pathsOf((await planSteps(store, names, (path) => ({ routes: routesOf(path) }))).steps);
+}
+
 /** Folders come and go with the files in them. One that leads to none of the run's files goes with the whole run. */
 function planFoldersOf({ evidence, here }, scope, steps, undoing) {
   const [around, aside] = [pathsOf(steps), scope.unwanted].map(foldersAround);
@@ -7613,7 +7745,10 @@ function planFoldersOf({ evidence, here }, scope, steps, undoing) {
   return planFolders(here.root, steps, undoing ? known.map(reverseFolder) : known);
 }
 
-/** The footprint that a plan leaves. A plan with no steps learns nothing of how the files are without the run. */
+/**
+ * The footprint that a plan leaves. It learns nothing from the files that need no step if none does, or if the last
+ * transfer was cut short.
+ */
 function footprintAfter({ here }, scope, plan, folders, undoing) {
   const [pairs, present, declined] = [byPath(here.pairs), new Set(here.present), new Set(here.declined)];
   const note = (pair) => {
@@ -7622,7 +7757,7 @@ function footprintAfter({ here }, scope, plan, folders, undoing) {
     return isUsual ? pairs.delete(pair.path) : pairs.set(pair.path, pair);
   };
   for (const step of plan.steps) note(undoing ? reverse(step) : step);
-  for (const found of plan.steps.length > 0 ? plan.settled : []) {
+  for (const found of plan.steps.length > 0 && !here.unfinished ? plan.settled : []) {
     const { path } = found;
     if (undoing && present.has(path) && changesFile(pairs.get(path) ?? scope.routesOf(path)[0])) declined.add(path);
     // What an apply finds already in place is the user's own, and no undo takes it out.
@@ -7795,12 +7930,14 @@ async function transfer(record, checkout, request) {
   const conflicts = undoing ? [] : listMarked(store, next, plan);
   const gaps = describePaths({
     "Resolve the conflict markers in": conflicts,
+    "Some lines of the run's patch were taken out of these since it went in, by you or with another run, and stay out":
+      undoing ? [] : await listIncomplete(store, traces, scope).catch(() => []),
     "These are no longer ignored, so take care not to commit them": await listExposed(),
     "These ignored files have changed again since, and stay as they are": plan.clashes,
     "Cannot restore what was too large, unreadable or unsafely named": pathsOf(scope.unsaved),
     [`Undo cannot put these back, so they are in ${rescuePath(record.run.runId)}`]: rescued,
   });
-  const remarks = undoing ? remarkOnUndo(next) : remarkOnApply(planned, next);
+  const remarks = undoing ? remarkOnUndo(next) : [...remarkOnApply(planned, next), ...describeAside(record)];
   const warnings = [...remarkOnIdleness(planned), ...moves.warnings, ...remarks, ...gaps];
   return undoing ? { files, warnings, commits: moves.commits } : { files, warnings, conflicts };
 }
@@ -7938,14 +8075,16 @@ async function branchRun(record, checkout, name, given) {
   const store = storeOf(record, checkout);
   const chain = [record, ...includedIn(record)];
   const evidence = loadEvidence(record.run.runId);
-  const base = loadEvidence(chain[chain.length - 1].run.runId).start.head;
+  const base = originOf(record);
   const named = given && selectPaths(record, pathsOf(evidence.changes), [], given);
-  const all = evidence.changes.filter((change) => changesFile(change) && (!named || named.has(change.path)));
+  const asked = evidence.changes.filter((change) => changesFile(change) && (!named || named.has(change.path)));
   const created = chain
     .toReversed()
     .flatMap(({ run }) => run.commits?.created.filter((commit) => !commit.repository) ?? []);
-  // A worker that committed and went back has no changes: its commit is all its work.
-  const tip = named ? base : (all.length === 0 && created.at(-1)?.id) || evidence.end.head;
+  // If a worker changed nothing but left commits aside, those are all its work.
+  const left = !named && asked.every(({ by }) => by) && (created.at(-1)?.id ?? evidence.own?.at(-1));
+  const all = left && left !== evidence.end.head ? [] : asked;
+  const tip = named ? base : left || evidence.end.head;
   await checkBranchName(checkout, name);
   await keepCommits(record, checkout);
   for (const { run } of chain) await unpackAll({ ...store, folder: runPath(run.runId) }, evidence.nested);
@@ -8280,6 +8419,13 @@ const LONGEST_LIVE_ANSWER = 256 * 1024;
 //   done?: Promise<void>;
 // };
 
+/** A task's first paragraph, as Git takes a subject from a message. A long one is cut between words. */
+function titleOf(task) {
+  const [opening] = task.trim().split(/\n\s*\n/, 1);
+  const title = oneLine(opening, 80);
+  return title === oneLine(opening) ? title : `${oneLine(opening, 77).replace(/ \S{0,20}$/, "")}...`;
+}
+
 function setActivity(job, text) {
   job.record.activity = { text: oneLine(text), at: Date.now() };
   job.ahead = true;
@@ -8530,8 +8676,10 @@ async function prepareCopy(job, copy, checkout) {
     fromTop(all, ({ found }) => found.ignored),
   );
   const fresh = order.setup ? await runSetup(job, order.setup, repo) : { repo };
-  const previous = order.previous && readRecord(order.previous.run.runId); // It may have been decided meanwhile.
-  return previous?.run.changes && isUndecided(previous) ? replay(record, fresh, previous) : fresh;
+  // As when the copy is still there, a follow-up goes on from the last run that worked in it.
+  const last = order.previous && listRunsInCopy(record).findLast(({ run }) => run.changes);
+  const isWanted = last && !isInCheckout(last) && (isUndecided(last) || last.state === "applied");
+  return isWanted ? replay(record, fresh, last) : fresh;
 }
 
 async function buildCopy(job, copy, checkout, ignored) {
@@ -8552,12 +8700,12 @@ async function buildCopy(job, copy, checkout, ignored) {
 
 /** The run takes over all that is in the copy and not yet applied, a person's edits included. */
 async function reopenCopy(record, repo, latest) {
-  const { run, state } = latest;
+  const { run } = latest;
   takeObjects(record, run.runId);
   const { changes, generated } = loadEvidence(run.runId);
   const work = await findLaterWork(storeOf(record, repo), run.runId);
   record.unheld = await listUnheld(repo, latest, work);
-  if (state === "applied") {
+  if (isInCheckout(latest)) {
     const carried = { ...work, changes: compose(leftOut(changes), work.edits), folders: [] };
     return { repo, carried, generated: generated?.filter(isNotIn(pathsOf(changes))) };
   }
@@ -8574,6 +8722,7 @@ async function replay(record, { repo, generated }, previous) {
   const { run } = previous;
   takeObjects(record, run.runId);
   const [store, evidence, look] = [storeOf(record, repo), loadEvidence(run.runId), viewOf(repo.root)];
+  const now = await surveyAll(repo);
   const wanted = [...evidence.changes, ...evidence.ignored].filter((each) => changesFile(each) && isSaved(each.after));
   const routes = new Map(wanted.map((change) => [change.path, change]));
   const routeOf = (path) => routes.get(path);
@@ -8583,17 +8732,26 @@ async function replay(record, { repo, generated }, previous) {
   await writeSteps(store, all, planFolders(repo.root, all, evidence.folders));
   for (const step of steps)
     if (!sameContent(step.after, routeOf(step.path).after)) Object.assign(routeOf(step.path), step);
-  await replayCommits(repo, previous, evidence.end);
   record.includes = run.runId;
-  return { repo, generated, carried: evidence };
+  record.rebuiltAt = now[0].found.head;
+  if (record.rebuiltAt === originOf(previous)) await replayCommits(repo, previous, evidence.end);
+  const clashing =
+    "Later edits in the checkout clash with the earlier changes, so the copy has the worker's version of";
+  for (const text of describeLists({ [clashing]: clashes.map(showPath) })) warn(record, text);
+  // A branch must hold nothing that is the user's own by now, and must not overwrite what clashed.
+  const { before, ignored = [] } = evidence.uncommitted;
+  const uncommitted = {
+    before: unique([...before, ...listUncommitted(now), ...clashes]),
+    after: [],
+    ignored: unique([...ignored, ...fromTop(now, ({ found }) => found.ignored)]),
+  };
+  return { repo, generated, carried: { ...evidence, uncommitted } };
 }
 
 /** Only if the checkout is still at the commit that they were made on. Otherwise their changes are uncommitted ones. */
 async function replayCommits(repo, previous, end) {
-  const chain = [previous, ...includedIn(previous)].reverse();
-  const { start } = loadEvidence(chain[0].run.runId);
-  if (!end.head || end.head === start.head || (await survey(repo, { ignored: "no" })).head !== start.head) return;
-  for (const earlier of chain) await unpackObjects(storeOf(earlier, repo));
+  if (!end.head || end.head === originOf(previous)) return;
+  for (const earlier of [previous, ...includedIn(previous)].reverse()) await unpackObjects(storeOf(earlier, repo));
   if ((await tryGit(repo, ["cat-file", "-e", end.head])).exitCode !== 0) return;
   await git(repo, end.headRef ? ["symbolic-ref", "HEAD", end.headRef] : ["update-ref", "--no-deref", "HEAD", end.head]);
   await git(repo, ["update-ref", "HEAD", end.head]);
@@ -8746,7 +8904,7 @@ async function expireRuns() {
   const cutoff = Date.now() - RETENTION_MS;
   const idle = [];
   await forEachGently(listFolder(statePath("runs")), (runId) => {
-    const record = Number.parseInt(runId, 36) < cutoff && attempt(() => readRecord(runId));
+    const record = timeOf(runId) < cutoff && attempt(() => readRecord(runId));
     if (record && !isLive(record) && (record.decidedAt ?? record.endedAt ?? Infinity) <= cutoff) idle.push(record);
   });
   for (const record of idle) await expireCopy(record).catch(() => {}); // Whoever has its lock is using it.
@@ -9054,6 +9212,7 @@ function judge(worker, ending, stderr) {
 async function runRounds(job) {
   const { record, order, stop } = job;
   const site = await prepareSite(job);
+  record.title = titleOf(order.turn.task); // The baseline has shown more secrets to mask.
   let turn = await briefWorker(job, site);
   for (let round = 1, repairs = order.request.repairs ?? 0; ; round++) {
     await takeTurn(job, site, turn);
@@ -9209,13 +9368,6 @@ function newRun({ checkout, turn: { backend, mode, session } }, containment) {
   return { runId, status: "queued", backend, mode, ...output, ...evidence, ...tree, warnings: [], truncated: [] };
 }
 
-/** A task's first paragraph, as Git takes a subject from a message. A long one is cut between words. */
-function titleOf(task) {
-  const [opening] = task.trim().split(/\n\s*\n/, 1);
-  const title = oneLine(opening, 80);
-  return title === oneLine(opening) ? title : `${oneLine(opening, 77).replace(/ \S{0,20}$/, "")}...`;
-}
-
 /** A record that cannot be written stops the launch. */
 function createRecord(order, run, owner, createdAt) {
   const { request, backend, turn, checkout, previous } = order;
@@ -9238,6 +9390,7 @@ function createRecord(order, run, owner, createdAt) {
     continues: previous?.run.runId,
     copy: request.isolate ? (previous?.copy ?? placeCopy(run.runId, checkout)) : undefined,
     base: order.base,
+    appliedTo: order.base && previous?.appliedTo, // The rest of a backport belongs where its first part went.
   };
   const note = join(owner.folder, `run-${run.runId}`);
   try {
@@ -9379,6 +9532,9 @@ async function withDecision(runId, signal, work) {
   return withLockSoon(runLock(first.copy?.name ?? runId), `a decision on run ${runId}`, signal, async () => {
     const record = await findRun(runId, signal);
     const { files, ...rest } = await work(record);
+    // Only the process that ran it knew the secrets of the checkout's ignored files.
+    const subjects = new Map(record.run.commits?.created.map(({ id, subject }) => [id, subject]));
+    for (const commit of rest.commits ?? []) commit.subject = subjects.get(commit.id) ?? commit.subject;
     const conflicts = rest.conflicts?.map(showPath);
     const counts = { fileCount: files.length, commitCount: rest.commits?.length, conflictCount: conflicts?.length };
     return { ok: true, runId, state: record.state, ...counts, files: files.map(showPath).sort(), ...rest, conflicts };
@@ -9422,8 +9578,8 @@ function transferRun(verb, decision, signal) {
 
 function discardRun({ runId, force }, signal) {
   return withDecision(runId, signal, async (record) => {
-    await discardCopy(record, signal, force);
-    return { files: [], warnings: [] };
+    const others = await discardCopy(record, signal, force);
+    return { files: [], warnings: describeLists({ "These runs shared the copy, and are discarded too": others }) };
   });
 }
 
@@ -9609,6 +9765,7 @@ function listNextSteps(record) {
     [decidable, "read_run", "for the rest of the patch", runId],
     [decidable && state !== "applied", "apply_run", "to bring it in", runId],
     [decidable && !record.late && ["applied", "partial"].includes(state), "undo_run", "if it is wrong", runId],
+    [record.aside?.length, "apply_run", "with branch for the commits left aside", `${runId} --branch NAME`],
     [!editing && changedFiles && includes, "apply_run", `on the editing run before it, ${includes}`, includes],
     [isUndecided(record), "discard_run", "to drop it", runId],
     [canResume && !limited, "delegate_task", `${continuing} to follow up`],
@@ -9668,10 +9825,8 @@ async function tally(runId, signal) {
 
 /** A page has up to `most` rows, or more while they are live. Of other checkouts' runs, only the names are read. */
 async function listRuns(root, signal, offset = 0, most = LISTED_RUNS) {
-  const tag = tagOf(root);
-  const tagged = listFolder(statePath("runs")).filter((runId) => runId.includes(tag));
   const all = [];
-  for (const runId of tagged.sort()) {
+  for (const runId of listRunIds(root)) {
     const found = await tally(runId, signal);
     if (found?.root === root) all.push(found);
   }

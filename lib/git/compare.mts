@@ -58,7 +58,7 @@ type Comparison = { store: Store; baseline: Baseline; look: View } & Record<"unu
 /** A path from the top, as the repository that had it at the baseline knows it, or else the one that has it now. */
 type Suspect = Candidate & { source: Source };
 
-const UNSAVED: Side = { kind: "unsaved", permissions: 0, id: "" };
+const UNSAVED: NonNullable<Side> = { kind: "unsaved", permissions: 0, id: "" };
 
 export async function compare(
   store: Store,
@@ -141,8 +141,8 @@ function readPasts({ baseline, look }: Comparison): (path: Path, candidate?: Can
     const place = moved.size > 0 && [...ancestorsOf(path), path].find((each) => moved.has(identityOf(look(each))));
     return place ? moved.get(identityOf(look(place))) + path.slice(place.length) : undefined;
   };
-  // A folder is saved without its caches, so only a file's age shows that it is new.
-  const isNew = (path: Path): boolean => wasAllSaved(path) && (look(path)?.birthtimeMs ?? 0) >= baseline.takenAt;
+  // A folder is saved without its caches, so only a file's times show that it was made, or moved there, since.
+  const isNew = (path: Path): boolean => wasAllSaved(path) && (look(path)?.ctimeMs ?? 0) >= baseline.takenAt;
   return (path, candidate) => {
     if (!candidate || baseline.saved.has(path)) return baseline.saved.get(path)?.ignored ? "saved" : "visible";
     const origin = originOf(path);
@@ -310,7 +310,9 @@ async function findOutput(
   const { chosen, passedOver } = await chooseIgnored(root, places, isOutput);
   const beforeOf = (path: Path): Side =>
     wasUnsaved(path) && (look(path)?.birthtimeMs ?? 0) <= baseline.takenAt ? UNSAVED : null;
-  const made = passedOver.map((path): Change => ({ path, before: beforeOf(path), after: UNSAVED }));
+  const made = passedOver.map(
+    (path): Change => ({ path, before: beforeOf(path), after: { ...UNSAVED, id: "written" } }),
+  );
   await forEachGently(chosen, (path) =>
     made.push({ path, before: beforeOf(path), after: keepFile(store, root, path, look(path)) }),
   );

@@ -14,8 +14,8 @@ const CACHES = String.raw`
   node_modules bower_components jspm_packages \.pnpm-store \.next \.nuxt \.svelte-kit \.turbo \.angular \.vite \.nyc_output
   __pycache__ site-packages \.venv \.tox \.nox \.eggs \.hypothesis [^/]+\.egg-info \.gradle \.terraform \.dart_tool Pods
   \.[\w-]*cache \.DS_Store Thumbs\.db [^/]+\.(py[co]|o|class|tsbuildinfo|swp)`;
-/** Only where the folder itself is ignored: a project may keep its own code under these names. */
-const IGNORED_CACHES = /(^|\/)(vendor|cache)$/;
+/** Only where the folder itself is ignored: people keep their own work under this name too. */
+const VENDOR = /(^|\/)vendor$/;
 /** Files by which a folder of any name says that it is a cache or an environment. */
 const CACHE_MARKS = ["CACHEDIR.TAG", "pyvenv.cfg", "conda-meta"];
 const SETTINGS_WORDS =
@@ -24,9 +24,9 @@ let cacheNames: RegExp | undefined;
 
 export const isSettingsFile = (path: Path): boolean => SETTINGS_WORDS.test(nameOf(path));
 
-function hasCacheName(path: Path): boolean {
+export function hasCacheName(path: Path): boolean {
   cacheNames ??= RegExp(`(^|/)(${CACHES.trim().split(/\s+/).join("|")})(/|$)`);
-  return cacheNames.test(path) || IGNORED_CACHES.test(path);
+  return cacheNames.test(path) || nameOf(path) === "cache";
 }
 
 const isMarkedCache = (root: string, folder: Path): boolean =>
@@ -75,7 +75,7 @@ async function groupIgnored(root: string, ignored: Path[]): Promise<Group[]> {
   const folders: Group[] = [];
   const kinds = new Map<string, Group & { members: Path[] }>();
   await forEachGently(ignored, (name) => {
-    if (hasCacheName(name) || inSkipped(name)) return;
+    if (hasCacheName(name) || VENDOR.test(name) || inSkipped(name)) return;
     if (attempt(() => lstat(root, name))?.isDirectory()) {
       if (!isSkipped(name)) folders.push({ name, members: whole(name), loose: false });
       return;

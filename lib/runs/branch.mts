@@ -8,7 +8,7 @@ import { openNested } from "../git/repositories.mts";
 import { checkBranchName, makeBranch } from "../git/restore-branch.mts";
 import { unpackObjects } from "../git/restore-git.mts";
 import type { Store } from "../git/store.mts";
-import { includedIn, keepCommits } from "./copies.mts";
+import { includedIn, keepCommits, originOf } from "./copies.mts";
 import { loadEvidence } from "./evidence.mts";
 import type { Nested } from "./moves.mts";
 import { type RunRecord, runPath, storeOf } from "./record.mts";
@@ -19,14 +19,16 @@ export async function branchRun(record: RunRecord, checkout: Git, name: string, 
   const store = storeOf(record, checkout);
   const chain = [record, ...includedIn(record)];
   const evidence = loadEvidence(record.run.runId);
-  const base = loadEvidence(chain[chain.length - 1].run.runId).start.head;
+  const base = originOf(record);
   const named = given && selectPaths(record, pathsOf(evidence.changes), [], given);
-  const all = evidence.changes.filter((change) => changesFile(change) && (!named || named.has(change.path)));
+  const asked = evidence.changes.filter((change) => changesFile(change) && (!named || named.has(change.path)));
   const created = chain
     .toReversed()
     .flatMap(({ run }) => run.commits?.created.filter((commit) => !commit.repository) ?? []);
-  // A worker that committed and went back has no changes: its commit is all its work.
-  const tip = named ? base : (all.length === 0 && created.at(-1)?.id) || evidence.end.head;
+  // If a worker changed nothing but left commits aside, those are all its work.
+  const left = !named && asked.every(({ by }) => by) && (created.at(-1)?.id ?? evidence.own?.at(-1));
+  const all = left && left !== evidence.end.head ? [] : asked;
+  const tip = named ? base : left || evidence.end.head;
   await checkBranchName(checkout, name);
   await keepCommits(record, checkout);
   for (const { run } of chain) await unpackAll({ ...store, folder: runPath(run.runId) }, evidence.nested);

@@ -11,13 +11,24 @@ import { changesFile, isSaved, pathsOf } from "../git/changes.mts";
 import { aFewPaths, fromBytes, lstat, namesIn, type Path, showPath, under } from "../git/checkout-files.mts";
 import { listRefs, parseRefs } from "../git/commits.mts";
 import { hasLostGit, repositoryAt, spareOf, withSpare } from "../git/copy-repository.mts";
+import { hasCacheName } from "../git/ignored.mts";
 import { openNested } from "../git/repositories.mts";
 import { keepObjects } from "../git/restore-git.mts";
 import { reportCheckoutWrites } from "./checkout-watch.mts";
 import { copyFolder } from "./copy-paths.mts";
 import { type Evidence, findLaterWork, listTakenOut, loadEvidence } from "./evidence.mts";
 import { worktreeEntryOf, worktreeOf } from "./migration.mts";
-import { type Copy, isLive, type RunRecord, readRecord, recordDecision, runPath, storeOf, warn } from "./record.mts";
+import {
+  type Copy,
+  isLive,
+  listRunIds,
+  type RunRecord,
+  readRecord,
+  recordDecision,
+  runPath,
+  storeOf,
+  warn,
+} from "./record.mts";
 import { throwAway } from "./trash.mts";
 
 const latestPath = ({ root }: Copy): string => `${root}.latest`;
@@ -32,12 +43,32 @@ const holdsWork = ({ run: { changes, commits } }: RunRecord): boolean =>
   !changes || changes.fileCount > 0 || Boolean(changes.ignoredCount) || commits !== null;
 /** Such a run waits for an apply or a discard, and never expires. */
 export const isUndecided = (record: RunRecord): boolean =>
-  !isLive(record) && ["unapplied", "partial"].includes(record.state) && holdsWork(record);
+  record.copy !== undefined &&
+  !isLive(record) &&
+  !record.settled &&
+  (Boolean(record.aside?.length) || !["applied", "discarded"].includes(record.state)) &&
+  holdsWork(record);
+
+/** All that share a run's copy, oldest first. */
+export function listRunsInCopy({ copy, checkout }: RunRecord): RunRecord[] {
+  const ids = copy ? listRunIds(checkout.root).filter((runId) => runId >= copy.name) : [];
+  return ids
+    .flatMap((runId) => attempt(() => readRecord(runId)) ?? [])
+    .filter((each) => each.copy?.name === copy?.name);
+}
 
 /** The earlier runs whose changes a run's include, the latest first. */
 export function includedIn({ includes }: RunRecord): RunRecord[] {
   const earlier = includes && attempt(() => readRecord(includes));
   return earlier ? [earlier, ...includedIn(earlier)] : [];
+}
+
+/** The commit that a run's changes count from. */
+export function originOf(record: RunRecord): string {
+  const chain = [record, ...includedIn(record)];
+  return (
+    chain.find(({ rebuiltAt }) => rebuiltAt)?.rebuiltAt ?? loadEvidence(chain[chain.length - 1].run.runId).start.head
+  );
 }
 
 export function openCopy(checkout: Git, { name, root }: Copy): Promise<Git> {
@@ -91,6 +122,16 @@ async function keepOrRemove(record: RunRecord, copy: Copy, checkout: Git): Promi
     if (inner) await keepObjects(storeOf(record, inner), path, [...own, ...known], []);
   }
   if (run.commits && exists(checkout.root)) await keepCommits(record, checkout);
+  const own = new Set(evidence.own);
+  const unmerged =
+    own.size > 0 && evidence.end.head ? await listRefs(repo, "--no-merged=HEAD", "refs/heads", "refs/stash") : "";
+  record.aside = [...parseRefs(unmerged)].flatMap(([ref, id]) => (own.has(id) ? `${ref} (${id.slice(0, 10)})` : []));
+  for (const text of describeAside(record)) warn(record, text);
+}
+
+export function describeAside({ aside = [] }: RunRecord): string[] {
+  const remedy = `${nameTool("apply_run")} with ${nameArgument("branch")} brings them into your repository`;
+  return describeLists({ [`The worker left commits aside, which are not among the changes. ${remedy}`]: aside });
 }
 
 /** What has been written in the folder around a copy since the run's first worker began. It would go with the copy. */
@@ -98,7 +139,7 @@ function listBeside(copy: Copy): Path[] {
   const [folder, since] = [copyFolder(copy.name), fs.statSync(latestPath(copy)).mtimeMs];
   const own = [copy.root, latestPath(copy), spareOf(copy.root)].map((path) => basename(path));
   const isWritten = (name: Path): boolean =>
-    !own.includes(fromBytes(name)) && (lstat(folder, name)?.ctimeMs ?? 0) >= since;
+    !own.includes(fromBytes(name)) && !hasCacheName(name) && (lstat(folder, name)?.ctimeMs ?? 0) >= since;
   return exists(folder) ? namesIn(folder, "").filter(isWritten) : [];
 }
 
@@ -181,8 +222,8 @@ export async function releaseCopy(record: RunRecord, target: Git, force = false)
   }
 }
 
-/** The runs in a copy no longer wait for a decision once it is discarded. Their patches stay until they expire. */
-export async function discardCopy(record: RunRecord, signal: AbortSignal, force = false): Promise<void> {
+/** The runs in a copy no longer wait for a decision once it is discarded. Returns the others. Their patches stay. */
+export async function discardCopy(record: RunRecord, signal: AbortSignal, force = false): Promise<string[]> {
   const { run, copy, checkout, state } = record;
   if (!copy)
     refuse("unsupported", `Run ${run.runId} was not isolated, so it has no copy. See ${nameTool("undo_run")}.`);
@@ -190,5 +231,9 @@ export async function discardCopy(record: RunRecord, signal: AbortSignal, force 
   const kept = await releaseCopy(record, { ...checkout, signal }, force);
   if (kept) refuse("conflict", kept, { runId: run.runId, state, files: [] });
   const others = [latest, ...includedIn(latest)].filter((other) => other.run.runId !== run.runId);
-  for (const each of [record, ...others]) if (each.state === "unapplied") recordDecision(each, { state: "discarded" });
+  const undecided = others.filter(isUndecided).map((other) => other.run.runId);
+  for (const each of [record, ...others].filter((one) => !one.settled)) {
+    recordDecision(each, { state: each.state === "unapplied" ? "discarded" : each.state, settled: true });
+  }
+  return undecided;
 }

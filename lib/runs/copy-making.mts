@@ -4,11 +4,11 @@
 import { refuse } from "../basics/errors.mts";
 import { copyAll, exists, makeFolder } from "../basics/files.mts";
 import { fs } from "../basics/runtime.mts";
-import { isNotIn } from "../basics/values.mts";
+import { describeLists, isNotIn, unique } from "../basics/values.mts";
 import { saveBaseline } from "../git/baseline.mts";
 import { type Git, git, repin, tryGit } from "../git/calls.mts";
 import { type Change, changesFile, compose, isSaved, leftOut, pathsOf, sameContent } from "../git/changes.mts";
-import { type Path, viewOf } from "../git/checkout-files.mts";
+import { type Path, showPath, viewOf } from "../git/checkout-files.mts";
 import { makeCopy } from "../git/copy.mts";
 import { repositoryAt } from "../git/copy-repository.mts";
 import type { Position } from "../git/position.mts";
@@ -22,11 +22,21 @@ import { keepFile } from "../git/store.mts";
 import { describeExit } from "../process-tree/spawning.mts";
 import { watchCheckout } from "./checkout-watch.mts";
 import { runShell } from "./checks.mts";
-import { includedIn, isUndecided, latestRunIn, listUnheld, noteLatestRun, openCopy, removeCopy } from "./copies.mts";
+import {
+  includedIn,
+  isUndecided,
+  latestRunIn,
+  listRunsInCopy,
+  listUnheld,
+  noteLatestRun,
+  openCopy,
+  originOf,
+  removeCopy,
+} from "./copies.mts";
 import { besideCopy, copyFolder, copyInstalls, copyInstructions, relocationsOf } from "./copy-paths.mts";
-import { findLaterWork, loadEvidence, type Outset } from "./evidence.mts";
+import { findLaterWork, listUncommitted, loadEvidence, type Outset } from "./evidence.mts";
 import { type Job, saveJob, setActivity } from "./job.mts";
-import { type Copy, type RunRecord, readRecord, runPath, storeOf, warn } from "./record.mts";
+import { type Copy, isInCheckout, type RunRecord, readRecord, runPath, storeOf, warn } from "./record.mts";
 
 export async function prepareCopy(job: Job, copy: Copy, checkout: Git): Promise<Outset> {
   const { record, order } = job;
@@ -44,8 +54,10 @@ export async function prepareCopy(job: Job, copy: Copy, checkout: Git): Promise<
     fromTop(all, ({ found }) => found.ignored),
   );
   const fresh = order.setup ? await runSetup(job, order.setup, repo) : { repo };
-  const previous = order.previous && readRecord(order.previous.run.runId); // It may have been decided meanwhile.
-  return previous?.run.changes && isUndecided(previous) ? replay(record, fresh, previous) : fresh;
+  // As when the copy is still there, a follow-up goes on from the last run that worked in it.
+  const last = order.previous && listRunsInCopy(record).findLast(({ run }) => run.changes);
+  const isWanted = last && !isInCheckout(last) && (isUndecided(last) || last.state === "applied");
+  return isWanted ? replay(record, fresh, last) : fresh;
 }
 
 async function buildCopy(job: Job, copy: Copy, checkout: Git, ignored: Path[]): Promise<Git> {
@@ -66,12 +78,12 @@ async function buildCopy(job: Job, copy: Copy, checkout: Git, ignored: Path[]): 
 
 /** The run takes over all that is in the copy and not yet applied, a person's edits included. */
 async function reopenCopy(record: RunRecord, repo: Git, latest: RunRecord): Promise<Outset> {
-  const { run, state } = latest;
+  const { run } = latest;
   takeObjects(record, run.runId);
   const { changes, generated } = loadEvidence(run.runId);
   const work = await findLaterWork(storeOf(record, repo), run.runId);
   record.unheld = await listUnheld(repo, latest, work);
-  if (state === "applied") {
+  if (isInCheckout(latest)) {
     const carried = { ...work, changes: compose(leftOut(changes), work.edits), folders: [] };
     return { repo, carried, generated: generated?.filter(isNotIn(pathsOf(changes))) };
   }
@@ -88,6 +100,7 @@ async function replay(record: RunRecord, { repo, generated }: Outset, previous: 
   const { run } = previous;
   takeObjects(record, run.runId);
   const [store, evidence, look] = [storeOf(record, repo), loadEvidence(run.runId), viewOf(repo.root)];
+  const now = await surveyAll(repo);
   const wanted = [...evidence.changes, ...evidence.ignored].filter((each) => changesFile(each) && isSaved(each.after));
   const routes = new Map(wanted.map((change) => [change.path, change]));
   const routeOf = (path: Path): Change => routes.get(path) as Change;
@@ -97,17 +110,26 @@ async function replay(record: RunRecord, { repo, generated }: Outset, previous: 
   await writeSteps(store, all, planFolders(repo.root, all, evidence.folders));
   for (const step of steps)
     if (!sameContent(step.after, routeOf(step.path).after)) Object.assign(routeOf(step.path), step);
-  await replayCommits(repo, previous, evidence.end);
   record.includes = run.runId;
-  return { repo, generated, carried: evidence };
+  record.rebuiltAt = now[0].found.head;
+  if (record.rebuiltAt === originOf(previous)) await replayCommits(repo, previous, evidence.end);
+  const clashing =
+    "Later edits in the checkout clash with the earlier changes, so the copy has the worker's version of";
+  for (const text of describeLists({ [clashing]: clashes.map(showPath) })) warn(record, text);
+  // A branch must hold nothing that is the user's own by now, and must not overwrite what clashed.
+  const { before, ignored = [] } = evidence.uncommitted;
+  const uncommitted = {
+    before: unique([...before, ...listUncommitted(now), ...clashes]),
+    after: [],
+    ignored: unique([...ignored, ...fromTop(now, ({ found }) => found.ignored)]),
+  };
+  return { repo, generated, carried: { ...evidence, uncommitted } };
 }
 
 /** Only if the checkout is still at the commit that they were made on. Otherwise their changes are uncommitted ones. */
 async function replayCommits(repo: Git, previous: RunRecord, end: Position): Promise<void> {
-  const chain = [previous, ...includedIn(previous)].reverse();
-  const { start } = loadEvidence(chain[0].run.runId);
-  if (!end.head || end.head === start.head || (await survey(repo, { ignored: "no" })).head !== start.head) return;
-  for (const earlier of chain) await unpackObjects(storeOf(earlier, repo));
+  if (!end.head || end.head === originOf(previous)) return;
+  for (const earlier of [previous, ...includedIn(previous)].reverse()) await unpackObjects(storeOf(earlier, repo));
   if ((await tryGit(repo, ["cat-file", "-e", end.head])).exitCode !== 0) return;
   await git(repo, end.headRef ? ["symbolic-ref", "HEAD", end.headRef] : ["update-ref", "--no-deref", "HEAD", end.head]);
   await git(repo, ["update-ref", "HEAD", end.head]);

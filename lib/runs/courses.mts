@@ -2,7 +2,7 @@
 
 import { isNotIn, unique } from "../basics/values.mts";
 import { type Change, changesFile, leftOut, pathsOf } from "../git/changes.mts";
-import { type Path, viewOf } from "../git/checkout-files.mts";
+import { type Path, viewOf, within } from "../git/checkout-files.mts";
 import { type FolderChange, foldersAround } from "../git/folders.mts";
 import { holdsMarkers, withoutMarkers } from "../git/markers.mts";
 import { planFolders, reverseFolder } from "../git/restore-files.mts";
@@ -121,6 +121,13 @@ export function listMarked(store: Store, { record, here }: Traces, { steps, sett
   );
 }
 
+/** The files that an earlier transfer left without some of the run's lines, as the undo of a run that shared them does. */
+export async function listIncomplete(store: Store, { here }: Traces, { wanted, routesOf }: Scope): Promise<Path[]> {
+  const merged = pathsOf(here.pairs).filter(within(wanted));
+  const names = merged.filter((path) => routesOf(path).length > 0);
+  return pathsOf((await planSteps(store, names, (path) => ({ routes: routesOf(path) }))).steps);
+}
+
 /** Folders come and go with the files in them. One that leads to none of the run's files goes with the whole run. */
 export function planFoldersOf(
   { evidence, here }: Traces,
@@ -134,7 +141,10 @@ export function planFoldersOf(
   return planFolders(here.root, steps, undoing ? known.map(reverseFolder) : known);
 }
 
-/** The footprint that a plan leaves. A plan with no steps learns nothing of how the files are without the run. */
+/**
+ * The footprint that a plan leaves. It learns nothing from the files that need no step if none does, or if the last
+ * transfer was cut short.
+ */
 export function footprintAfter(
   { here }: Traces,
   scope: Scope,
@@ -149,7 +159,7 @@ export function footprintAfter(
     return isUsual ? pairs.delete(pair.path) : pairs.set(pair.path, pair);
   };
   for (const step of plan.steps) note(undoing ? reverse(step) : step);
-  for (const found of plan.steps.length > 0 ? plan.settled : []) {
+  for (const found of plan.steps.length > 0 && !here.unfinished ? plan.settled : []) {
     const { path } = found;
     if (undoing && present.has(path) && changesFile(pairs.get(path) ?? scope.routesOf(path)[0])) declined.add(path);
     // What an apply finds already in place is the user's own, and no undo takes it out.

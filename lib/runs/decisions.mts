@@ -5,6 +5,7 @@ import { nameArgument, nameSwitch } from "../basics/advice.mts";
 import type { Result } from "../basics/budget.mts";
 import { Failure, invalid, refuse } from "../basics/errors.mts";
 import { realPath } from "../basics/files.mts";
+import { describeLists } from "../basics/values.mts";
 import { withDeadline } from "../basics/waits.mts";
 import { type Git, openRepo } from "../git/calls.mts";
 import { showPath } from "../git/checkout-files.mts";
@@ -47,6 +48,9 @@ async function withDecision(
   return withLockSoon(runLock(first.copy?.name ?? runId), `a decision on run ${runId}`, signal, async () => {
     const record = await findRun(runId, signal);
     const { files, ...rest } = await work(record);
+    // Only the process that ran it knew the secrets of the checkout's ignored files.
+    const subjects = new Map(record.run.commits?.created.map(({ id, subject }) => [id, subject]));
+    for (const commit of rest.commits ?? []) commit.subject = subjects.get(commit.id) ?? commit.subject;
     const conflicts = rest.conflicts?.map(showPath);
     const counts = { fileCount: files.length, commitCount: rest.commits?.length, conflictCount: conflicts?.length };
     return { ok: true, runId, state: record.state, ...counts, files: files.map(showPath).sort(), ...rest, conflicts };
@@ -90,7 +94,7 @@ export function transferRun(verb: "apply" | "undo", decision: Decision, signal: 
 
 export function discardRun({ runId, force }: Decision, signal: AbortSignal): Promise<Result> {
   return withDecision(runId, signal, async (record) => {
-    await discardCopy(record, signal, force);
-    return { files: [], warnings: [] };
+    const others = await discardCopy(record, signal, force);
+    return { files: [], warnings: describeLists({ "These runs shared the copy, and are discarded too": others }) };
   });
 }

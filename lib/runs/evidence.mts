@@ -20,6 +20,7 @@ import {
   type Path,
   parentOf,
   showPath,
+  viewOf,
   within,
 } from "../git/checkout-files.mts";
 import { listRefs, stampRefs } from "../git/commits.mts";
@@ -31,11 +32,11 @@ import { fromTop, type Surveyed, surveyAll } from "../git/repositories.mts";
 import { keepObjects } from "../git/restore-git.mts";
 import { reverse } from "../git/restore-plan.mts";
 import { describeSurvey, type Survey, stagedIn } from "../git/status.mts";
-import type { Store } from "../git/store.mts";
+import { keepFile, type Side, type Store } from "../git/store.mts";
 import { READ_ONLY } from "../workers/configuration.mts";
 import { migrateBaseline, migrateEvidence } from "./migration.mts";
 import { beginMoves, beginNested, joinCommits, MOVES, measureMoves, measureNested, NESTED, OUTCOME } from "./moves.mts";
-import { fail, type RunRecord, rescuePath, runPath, storeOf, warn } from "./record.mts";
+import { fail, type RunRecord, rescuePath, runPath, storeOf, timeOf, warn } from "./record.mts";
 
 const WORK = {
   changes: listOf(CHANGE),
@@ -79,7 +80,7 @@ const saveEvidence = (runId: string, evidence: Evidence): void =>
   writeWhole(runPath(runId, "evidence.json"), JSON.stringify(evidence));
 export const baselineOf = (runId: string): Baseline => loadBaseline(runPath(runId), migrateBaseline);
 
-const listUncommitted = (all: Surveyed[]): Path[] => fromTop(all, ({ found }) => found.listed.keys());
+export const listUncommitted = (all: Surveyed[]): Path[] => fromTop(all, ({ found }) => found.listed.keys());
 const carry = ({ changes, ignored, folders, uncommitted }: Carried): Carried => ({
   changes,
   ignored,
@@ -121,7 +122,7 @@ async function keepStaged(record: RunRecord, all: Surveyed[]): Promise<void> {
 
 type Found = Omit<Differences, "unrecorded"> & Carried & { unkept: Path[]; own: Path[] };
 type Sight = { now: Surveyed[]; foldersNow: Folders };
-type Finding = { inCopy?: boolean; checking?: boolean; sight?: Sight };
+type Finding = { inCopy?: boolean; checking?: boolean; sight?: Sight; readOriginal?: (path: Path) => Side };
 
 /** The repositories and folders as they are. The folders are walked while Git is busy, so its calls start first. */
 async function lookAgain(repo: Git, baseline: Baseline): Promise<Sight> {
@@ -147,7 +148,8 @@ export async function findWork(
   if (finding.inCopy) pointLinksBack(store, [...latest.changes, ...latest.ignored]);
   const [isGenerated, isVisible] = [new Set(generated), new Set(latest.hidden)];
   for (const change of latest.changes) if (isGenerated.has(change.path)) change.before = null;
-  const own = pathsOf([...latest.changes.filter(changesFile), ...latest.ignored]);
+  if (finding.inCopy) recallOriginals(latest.ignored, earlier.ignored ?? [], finding.readOriginal);
+  const own = pathsOf([...latest.changes, ...latest.ignored].filter(changesFile));
   const unseen = compose(carried?.ignored ?? [], latest.ignored).filter(changesFile);
   // A file that an earlier run made is no secret of the user's, so it joins the changes once it is not ignored.
   const wasMade = new Set(pathsOf(carried?.ignored.filter(({ before }) => !before) ?? []));
@@ -157,12 +159,26 @@ export async function findWork(
     unseen.filter(isNotIn(plain)),
   ];
   markChecked([...changes, ...ignored], [...(earlier.changes ?? []), ...(earlier.ignored ?? [])], finding.checking);
-  const tooMuch = pathsOf(ignored.filter(({ after, by }) => !by && !isSaved(after)));
+  const tooMuch = pathsOf(ignored.filter((each) => each.after && !each.by && !isRestorable(each)));
   const unkept = finding.inCopy ? [...tooMuch, ...latest.unrecorded] : [];
   const hidden = latest.hidden.filter(isNotIn(pathsOf(plain)));
   const folders = composeFolders(carried?.folders ?? [], compareFolders(repo.root, baseline.folders, foldersNow, own));
   const uncommitted = { before: [], ...earlier.uncommitted, after: listUncommitted(now) };
   return { changes, ignored, folders, uncommitted, hidden, unkept, staged: latest.staged, own };
+}
+
+/** A file in a folder that was too large to save is, as it was, in an earlier measuring or still in the checkout. */
+function recallOriginals(changes: Change[], earlier: Change[], readOriginal: Finding["readOriginal"]): void {
+  const known = new Map(earlier.filter(isRestorable).map(({ path, before }) => [path, before]));
+  for (const change of changes.filter(({ before, after }) => after && isSaved(after) && !isSaved(before))) {
+    change.before = known.get(change.path) ?? readOriginal?.(change.path) ?? change.before;
+  }
+}
+
+/** Null if the checkout's file has changed since the copy's first run began. */
+function keepOriginal({ checkout: { root }, copy }: RunRecord, store: Store, path: Path): Side {
+  const stats = attempt(() => viewOf(root)(path));
+  return stats && stats.ctimeMs < timeOf(copy?.name ?? "") ? keepFile(store, root, path, stats) : null;
 }
 
 /** The work in a finished run's copy as it is now. `edits` are what someone has changed there since the run. */
@@ -188,8 +204,9 @@ export async function measure(record: RunRecord, site: Site): Promise<boolean> {
     site.refsStamp === stampRefs(repo) ? earlier.refsAtStart : listRefs(repo),
   );
   const { now } = sight;
+  const readOriginal = (path: Path): Side => keepOriginal(record, store, path);
   const [{ staged, own, ...work }, top, inner, snapshot] = await together(
-    findWork(store, baseline, earlier, { inCopy: copy !== undefined, checking, sight }),
+    findWork(store, baseline, earlier, { inCopy: copy !== undefined, checking, sight, readOriginal }),
     measureMoves(now[0], earlier, refs, copy !== undefined),
     measureNested(store, baseline, now, earlier.nested, copy !== undefined),
     describeSurvey(repo, now[0].found),
@@ -227,15 +244,14 @@ const listVanished = ({ repo: { root }, baseline: { ignored, saved, folders } }:
 function listWarnings({ run, copy }: RunRecord, evidence: Evidence, vanished: Path[], changed: boolean): string[] {
   const { changes, ignored, hidden, dropped = [] } = evidence;
   const names = (list: Change[]): string[] => pathsOf(list).map(showPath);
-  const isHeld = (change: Change): boolean => (copy ? isSaved(change.after) : isRestorable(change));
   const undo = nameTool("undo_run") + (run.mode === READ_ONLY ? ` with ${nameSwitch("force")}` : "");
   const held = copy
     ? `Ignored files were written or removed. The run keeps them, and ${nameTool("apply_run")} takes only those named in ${nameArgument("paths")}`
     : `Ignored files were overwritten or removed, and ${undo} restores them`;
   const lists = describeLists({
-    [held]: names(ignored.filter(isHeld)),
+    [held]: names(ignored.filter(isRestorable)),
     "Ignored files changed that were too much to save, so the run cannot restore them": names(
-      ignored.filter((each) => !isHeld(each)),
+      ignored.filter((each) => !isRestorable(each)),
     ),
     "Caches or installed dependencies were moved or removed, and the run cannot restore them": vanished.map(showPath),
     "Over 100 MiB, unreadable or not a name for Git; the patch, apply and undo leave out": names(leftOut(changes)),

@@ -1,17 +1,16 @@
 // A footprint is what a run has left in one checkout. It lets apply and undo reverse each other exactly, and gives the
 // run its state. It never decides whether they act: the files do.
 
-import { attempt } from "../basics/errors.mts";
-import { exists, listFolder, statePath, writeWhole } from "../basics/files.mts";
+import { exists, writeWhole } from "../basics/files.mts";
 import { require } from "../basics/runtime.mts";
 import { BOOLEAN, having, listOf, readStored, TEXT, TEXTS, type TypeOf } from "../basics/shapes.mts";
 import { CHANGE, type Change, changesFile, isRestorable, pathsOf } from "../git/changes.mts";
 import { LONGEST_LISTING, type Path } from "../git/checkout-files.mts";
 import { FOLDER_CHANGE } from "../git/folders.mts";
-import { includedIn } from "./copies.mts";
+import { includedIn, listRunsInCopy } from "./copies.mts";
 import { type Evidence, loadEvidence } from "./evidence.mts";
 import { migratePairs } from "./migration.mts";
-import { isLive, type RunRecord, readRecord, recordDecision, runPath, tagOf } from "./record.mts";
+import { isLive, type RunRecord, recordDecision, runPath } from "./record.mts";
 
 const FOOTPRINT = having(
   {
@@ -78,10 +77,7 @@ const includesRun = (later: RunRecord, { run }: RunRecord): boolean =>
 
 /** The runs that an isolated run includes, and those that include it. */
 function listRelatives(record: RunRecord): RunRecord[] {
-  const { runId } = record.run;
-  const tag = tagOf(record.checkout.root);
-  const newer = record.copy ? listFolder(statePath("runs")).filter((id) => id > runId && id.includes(tag)) : [];
-  const later = newer.flatMap((id) => attempt(() => readRecord(id)) ?? []).filter((each) => includesRun(each, record));
+  const later = listRunsInCopy(record).filter((each) => includesRun(each, record));
   return [...includedIn(record), ...later].filter((each) => !isLive(each) && each.run.changes);
 }
 

@@ -37,6 +37,13 @@ export type Job = {
   done?: Promise<void>;
 };
 
+/** A task's first paragraph, as Git takes a subject from a message. A long one is cut between words. */
+export function titleOf(task: string): string {
+  const [opening] = task.trim().split(/\n\s*\n/, 1);
+  const title = oneLine(opening, 80);
+  return title === oneLine(opening) ? title : `${oneLine(opening, 77).replace(/ \S{0,20}$/, "")}...`;
+}
+
 export function setActivity(job: Job, text: string): void {
   job.record.activity = { text: oneLine(text), at: Date.now() };
   job.ahead = true;

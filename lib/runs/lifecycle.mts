@@ -11,7 +11,7 @@ import { becomeOwner } from "../process-tree/owners.mts";
 import { canResume, READ_ONLY } from "../workers/configuration.mts";
 import { type Asker, offerQuestions } from "./answers.mts";
 import { placeCopy } from "./copy-paths.mts";
-import { type Job, saveJob, setActivity } from "./job.mts";
+import { type Job, saveJob, setActivity, titleOf } from "./job.mts";
 import { lockOf, runLock, stateLock } from "./locks.mts";
 import { RECORD_FORMAT } from "./migration.mts";
 import { type Caller, type Delegation, type Order, prepareOrder } from "./order.mts";
@@ -87,13 +87,6 @@ function newRun({ checkout, turn: { backend, mode, session } }: Order, containme
   return { runId, status: "queued", backend, mode, ...output, ...evidence, ...tree, warnings: [], truncated: [] };
 }
 
-/** A task's first paragraph, as Git takes a subject from a message. A long one is cut between words. */
-function titleOf(task: string): string {
-  const [opening] = task.trim().split(/\n\s*\n/, 1);
-  const title = oneLine(opening, 80);
-  return title === oneLine(opening) ? title : `${oneLine(opening, 77).replace(/ \S{0,20}$/, "")}...`;
-}
-
 /** A record that cannot be written stops the launch. */
 function createRecord(order: Order, run: Run, owner: Owner, createdAt: number): RunRecord {
   const { request, backend, turn, checkout, previous } = order;
@@ -116,6 +109,7 @@ function createRecord(order: Order, run: Run, owner: Owner, createdAt: number): 
     continues: previous?.run.runId,
     copy: request.isolate ? (previous?.copy ?? placeCopy(run.runId, checkout)) : undefined,
     base: order.base,
+    appliedTo: order.base && previous?.appliedTo, // The rest of a backport belongs where its first part went.
   };
   const note = join(owner.folder, `run-${run.runId}`);
   try {

@@ -21,7 +21,7 @@ export function migrateRecord(stored: unknown): unknown {
   const isolated = typeof name === "string" && { copy: { name, root: worktreeOf(name) } };
   const late = String(stored.run.warnings).includes("The evidence was taken some time after the server died");
   const settings = { check: stored.run.check !== undefined };
-  return { ...stored, format: RECORD_FORMAT, ...isolated, phase, late, settings };
+  return { ...stored, format: RECORD_FORMAT, ...isolated, phase, late, settings, settled: stored.state === "undone" };
 }
 
 /** Format 1 renewed its baseline after each worker, so what it had measured by then counts as carried over. */

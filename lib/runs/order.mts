@@ -23,7 +23,7 @@ import { commandOf, invocationOf, probeVersion, type Turn } from "../workers/inv
 import { findServers, type NamedServer } from "../workers/mcp-servers.mts";
 import { findWorkspace, type Workspace } from "../workers/workspaces.mts";
 import type { Asker } from "./answers.mts";
-import { isLive, listLiveRuns, type RunRecord, readRecord } from "./record.mts";
+import { isInCheckout, isLive, listLiveRuns, type RunRecord, readRecord } from "./record.mts";
 
 export type Delegation = { task: string; mcpServers?: string[] } & Partial<
   Record<"backend" | "workspacePath" | "mode" | "model" | "effort" | "continueRunId" | "resumeSessionId", string> &
@@ -87,7 +87,7 @@ export async function prepareOrder(
   const hadLeave = previous?.run.gitBefore && previous.settings?.checkCommand === check;
   const checkNeedsLeave = check !== workspace.check && !isPerson && !hadLeave;
   // Once its changes are in the checkout, a follow-up goes on from there.
-  const keptBase = previous?.state === "applied" ? undefined : previous?.base;
+  const keptBase = previous && isInCheckout(previous) ? undefined : previous?.base;
   const base = request.base === undefined ? keptBase : await resolveBase(checkout, request.base);
   const { diffBase = "HEAD" } = request;
   const mergeBase = diffBase === "HEAD" ? undefined : await findMergeBase(checkout, diffBase, base ?? "HEAD");

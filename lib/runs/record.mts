@@ -5,7 +5,7 @@ import { nameTool } from "../basics/advice.mts";
 import { type Cutters, cutText, fit, keepEnd, oneLine, RESULT_BYTES } from "../basics/budget.mts";
 import { asFailure, refuse } from "../basics/errors.mts";
 import { keepFailures } from "../basics/failures.mts";
-import { statePath, writeWhole } from "../basics/files.mts";
+import { listFolder, statePath, writeWhole } from "../basics/files.mts";
 import { fs, MIB } from "../basics/runtime.mts";
 import {
   BOOLEAN,
@@ -85,6 +85,8 @@ const RECORD = having(
     endedAt: TIME,
     /** The last apply, undo or discard. A run's time to expire counts from it. */
     decidedAt: TIME,
+    /** It has been wholly applied or discarded, whatever became of it after that. */
+    settled: BOOLEAN,
     activity: having({ text: TEXT, at: TIME }),
     model: PLAIN_VALUE,
     effort: PLAIN_VALUE,
@@ -97,6 +99,10 @@ const RECORD = having(
     copy: COPY,
     /** The commit that its copy starts from, if that is not the checkout as it is. */
     base: TEXT,
+    /** The commit at which its copy was made again, for the changes of the run that it includes. */
+    rebuiltAt: TEXT,
+    /** The branches and stash of its copy that hold work of its own which is not in HEAD, and so not in the changes. */
+    aside: TEXTS,
     /** Where the copy's refs stood at the run's end. */
     tips: TEXT,
     /** The paths with work that no run holds: in the copy when this run took it over, and beside it at the end. */
@@ -118,6 +124,9 @@ export type RunRecord = TypeOf<typeof RECORD>;
 export const isUnderWay = ({ status }: Data): boolean => status === "queued" || status === "running";
 export const isLive = ({ phase }: RunRecord): boolean => phase !== "ended";
 export const isOk = (record: RunRecord): boolean => isLive(record) || record.run.code === undefined;
+/** Then a follow-up goes on from the checkout, and not from the run's changes. */
+export const isInCheckout = ({ state, checkout, appliedTo = checkout.root }: RunRecord): boolean =>
+  state === "applied" && appliedTo === checkout.root;
 export const runPath = (runId: string, ...names: string[]): string => statePath("runs", runId, ...names);
 export const rescuePath = (runId: string): string => runPath(runId, "rescued");
 export const storeOf = ({ run }: RunRecord, repo: Git): Store => ({ repo, folder: runPath(run.runId) });
@@ -128,9 +137,19 @@ export const cuttersOf = ({ run, answerIsStdout }: RunRecord): Cutters => ({
 
 const hex = (number: number, digits: number): string => Math.floor(number).toString(16).padStart(digits, "0");
 const checksum = (text: string): number => Buffer.from(text).reduce((sum, byte) => (sum * 31 + byte) % 65521);
-export const tagOf = (root: string): string => `-${hex(checksum(root), 4)}`;
+const tagOf = (root: string): string => `-${hex(checksum(root), 4)}`;
 export const newRunId = (root: string): string =>
   Date.now().toString(36) + tagOf(root) + hex(Math.random() * 16 ** 6, 6);
+
+export const timeOf = (runId: string): number => Number.parseInt(runId, 36);
+
+/** Oldest first. A few may be another checkout's, whose tag is the same. */
+export function listRunIds(root: string): string[] {
+  const tag = tagOf(root);
+  return listFolder(statePath("runs"))
+    .filter((runId) => runId.includes(tag))
+    .sort();
+}
 
 export const listLiveRuns = (): string[] => listOwnerFolders().flatMap((folder) => notesOf(folder, "run"));
 
@@ -151,8 +170,9 @@ export function saveRecord(record: RunRecord): void {
 }
 
 /** Stores what an apply, undo or discard has done to a finished run. */
-export function recordDecision(record: RunRecord, decided: Pick<RunRecord, "state" | "appliedTo">): void {
-  const news = { ...decided, decidedAt: Date.now() };
+export function recordDecision(record: RunRecord, decided: Pick<RunRecord, "state" | "appliedTo" | "settled">): void {
+  const isAllIn = decided.state === "applied" && !record.aside?.length;
+  const news = { settled: record.settled || isAllIn, ...decided, decidedAt: Date.now() };
   saveRecord({ ...record, ...news });
   Object.assign(record, news);
 }

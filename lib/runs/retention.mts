@@ -8,7 +8,7 @@ import { forEachGently } from "../basics/waits.mts";
 import { patient } from "../git/calls.mts";
 import { hasCopy, isUndecided, latestRunIn, releaseCopy } from "./copies.mts";
 import { runLock } from "./locks.mts";
-import { isLive, type RunRecord, readRecord, rescuePath, runPath } from "./record.mts";
+import { isLive, type RunRecord, readRecord, rescuePath, runPath, timeOf } from "./record.mts";
 import { withLock } from "./recovery.mts";
 import { throwAway } from "./trash.mts";
 
@@ -18,7 +18,7 @@ export async function expireRuns(): Promise<void> {
   const cutoff = Date.now() - RETENTION_MS;
   const idle: RunRecord[] = [];
   await forEachGently(listFolder(statePath("runs")), (runId) => {
-    const record = Number.parseInt(runId, 36) < cutoff && attempt(() => readRecord(runId));
+    const record = timeOf(runId) < cutoff && attempt(() => readRecord(runId));
     if (record && !isLive(record) && (record.decidedAt ?? record.endedAt ?? Infinity) <= cutoff) idle.push(record);
   });
   for (const record of idle) await expireCopy(record).catch(() => {}); // Whoever has its lock is using it.

@@ -19,7 +19,7 @@ import { noteLatestRun } from "./copies.mts";
 import { prepareCopy } from "./copy-making.mts";
 import { intoCopy } from "./copy-paths.mts";
 import { beginEvidence, giveUpMeasuring, measure, type Site } from "./evidence.mts";
-import { type Job, saveJob, setActivity } from "./job.mts";
+import { type Job, saveJob, setActivity, titleOf } from "./job.mts";
 import { fail, type RunRecord, warn } from "./record.mts";
 import { closeInbox } from "./steering.mts";
 import { canTakeTurn, nextTurn, prepareLaunch, runWorker } from "./turns.mts";
@@ -27,6 +27,7 @@ import { canTakeTurn, nextTurn, prepareLaunch, runWorker } from "./turns.mts";
 export async function runRounds(job: Job): Promise<void> {
   const { record, order, stop } = job;
   const site = await prepareSite(job);
+  record.title = titleOf(order.turn.task); // The baseline has shown more secrets to mask.
   let turn = await briefWorker(job, site);
   for (let round = 1, repairs = order.request.repairs ?? 0; ; round++) {
     await takeTurn(job, site, turn);

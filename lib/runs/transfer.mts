@@ -14,9 +14,11 @@ import { fromTop, surveyAll } from "../git/repositories.mts";
 import { reverseFolder, writeSteps } from "../git/restore-files.mts";
 import { type Plan, refuseConflicts, reverse } from "../git/restore-plan.mts";
 import { type Store, storedContent } from "../git/store.mts";
+import { describeAside } from "./copies.mts";
 import {
   type Direction,
   footprintAfter,
+  listIncomplete,
   listMarked,
   noteReturned,
   planFiles,
@@ -56,12 +58,14 @@ export async function transfer(record: RunRecord, checkout: Git, request: Transf
   const conflicts = undoing ? [] : listMarked(store, next, plan);
   const gaps = describePaths({
     "Resolve the conflict markers in": conflicts,
+    "Some lines of the run's patch were taken out of these since it went in, by you or with another run, and stay out":
+      undoing ? [] : await listIncomplete(store, traces, scope).catch(() => []),
     "These are no longer ignored, so take care not to commit them": await listExposed(),
     "These ignored files have changed again since, and stay as they are": plan.clashes,
     "Cannot restore what was too large, unreadable or unsafely named": pathsOf(scope.unsaved),
     [`Undo cannot put these back, so they are in ${rescuePath(record.run.runId)}`]: rescued,
   });
-  const remarks = undoing ? remarkOnUndo(next) : remarkOnApply(planned, next);
+  const remarks = undoing ? remarkOnUndo(next) : [...remarkOnApply(planned, next), ...describeAside(record)];
   const warnings = [...remarkOnIdleness(planned), ...moves.warnings, ...remarks, ...gaps];
   return undoing ? { files, warnings, commits: moves.commits } : { files, warnings, conflicts };
 }

@@ -2,7 +2,6 @@
 
 import { fit, type Result } from "../basics/budget.mts";
 import { attempt, Failure } from "../basics/errors.mts";
-import { listFolder, statePath } from "../basics/files.mts";
 import { fs } from "../basics/runtime.mts";
 import type { Data } from "../basics/values.mts";
 import { together, withDeadline } from "../basics/waits.mts";
@@ -12,7 +11,7 @@ import { surveyAll } from "../git/repositories.mts";
 import { describeSurvey } from "../git/status.mts";
 import { isUndecided } from "../runs/copies.mts";
 import { findRun } from "../runs/lifecycle.mts";
-import { isLive, type RunRecord, runPath, tagOf } from "../runs/record.mts";
+import { isLive, listRunIds, type RunRecord, runPath } from "../runs/record.mts";
 import { describeRow } from "./results.mts";
 
 const LISTED_RUNS = 10;
@@ -37,10 +36,8 @@ async function tally(runId: string, signal: AbortSignal): Promise<Tally | undefi
 
 /** A page has up to `most` rows, or more while they are live. Of other checkouts' runs, only the names are read. */
 export async function listRuns(root: string, signal: AbortSignal, offset = 0, most = LISTED_RUNS): Promise<Listing> {
-  const tag = tagOf(root);
-  const tagged = listFolder(statePath("runs")).filter((runId) => runId.includes(tag));
   const all: Tally[] = [];
-  for (const runId of tagged.sort()) {
+  for (const runId of listRunIds(root)) {
     const found = await tally(runId, signal);
     if (found?.root === root) all.push(found);
   }

@@ -128,3 +128,15 @@ test("an untracked .env that nobody has ignored is masked too, but not an exampl
 
   assert.equal(run.answer, "API_KEY=[masked]\nAPI_KEY=your-key-here\n");
 });
+
+test("another server shows none of them in a run's title, or in the subjects of its branch", async (t) => {
+  const repo = withSecrets(t);
+  const steps = [{ git: ["commit", "--allow-empty", "-m", "hidden-1-value"] }, { write: "new.txt" }];
+  const { bridge, run } = await finishedRun(t, repo, steps, { isolate: true });
+  const other = startBridge(t, { home: bridge.home });
+
+  const { runs } = await other.call("workspace_status", { workspacePath: repo.path });
+  const { commits } = await other.call("apply_run", { runId: run.runId, branch: "fix" });
+
+  for (const text of [runs[0].task, commits[0].subject, commits[1].subject]) assert.match(text, /\[masked\]/);
+});

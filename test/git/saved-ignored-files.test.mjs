@@ -171,3 +171,22 @@ test("the history of an ignored repository that the worker removed is named as l
     assert.match(warnings.join("\n"), /annot restore.*data\/\.git/);
   assert.ok(repo.has("data/dev.sqlite"));
 });
+
+test("a tracked file that is moved into an ignored folder by Git is a rename", async (t) => {
+  const repo = makeRepo(t, { ".gitignore": "data/\n", "seed.sql": "rows\n" });
+  repo.write("data/db", "mine\n");
+
+  const { run } = await finishedRun(t, repo, [{ git: ["mv", "seed.sql", "data"] }]);
+
+  assert.deepEqual([listed(run), run.warnings], [["renamed seed.sql -> data/seed.sql"], []]);
+});
+
+test("a folder named vendor inside an ignored folder is saved with it", async (t) => {
+  const repo = makeRepo(t, { ".gitignore": "notes/\n" });
+  repo.write("notes/vendor/terms.md", "mine\n");
+  const { undo } = await finishedRun(t, repo, [{ remove: "notes" }]);
+
+  assertOk(await undo());
+
+  assert.equal(repo.read("notes/vendor/terms.md"), "mine\n");
+});

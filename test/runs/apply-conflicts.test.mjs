@@ -196,3 +196,17 @@ test("a file that is saved while an undo is staging is a conflict, and is not ov
   assert.deepEqual(result.conflicts, ["b.txt"]);
   assert.deepEqual([repo.read("a.txt"), repo.read("b.txt")], ["from the worker\n", "just saved"]);
 });
+
+test("an apply says so when the undo of another run has taken out lines that the two shared", async (t) => {
+  const repo = makeRepo(t, { "a.txt": lines() });
+  const edit = (line) => [{ write: "a.txt", content: lines({ 0: "shared", [line]: "own" }) }];
+  const [first, second] = await Promise.all([5, 10].map((line) => finishedRun(t, repo, edit(line), { isolate: true })));
+  for (const { apply } of [first, second]) assert.deepEqual(assertOk(await apply()).warnings, []);
+  assert.doesNotMatch(assertOk(await second.apply()).warnings.join(), /Some lines/);
+  for (const { undo } of [first, second]) assertOk(await undo());
+
+  const { warnings } = assertOk(await second.apply());
+
+  assert.equal(repo.read("a.txt"), lines({ 10: "own" }));
+  assert.match(warnings.join(), /Some lines of the run's patch were taken out.*: a\.txt\./);
+});

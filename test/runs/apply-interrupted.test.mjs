@@ -86,7 +86,8 @@ function testFullDisks() {
   }
 }
 
-async function killedMidway(t, tool, isDue) {
+/** With `detour`, the opposite call comes between the killed one and its repeat. */
+async function killedMidway(t, tool, isDue, detour) {
   const names = Array.from({ length: 300 }, (_, n) => `file-${String(n).padStart(3, "0")}`);
   const repo = makeRepo(t, { "a-merged": lines(), swapped: "a file\n" });
   for (const name of names) repo.write(name, `my ${name}\n`);
@@ -102,14 +103,18 @@ async function killedMidway(t, tool, isDue) {
   defer(t, () => watcher.close());
   bridge.call(tool, { runId: run.runId });
   await bridge.exited;
-  const again = await startBridge(t, { home: bridge.home }).call(tool, { runId: run.runId });
+  const next = startBridge(t, { home: bridge.home });
+  if (detour) assertOk(await next.call(detour, { runId: run.runId }));
+  const again = await next.call(tool, { runId: run.runId });
 
   assert.ok(again.ok || /already/.test(again.error), JSON.stringify(again));
   assert.deepEqual(filesIn(repo.path), goal);
 }
 
 function testKills() {
-  for (const tool of ["apply_run", "undo_run"]) {
+  for (const [tool, opposite] of Object.entries({ apply_run: "undo_run", undo_run: "apply_run" })) {
+    test(`${tool} is whole after a kill halfway and then ${opposite}`, (t) =>
+      killedMidway(t, tool, (name) => name === "file-100", opposite));
     test(`${tool} can be repeated after a kill at its first write`, (t) =>
       killedMidway(t, tool, (name) => name !== ".git"));
     test(`${tool} can be repeated after a kill halfway through the files`, (t) =>

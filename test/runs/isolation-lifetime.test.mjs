@@ -4,7 +4,18 @@ import * as fs from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
 import { eventually, startBridge, terminal } from "../support/bridge.mjs";
-import { assertOk, commitAll, git, headOf, isolatedRun, lines, listed } from "../support/checkout.mjs";
+import {
+  assertOk,
+  commitAll,
+  git,
+  headOf,
+  isolatedRun,
+  lines,
+  listed,
+  POSIX,
+  withScripts,
+  writes,
+} from "../support/checkout.mjs";
 import { assertFailure, makeClock, storedRuns } from "../support/checks.mjs";
 import { copiesIn, EDIT, has, readIn } from "../support/copies.mjs";
 import { makeRepo } from "../support/repo.mjs";
@@ -167,3 +178,148 @@ test("a rebuilt copy has the earlier commits, if the checkout is still where the
   assertOk(await bridge.call("apply_run", { runId: second.runId, branch: "work" }));
   assert.equal(repo.git("log", "--format=%s", "work"), "two\none\nbase\n");
 });
+
+test("a follow-up after one that never reached its worker still has the earlier changes", async (t) => {
+  const repo = makeRepo(t);
+  const setup = `if (fs.existsSync(${JSON.stringify(repo.beside("offline"))})) process.exit(1);`;
+  const { bridge, run, followUp } = await isolatedRun(t, repo, EDIT, { bridge: withScripts(repo, { setup }) });
+  await letDaysPass(t, bridge, 15);
+  fs.writeFileSync(repo.beside("offline"), "");
+  const failed = await followUp([]);
+  fs.rmSync(repo.beside("offline"));
+
+  const task = JSON.stringify([{ write: "more.txt" }]);
+  const last = await bridge.call("delegate_task", { continueRunId: failed.runId, task });
+
+  assert.deepEqual([failed.code, has(run)("new.txt")], ["setup_failed", true]);
+  assert.deepEqual(listed(last), ["added more.txt", "added new.txt"]);
+});
+
+test("a branch from a rebuilt copy takes none of the work that was uncommitted by then", async (t) => {
+  const repo = makeRepo(t);
+  const { bridge, followUp } = await isolatedRun(t, repo, EDIT);
+  await letDaysPass(t, bridge, 15);
+  repo.write("notes.txt", "private\n");
+
+  const { runId } = await followUp(commitAll("everything"));
+
+  assertFailure(await bridge.call("apply_run", { runId, branch: "fix" }), "conflict", "notes.txt");
+});
+
+test("a branch from a rebuilt copy starts at the checkout's later commit, and reverts nothing of it", async (t) => {
+  const repo = makeRepo(t, { "a.txt": lines(), "b.txt": lines() });
+  const edits = ["a.txt", "b.txt"].map((write) => ({ write, content: lines({ 0: "worker" }) }));
+  const { bridge, followUp } = await isolatedRun(t, repo, edits);
+  await letDaysPass(t, bridge, 15);
+  repo.write("a.txt", lines({ 0: "user", 19: "user" }));
+  repo.write("b.txt", lines({ 19: "user" }));
+  repo.commit();
+
+  const { runId, warnings } = await followUp(EDIT);
+
+  assert.match(warnings.join(), /clash with the earlier changes.*: a\.txt\./);
+  assertFailure(await bridge.call("apply_run", { runId, branch: "all" }), "conflict", "a.txt");
+  assertOk(await bridge.call("apply_run", { runId, branch: "part", paths: ["b.txt"] }));
+  assert.equal(headOf(repo, "part^"), headOf(repo));
+  assert.equal(repo.git("show", "part:b.txt"), lines({ 0: "worker", 19: "user" }));
+});
+
+test("the follow-up of a run that was applied elsewhere keeps its base and changes, and goes there too", async (t) => {
+  const repo = makeRepo(t);
+  const release = repo.beside("release");
+  repo.git("worktree", "add", "-q", "-b", "release", release);
+  repo.write("later.txt", "only on main\n");
+  repo.commit();
+  const { bridge, run, apply, followUp } = await isolatedRun(t, repo, EDIT, { base: "release" });
+  assertOk(await apply({ workspacePath: release }));
+
+  const { runId } = await followUp([{ write: "more.txt" }]);
+
+  assert.deepEqual(["new.txt", "later.txt"].map(has(run)), [true, false]);
+  assert.deepEqual(assertOk(await bridge.call("apply_run", { runId })).files, ["more.txt"]);
+  assert.deepEqual([fs.existsSync(join(release, "more.txt")), repo.has("more.txt")], [true, false]);
+});
+
+const TWO_FILES = [{ write: "a.txt" }, { write: "b.txt" }];
+
+test("a run of which a part was tried and undone is still undecided, and does not expire", async (t) => {
+  const repo = makeRepo(t);
+  const { bridge, apply, undo } = await isolatedRun(t, repo, TWO_FILES);
+  for (const decide of [apply, undo]) assertOk(await decide({ paths: ["a.txt"] }));
+
+  await letDaysPass(t, bridge, 400);
+
+  assert.deepEqual(assertOk(await apply()).files, ["a.txt", "b.txt"]);
+});
+
+test("a discard drops the rest of a run that is partly in, so a follow-up does not bring it back", async (t) => {
+  const repo = makeRepo(t);
+  const { bridge, apply, discard, followUp } = await isolatedRun(t, repo, TWO_FILES);
+  assertOk(await apply({ paths: ["a.txt"] }));
+
+  assert.equal(assertOk(await discard()).state, "partial");
+
+  assert.equal((await bridge.call("workspace_status", { workspacePath: repo.path })).undecidedCount, 0);
+  assert.deepEqual(listed(await followUp(EDIT)), ["added new.txt"]);
+});
+
+test("a discard names the other undecided runs that shared the copy", async (t) => {
+  const { bridge, run, followUp } = await isolatedRun(t, makeRepo(t), EDIT);
+  const { runId } = await followUp([], { mode: "read-only" });
+
+  const { warnings } = assertOk(await bridge.call("discard_run", { runId }));
+
+  assert.deepEqual(warnings, [`These runs shared the copy, and are discarded too: ${run.runId}.`]);
+});
+
+for (const [ref, steps] of [
+  [
+    "refs/heads/side",
+    [...git("checkout -qb side"), { append: "base.txt" }, ...commitAll("w"), ...git("checkout -q main")],
+  ],
+  ["refs/stash", [{ append: "base.txt" }, ...git("stash -q")]],
+]) {
+  test(`work that is left on ${ref} is named, outlasts an apply, and becomes a branch without the check's files`, async (t) => {
+    const repo = makeRepo(t);
+    const options = { check: true, bridge: withScripts(repo, { check: writes("coverage.txt", "") }) };
+    const { bridge, run, apply } = await isolatedRun(t, repo, steps, options);
+
+    for (const { warnings } of [run, assertOk(await apply())])
+      assert.match(warnings.join(), RegExp(`aside.*: ${ref} `));
+    assert.match(run.next, /apply_run with branch/);
+    await letDaysPass(t, bridge, 400);
+    assert.deepEqual(assertOk(await apply({ branch: "found" })).files, ["base.txt"]);
+  });
+}
+
+function withLargeIgnoredFolder(t) {
+  const repo = makeRepo(t, { ".gitignore": "data/\n" });
+  for (let number = 0; number < 2100; number++) repo.write(`data/${number}`, "before\n");
+  return repo;
+}
+
+test("an edit in an ignored folder that is too large to save is applied on request, and undone", async (t) => {
+  const repo = withLargeIgnoredFolder(t);
+  const { run, apply, undo } = await isolatedRun(t, repo, [{ write: "data/7", content: "after\n" }, ...EDIT]);
+
+  assertOk(await apply());
+  assert.deepEqual([run.changes.ignored, has(run)("")], [["data/7"], false]);
+  assertOk(await apply({ paths: ["data/7"] }));
+  assert.equal(repo.read("data/7"), "after\n");
+  assertOk(await undo());
+  assert.equal(repo.read("data/7"), "before\n");
+});
+
+for (const [what, script] of [
+  ["a file that the checkout has changed too", (repo) => `echo after > data/7; echo mine > '${repo.path}/data/7'`],
+  ["more files than a run keeps", () => "for file in data/*; do echo after > $file; done"],
+]) {
+  test(`there, an edit to ${what} keeps the copy`, POSIX, async (t) => {
+    const repo = withLargeIgnoredFolder(t);
+    fs.writeFileSync(repo.beside("edit.sh"), script(repo));
+    const { run, discard } = await isolatedRun(t, repo, `sh '${repo.beside("edit.sh")}'`);
+
+    assertFailure(await discard(), "conflict", "could not keep (data");
+    assert.equal(readIn(run, "data/7"), "after\n");
+  });
+}
