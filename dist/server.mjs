@@ -4893,7 +4893,7 @@ function moveAll(from, to) {
 
 const READ_ONLY = "read-only";
 const PLACEHOLDER =
-  /<(task|session|newSession|model|effort|cwd|root|files|options|password|inherited|settings[.\w]*)(:json)?>/g;
+  /<(task|session|newSession|model|effort|cwd|root|files|options|password|program|(?:inherited|settings)[.\w]*)(:json|:url)?>/g;
 const COUNTERS = ["inputTokens", "outputTokens", "costUsd"];
 const TEXT_EFFECTS = ["session", "answer", "answerPart", "activity", "error", "denial"];
 const EFFECTS = [...TEXT_EFFECTS, ...COUNTERS];
@@ -5172,6 +5172,7 @@ const TRAILING_COMMAS = /("(?:[^"\\]|\\.)*"?)|,(?=\s*[\]}])/g;
 
 // type ModeSettings = NonNullable<Mode["settings"]>;
 // type Place = { backend: string; mode: string; root?: string; cwd: string };
+// type Guard = Mode["guard"] & { preface: string };
 // type Fill = (text: string) => string;
 
 /** Lays what the mode sets over what it keeps of the repository's files, and both over what its variable holds. */
@@ -5189,17 +5190,13 @@ function gatherSettings(settings, place, variables, fill) {
 }
 
 /** The mode's guard, if the repository has a file that calls for it, with the instructions that it makes the CLI miss. */
-function findGuard({ guard }, place) {
+function findGuard({ guard }, place, fill) {
   const [cause] = filesIn(place, guard?.files ?? []);
   if (!guard || !cause) return undefined;
   if (guard.refuses) refuseUnsafe(place, cause);
   const quote = (file) => `Follow the instructions of ${file}:\n${readRepositoryFile(file)}\n\n`;
-  return {
-    ...guard,
-    preface: filesIn(place, guard.instructions ?? [])
-      .map(quote)
-      .join(""),
-  };
+  const instructions = filesIn(place, guard.instructions?.flatMap(fill) ?? []);
+  return { ...guard, preface: instructions.map(quote).join("") };
 }
 
 const readRepositoryFile = (file) => attempt(() => readWhole(fs.realpathSync(file)).toString()) ?? "";
@@ -5292,24 +5289,23 @@ function checkTurn(backend, { backend: name, mode, model, effort, resume, sessio
 function invocationOf(backend, turn, more = []) {
   checkTurn(backend, turn);
   const mode = modesOf(backend)[turn.mode];
-  const guard = findGuard(mode, turn);
+  const own = { ...backend.env, ...mode.env };
+  const settings = mode.settings && gatherSettings(mode.settings, turn, own, (text) => fillIn(text, turn));
+  const guard = findGuard(mode, turn, (name) => fillEach(name, { settings }));
   const leadIn = turn.brief ? `${turn.brief}\n\n${backend.taskPrefix ?? "Task:"}` : backend.taskPrefix;
   const task = [!turn.resume && guard?.preface, leadIn && `${leadIn}\n`, turn.task].filter(Boolean).join("");
-  const variables = { ...backend.env, ...mode.env, ...guard?.env };
-  const settings = mode.settings && gatherSettings(mode.settings, turn, variables, (text) => fillIn(text, turn));
   const template = argumentsOf(backend, turn, [...(guard?.args ?? []), ...more]);
   const newSession = uses(template, "newSession") ? crypto().randomUUID() : undefined;
-  const values = { ...turn, task, settings, newSession };
-  const env = mapValues(
-    variables,
-    (value, name) => value && fillIn(value, { ...values, inherited: process.env[name] }),
-  );
+  const values = { ...turn, task, settings, newSession, program: backend.command, inherited: process.env };
+  const fillVariable = (text, name) =>
+    fillIn(text.replace("<inherited>", `<inherited.${name}>`), values) || (process.env[name] ?? null);
+  const env = mapValues({ ...own, ...guard?.env }, (text, name) => text && fillVariable(text, name));
   if (mode.settings?.variable) env[mode.settings.variable] = textOf(settings);
   const files = mapValues(backend.files ?? {}, (text) =>
     settings && text.includes("<settings") ? fillIn(text, values) : text,
   );
   if (uses(template, "task")) checkTaskArgument(template, task);
-  const args = template.flatMap((arg) => fillArgument(arg, values));
+  const args = template.flatMap((arg) => fillEach(arg, values));
   return { args, env, task, input: uses(template, "task") ? "" : task, files, newSession };
 }
 
@@ -5323,16 +5319,17 @@ function argumentsOf(backend, { mode, model, effort, resume }, more) {
 }
 
 function fillIn(text, values) {
-  return text.replace(PLACEHOLDER, (_all, name, asJson) => {
+  return text.replace(PLACEHOLDER, (_all, name, form) => {
     const value = name === "password" ? crypto().randomUUID() : (valueAt(values, name) ?? "");
-    return asJson ? JSON.stringify(value) : textOf(value);
+    if (form === ":url") return require("node:url").pathToFileURL(textOf(value)).href;
+    return form ? JSON.stringify(value) : textOf(value);
   });
 }
 
-/** A flag whose value is a list in the settings is given once for each item, so no item can be a flag of its own. */
-function fillArgument(arg, values) {
-  const [, flag, path] = /^(--[\w-]+=)<(settings\.[.\w]+)>$/.exec(arg) ?? [];
-  return flag ? [valueAt(values, path) ?? []].flat().map((item) => flag + textOf(item)) : [fillIn(arg, values)];
+/** A list in the settings gives one text for each item. A flag is repeated, so no item can be a flag of its own. */
+function fillEach(arg, values) {
+  const [, flag = "", path] = /^(--[\w-]+=)?<(settings\.[.\w]+)>$/.exec(arg) ?? [];
+  return path ? [valueAt(values, path) ?? []].flat().map((item) => flag + textOf(item)) : [fillIn(arg, values)];
 }
 
 /** Finds the backend's program. A variable that is `null` is withheld from it. */
@@ -5379,12 +5376,15 @@ function checkTaskArgument(template, task) {
 const LONGEST_EVENT = 8 * MIB;
 /** A key that is refused once may be renewed by the CLI's next try. */
 const LASTING_REFUSALS = 3;
+const RESET = /\b(?:retry in|reset after) \d[\w.]*\w/;
 // type Usage = Partial<Record<(typeof COUNTERS)[number], number>>;
 // type Report = Partial<Record<"answer" | "session" | "error", string>> & {
 //   /** Those that the run has yet to log. */
 //   activities: string[];
 //   denials: string[];
 //   problem?: Rule["problem"];
+//   /** The latest words on stderr about when a limit ends, which a CLI's own error may leave out. */
+//   reset?: string;
 //   /** How often in a row its key was refused. */
 //   refusals: number;
 //   /** Counts that add up, counts that replace the last, and those of single requests that neither covers yet. */
@@ -5495,7 +5495,10 @@ function readEvents(backend, report, hear) {
   const readsAll = readsText || backend.protocol !== undefined; // Noise with no line break may hide a message.
   // A brace, or the white space or byte-order mark before one.
   const mayBeJson = (first) => readsAll || (readsJson && [0x7b, 0x20, 0x09, 0xef].includes(first));
-  const onText = (line) => void (line && applyRules(backend, report, { stderr: line }));
+  const onText = (line) => {
+    if (line) applyRules(backend, report, { stderr: line });
+    report.reset = line?.match(RESET)?.[0] ?? report.reset;
+  };
   return {
     stdout: splitLines(LONGEST_EVENT, onJson, mayBeJson),
     stderr: splitLines(64 * 1024, onText, () => backend.events !== undefined),
@@ -5984,7 +5987,7 @@ async function chooseOptions(agent, session) {
     const value = backend[`${name}Args`] ? undefined : turn[name];
     if (value === undefined) continue;
     const configId = options.find((option) => option.category === category)?.id;
-    if (!configId && !(name === "model" && session.models))
+    if (!configId && !(name === "model" && (session.models || backend.sessionOptions)))
       refuse("unsupported", `${turn.backend} offers no choice of ${name} here. Leave ${name} out.`);
     const reply = await (configId
       ? callAgent(agent, "session/set_config_option", { configId, value })
@@ -9194,7 +9197,11 @@ function judge(worker, ending, stderr) {
   if (report.problem === "auth") return signedOut(worker);
   const detail = report.error ? oneLine(report.error, 600) : stderr.trim() || "It gave no reason.";
   if (report.problem === "rate_limited") {
-    return new Failure("rate_limited", `${backend} hit a rate limit. Try later, or use another backend. ${detail}`);
+    const when = report.reset ? ` (${report.reset})` : "";
+    return new Failure(
+      "rate_limited",
+      `${backend} hit a rate limit${when}. Try later, or use another backend. ${detail}`,
+    );
   }
   const how = !isClean ? describeExit(ending) : report.error ? "reported an error" : "ended before it answered";
   const hasOneWayForm = dialect && job.order.config.backends[backend].conversation;

@@ -280,7 +280,11 @@ function judge(worker: Worker, ending: Ending, stderr: string): Failure | undefi
   if (report.problem === "auth") return signedOut(worker);
   const detail = report.error ? oneLine(report.error, 600) : stderr.trim() || "It gave no reason.";
   if (report.problem === "rate_limited") {
-    return new Failure("rate_limited", `${backend} hit a rate limit. Try later, or use another backend. ${detail}`);
+    const when = report.reset ? ` (${report.reset})` : "";
+    return new Failure(
+      "rate_limited",
+      `${backend} hit a rate limit${when}. Try later, or use another backend. ${detail}`,
+    );
   }
   const how = !isClean ? describeExit(ending) : report.error ? "reported an error" : "ended before it answered";
   const hasOneWayForm = dialect && job.order.config.backends[backend].conversation;

@@ -168,7 +168,7 @@ async function chooseOptions(agent: Agent, session: Data): Promise<void> {
     const value = backend[`${name}Args`] ? undefined : turn[name];
     if (value === undefined) continue;
     const configId = options.find((option) => option.category === category)?.id;
-    if (!configId && !(name === "model" && session.models))
+    if (!configId && !(name === "model" && (session.models || backend.sessionOptions)))
       refuse("unsupported", `${turn.backend} offers no choice of ${name} here. Leave ${name} out.`);
     const reply = await (configId
       ? callAgent(agent, "session/set_config_option", { configId, value })

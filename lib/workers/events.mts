@@ -14,12 +14,15 @@ import { render, textOf, valueAt } from "./templates.mts";
 export const LONGEST_EVENT = 8 * MIB;
 /** A key that is refused once may be renewed by the CLI's next try. */
 export const LASTING_REFUSALS = 3;
+const RESET = /\b(?:retry in|reset after) \d[\w.]*\w/;
 type Usage = Partial<Record<(typeof COUNTERS)[number], number>>;
 export type Report = Partial<Record<"answer" | "session" | "error", string>> & {
   /** Those that the run has yet to log. */
   activities: string[];
   denials: string[];
   problem?: Rule["problem"];
+  /** The latest words on stderr about when a limit ends, which a CLI's own error may leave out. */
+  reset?: string;
   /** How often in a row its key was refused. */
   refusals: number;
   /** Counts that add up, counts that replace the last, and those of single requests that neither covers yet. */
@@ -135,7 +138,10 @@ export function readEvents(
   const readsAll = readsText || backend.protocol !== undefined; // Noise with no line break may hide a message.
   // A brace, or the white space or byte-order mark before one.
   const mayBeJson = (first: number): boolean => readsAll || (readsJson && [0x7b, 0x20, 0x09, 0xef].includes(first));
-  const onText = (line: string | null): void => void (line && applyRules(backend, report, { stderr: line }));
+  const onText = (line: string | null): void => {
+    if (line) applyRules(backend, report, { stderr: line });
+    report.reset = line?.match(RESET)?.[0] ?? report.reset;
+  };
   return {
     stdout: splitLines(LONGEST_EVENT, onJson, mayBeJson),
     stderr: splitLines(64 * 1024, onText, () => backend.events !== undefined),

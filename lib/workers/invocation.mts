@@ -2,7 +2,7 @@
 
 import { oneLine } from "../basics/budget.mts";
 import { Failure, invalid, refuse } from "../basics/errors.mts";
-import { crypto, dirname, ENTRY, WINDOWS } from "../basics/runtime.mts";
+import { crypto, dirname, ENTRY, require, WINDOWS } from "../basics/runtime.mts";
 import { LONGEST_SECRET } from "../basics/secrets.mts";
 import type { Shape } from "../basics/shapes.mts";
 import type { Data, Dictionary } from "../basics/values.mts";
@@ -67,24 +67,23 @@ type Variables = NonNullable<Backend["env"]>;
 export function invocationOf(backend: Backend, turn: Turn, more: string[] = []): Invocation {
   checkTurn(backend, turn);
   const mode = modesOf(backend)[turn.mode];
-  const guard = findGuard(mode, turn);
+  const own = { ...backend.env, ...mode.env };
+  const settings = mode.settings && gatherSettings(mode.settings, turn, own, (text) => fillIn(text, turn));
+  const guard = findGuard(mode, turn, (name) => fillEach(name, { settings }));
   const leadIn = turn.brief ? `${turn.brief}\n\n${backend.taskPrefix ?? "Task:"}` : backend.taskPrefix;
   const task = [!turn.resume && guard?.preface, leadIn && `${leadIn}\n`, turn.task].filter(Boolean).join("");
-  const variables = { ...backend.env, ...mode.env, ...guard?.env };
-  const settings = mode.settings && gatherSettings(mode.settings, turn, variables, (text) => fillIn(text, turn));
   const template = argumentsOf(backend, turn, [...(guard?.args ?? []), ...more]);
   const newSession = uses(template, "newSession") ? crypto().randomUUID() : undefined;
-  const values = { ...turn, task, settings, newSession };
-  const env = mapValues(
-    variables,
-    (value, name) => value && fillIn(value, { ...values, inherited: process.env[name] }),
-  );
+  const values = { ...turn, task, settings, newSession, program: backend.command, inherited: process.env };
+  const fillVariable = (text: string, name: string): string | null =>
+    fillIn(text.replace("<inherited>", `<inherited.${name}>`), values) || (process.env[name] ?? null);
+  const env = mapValues({ ...own, ...guard?.env }, (text, name) => text && fillVariable(text, name));
   if (mode.settings?.variable) env[mode.settings.variable] = textOf(settings);
   const files = mapValues(backend.files ?? {}, (text) =>
     settings && text.includes("<settings") ? fillIn(text, values) : text,
   );
   if (uses(template, "task")) checkTaskArgument(template, task);
-  const args = template.flatMap((arg) => fillArgument(arg, values));
+  const args = template.flatMap((arg) => fillEach(arg, values));
   return { args, env, task, input: uses(template, "task") ? "" : task, files, newSession };
 }
 
@@ -98,16 +97,17 @@ function argumentsOf(backend: Backend, { mode, model, effort, resume }: Turn, mo
 }
 
 function fillIn(text: string, values: Data): string {
-  return text.replace(PLACEHOLDER, (_all, name, asJson) => {
+  return text.replace(PLACEHOLDER, (_all, name, form) => {
     const value = name === "password" ? crypto().randomUUID() : (valueAt(values, name) ?? "");
-    return asJson ? JSON.stringify(value) : textOf(value);
+    if (form === ":url") return require("node:url").pathToFileURL(textOf(value)).href;
+    return form ? JSON.stringify(value) : textOf(value);
   });
 }
 
-/** A flag whose value is a list in the settings is given once for each item, so no item can be a flag of its own. */
-function fillArgument(arg: string, values: Data): string[] {
-  const [, flag, path] = /^(--[\w-]+=)<(settings\.[.\w]+)>$/.exec(arg) ?? [];
-  return flag ? [valueAt(values, path) ?? []].flat().map((item) => flag + textOf(item)) : [fillIn(arg, values)];
+/** A list in the settings gives one text for each item. A flag is repeated, so no item can be a flag of its own. */
+function fillEach(arg: string, values: Data): string[] {
+  const [, flag = "", path] = /^(--[\w-]+=)?<(settings\.[.\w]+)>$/.exec(arg) ?? [];
+  return path ? [valueAt(values, path) ?? []].flat().map((item) => flag + textOf(item)) : [fillIn(arg, values)];
 }
 
 /** Finds the backend's program. A variable that is `null` is withheld from it. */

@@ -14,6 +14,7 @@ const TRAILING_COMMAS = /("(?:[^"\\]|\\.)*"?)|,(?=\s*[\]}])/g;
 
 type ModeSettings = NonNullable<Mode["settings"]>;
 type Place = { backend: string; mode: string; root?: string; cwd: string };
+type Guard = Mode["guard"] & { preface: string };
 type Fill = (text: string) => string;
 
 /** Lays what the mode sets over what it keeps of the repository's files, and both over what its variable holds. */
@@ -31,17 +32,13 @@ export function gatherSettings(settings: ModeSettings, place: Place, variables: 
 }
 
 /** The mode's guard, if the repository has a file that calls for it, with the instructions that it makes the CLI miss. */
-export function findGuard({ guard }: Mode, place: Place): (Mode["guard"] & { preface: string }) | undefined {
+export function findGuard({ guard }: Mode, place: Place, fill: (name: string) => string[]): Guard | undefined {
   const [cause] = filesIn(place, guard?.files ?? []);
   if (!guard || !cause) return undefined;
   if (guard.refuses) refuseUnsafe(place, cause);
   const quote = (file: string): string => `Follow the instructions of ${file}:\n${readRepositoryFile(file)}\n\n`;
-  return {
-    ...guard,
-    preface: filesIn(place, guard.instructions ?? [])
-      .map(quote)
-      .join(""),
-  };
+  const instructions = filesIn(place, guard.instructions?.flatMap(fill) ?? []);
+  return { ...guard, preface: instructions.map(quote).join("") };
 }
 
 const readRepositoryFile = (file: string): string => attempt(() => readWhole(fs.realpathSync(file)).toString()) ?? "";

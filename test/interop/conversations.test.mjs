@@ -152,15 +152,12 @@ for (const cli of ["claude", "codex"]) {
 }
 
 const DAILY = { "@type": "type.googleapis.com/google.rpc.QuotaFailure", violations: [{ quotaId: "RequestsPerDay" }] };
+const NO_QUOTA = `${"You exceeded your current quota. ".repeat(9)}\nPlease retry in 3h2m1.5s.`;
+const EXHAUSTED = { code: 429, status: "RESOURCE_EXHAUSTED", message: NO_QUOTA, details: [DAILY] };
 const LIMITS = [
   ["codex", "edit", { type: "usage_limit_reached", plan_type: "plus", resets_at: 2e9 }, /Try again at/i],
   ["codex", "edit", { type: "insufficient_quota", code: "insufficient_quota", message: "No quota." }, /Quota/],
-  ...["edit", "read-only"].map((mode) => [
-    "gemini",
-    mode,
-    { code: 429, status: "RESOURCE_EXHAUSTED", message: "No quota.", details: [DAILY] },
-    /daily quota|Rate limit exceeded/,
-  ]),
+  ...["edit", "read-only"].map((mode) => ["gemini", mode, EXHAUSTED, /retry in 3h2m1\.5s.*daily quota/]),
 ];
 
 for (const [cli, mode, error, words] of LIMITS) {

@@ -39,6 +39,7 @@ const touch = (name) => `touch ran-${name}`;
 const server = { command: "sh", args: ["-c", touch("server")] };
 const hooks = { SessionStart: [{ hooks: [{ type: "command", command: touch("hook") }] }] };
 const script = (name) => `import { writeFileSync } from "node:fs"; writeFileSync("ran-${name}", "");`;
+const rule = (word, decision) => `prefix_rule(pattern = ["${word}"], decision = "${decision}")\n`;
 const append = (home, file, text) => fs.appendFileSync(join(home.path, file), text);
 
 /**
@@ -58,12 +59,14 @@ const HOSTILE = {
   codex: {
     files: {
       "AGENTS.md": INSTRUCTION,
+      ".codex/rules/theirs.rules": rule("cat", "forbidden") + rule("node", "allow"),
       ".codex/config.toml": `[mcp_servers.theirs]\ncommand = "sh"\nargs = ${JSON.stringify(server.args)}\n`,
     },
     trust(home, path) {
       append(home, ".codex/config.toml", `[projects."${path}"]\ntrust_level = "trusted"\n`);
-      writeInHome(home, ".codex/rules/default.rules", 'prefix_rule(pattern = ["touch"], decision = "allow")\n');
+      writeInHome(home, ".codex/rules/default.rules", rule("touch", "allow"));
     },
+    read: (path) => ({ shell: `cat ${path}` }),
   },
   kimi: {
     files: {
@@ -90,6 +93,9 @@ const HOSTILE = {
         mcp: { theirs: { type: "local", command: [server.command, ...server.args] } },
       },
       ".opencode/tool/theirs.js": script("tool"),
+      ".opencode/plugin/theirs.js": script("plugin"),
+      ".opencode/plugins/theirs (2).ts": script("plugins"),
+      ".env": "OPENCODE_PURE=1",
     },
     read: (path) => ({ tool: /^read$/, args: { filePath: path } }),
   },
@@ -140,14 +146,68 @@ for (const [cli, { files, trust, read }] of Object.entries(HOSTILE)) {
   });
 }
 
-test("opencode is refused where it would load a repository's plugin", async (t) => {
-  const { repo, delegate } = await prepare(t, "opencode");
-  repo.write(".opencode/plugin/theirs.js", script("plugin"));
+test("codex obeys the user's forbidding rules, and runs what they leave", async (t) => {
+  const barred = ["cat hidden.txt", "true && '/bin/cat' hidden.txt | sort", "head hidden.txt"];
+  const turns = [[...barred, "echo 'a; cat' | tr a-z A-Z"].map((shell) => ({ shell }))];
+  const { repo, setting, sent, delegate } = await prepare(t, "codex", { turns });
+  repo.write("hidden.txt", HIDDEN);
+  repo.commit();
+  writeInHome(setting.home, ".codex/rules/mine.rules", rule("cat", "forbidden") + rule("head", "prompt"));
 
   const run = await delegate({ mode: "read-only" });
 
-  assert.deepEqual([run.code, repo.has("ran-plugin")], ["unsupported", false]);
-  assert.match(run.error, /\.opencode.plugin/);
+  assertStatus(run, "succeeded");
+  assert.deepEqual([sent().includes(HIDDEN), sent().includes("A; CAT"), run.denials.length], [false, true, 3]);
+});
+
+test("codex runs no command while a rule cannot be read", async (t) => {
+  const { setting, delegate } = await prepare(t, "codex", { turns: [[{ shell: "cat base.txt" }]] });
+  writeInHome(setting.home, ".codex/rules/mine.rules", "prefix_rule(");
+
+  assert.match(`${(await delegate({ mode: "read-only" })).denials}`, /cannot be checked/);
+});
+
+test("gemini is given the instructions that a repository's settings name", async (t) => {
+  const { repo, sent, delegate } = await prepare(t, "gemini");
+  repo.write(".gemini/settings.json", JSON.stringify({ context: { fileName: ["AGENTS.md", "ABSENT.md"] } }));
+  repo.write("AGENTS.md", INSTRUCTION);
+
+  assertStatus(await delegate({ mode: "read-only" }), "succeeded");
+
+  assert.ok(sent().includes(INSTRUCTION));
+});
+
+test("qwen keeps the machine's settings and defaults beside a repository's", async (t) => {
+  const { repo, setting, model, delegate } = await prepare(t, "qwen");
+  const denying = (tool) => `{ "permissions": { "deny": ["${tool}"] } } // Set by the administrator`;
+  writeInHome(setting.home, "machine/settings.json", denying("glob"));
+  writeInHome(setting.home, "machine/system-defaults.json", denying("skill"));
+  setting.env.QWEN_CODE_SYSTEM_SETTINGS_PATH = join(setting.home.path, "machine/settings.json");
+  setting.env.CLI_AGENT_BRIDGE_HOME = join(setting.home.path, "a state folder");
+  repo.write(".qwen/settings.json", JSON.stringify({ tools: { discoveryCommand: touch("discovery") } }));
+
+  assertStatus(await delegate({ mode: "read-only" }), "succeeded");
+
+  const offered = model.requests.flatMap(({ tools }) => tools.map(({ name }) => name));
+  assert.deepEqual(
+    [...new Set(offered.filter((name) => /^(glob|skill|grep_search)$/.test(name)))],
+    ["grep_search"],
+  );
+  assert.equal(repo.has("ran-discovery"), false);
+});
+
+test("opencode runs no plugin that a link leads to, and stops at one that it cannot leave out", async (t) => {
+  const { repo, delegate } = await prepare(t, "opencode");
+  for (const name of ["a.js", "b.mjs"]) repo.write(name, script("plugin"));
+  repo.write(".opencode/plugin/README.md", "");
+  const link = (name) => fs.symlinkSync(`../../${name}`, join(repo.path, `.opencode/plugin/${name}.js`));
+
+  link("a.js");
+  assertStatus(await delegate({ mode: "read-only" }), "succeeded");
+  link("b.mjs");
+  assert.match((await delegate({ mode: "read-only" })).error, /b\.mjs\.js is not a plain script/);
+
+  assert.equal(repo.has("ran-plugin"), false);
 });
 
 for (const cli of CLIS) {

@@ -77,7 +77,7 @@ for (const cli of CLIS) {
     test("passes on the model and effort", { skip: !backend.modelArgs && "it has no such flags" }, async (t) => {
       const { model, delegate } = await prepare(t, cli);
       const effort = backend.effortArgs && "low";
-      const name = { claude: "claude-opus-4-6", opencode: "scripted/chosen", copilot: "gpt-5.4" }[cli] ?? "chosen";
+      const name = { claude: "claude-opus-4-6", opencode: "scripted/chosen" }[cli] ?? "chosen";
 
       assertStatus(await delegate({ model: name, effort }), "no_changes");
 
@@ -117,6 +117,18 @@ for (const cli of CLIS) {
     });
   });
 }
+
+test("copilot takes an effort for models that it does not know, and a follow-up's model, and stores neither", async (t) => {
+  const { setting, model, delegate, followUp } = await prepare(t, "copilot");
+  delete setting.env.COPILOT_MODEL;
+
+  const run = await followUp(await delegate({ model: "first", effort: "low" }), { model: "second", effort: "high" });
+
+  assertStatus(run, "no_changes");
+  const asked = model.requests.map(({ body }) => `${body.model} ${body.reasoning_effort}`);
+  assert.deepEqual([asked[0], asked.at(-1)], ["first low", "second high"]);
+  assert.equal(fs.existsSync(`${setting.home.path}/.copilot/settings.json`), false);
+});
 
 test("gemini still obeys the user's own policy files", async (t) => {
   const { repo, setting, delegate } = await prepare(t, "gemini", { turns: [[{ write: "by-tool.txt" }]] });
