@@ -599,21 +599,23 @@ function stateFolder(name) {
 
 /** A line over `limit` is reported once, as null. Neither it, nor one whose first byte is not `wanted`, is kept. */
 function splitLines(limit, onLine, wanted = (_first) => true) {
-  let parts;
-  let length = 0;
+  // Holding the chunks themselves would keep a long line in memory several times over.
+  let held;
+  let [length, isKept] = [0, false];
   const add = (chunk, start, end) => {
-    if (length === 0 && end > start && wanted(chunk[start])) parts = [];
+    if (length === 0) isKept = end > start && wanted(chunk[start]);
     length += end - start;
-    parts?.push(chunk.subarray(start, end));
-    if (!parts || length <= limit) return;
-    parts = undefined;
-    onLine(null);
+    if (!isKept) return;
+    isKept = length <= limit;
+    held ??= Buffer.allocUnsafeSlow(limit); // Its pages cost nothing until they are written.
+    if (isKept) chunk.copy(held, length - (end - start), start, end);
+    else onLine(null);
   };
   const flush = () => {
-    const line = parts && (parts.length === 1 ? parts[0] : Buffer.concat(parts)).toString();
-    parts = undefined;
-    length = 0;
-    if (line) onLine(line);
+    const size = isKept ? length : 0;
+    [length, isKept] = [0, false];
+    makeRoomFor(size);
+    if (held && size > 0) onLine(held.toString("utf8", 0, size));
   };
   const write = (chunk) => {
     let start = 0;
@@ -5394,6 +5396,8 @@ const RESET = /\b(?:retry in|reset after) \d[\w.]*\w/;
 //   began?: boolean;
 //   /** It has given its result, or a message of its was lost, and it has done nothing since. */
 //   state?: "done" | "garbled";
+//   /** Since when its stdout has been closed, or has held only plain text. */
+//   muteSince?: number;
 //   /** The next part of an answer begins a new one. */
 //   answerIsOld?: boolean;
 //   answerStart?: string;
@@ -5487,6 +5491,8 @@ function readEvents(backend, report, hear) {
     const event = opens && text.endsWith("}") ? attempt(() => JSON.parse(text)) : undefined;
     if (line === null) report.overflowed = true;
     if (event) report.understood = true;
+    if (event) report.muteSince = undefined;
+    else if (text && backend.protocol) report.muteSince ??= Date.now();
     if (opens || line === null || (backend.protocol && /"(jsonrpc|type)" ?:/.test(text))) hear(event);
     else if (readsText) applyRules(backend, report, { stdout: text });
   };
@@ -5727,6 +5733,8 @@ function howToAllow({ file }, { repository, allowedBy = repository }, leave) {
 //   hear(message: Data): void;
 //   /** Steering messages are waiting. It is called until they have been taken. */
 //   steer(): void;
+//   /** A request that a worker answers, if only with an error, however busy it is. */
+//   ping: Data;
 //   /** It has had all its answers, so its exit is no failure. */
 //   answered(): boolean;
 //   /** False once the worker has said that it cannot take up its session again. */
@@ -5766,7 +5774,7 @@ const FILE_KINDS = /^(read|search|edit|delete)$/;
 /** With one of these, a command's text does not say what would run. */
 const ADDITIONS = ["args", "arguments", "env", "environment", "stdin"];
 
-const hasContent = (value) => !/^(|null|\{\}|\[\])$/.test(textOf(value));
+const hasContent = (value) => (value instanceof Object ? Object.keys(value).length > 0 : (value ?? "") !== "");
 
 function mergeCall({ mcp }, known, fields) {
   const call = known ?? { files: [] };
@@ -5837,6 +5845,7 @@ function placeIn(root, cwd, path) {
 const MOST_NUDGES = 20;
 const REMEMBERED_CALLS = 64;
 const LONGEST_REMEMBERED = 16 * 1024;
+const PING = "ping";
 const EXIT_MS = 3000;
 /** These follow an entry's own rules, and see the same messages. */
 const ACP_RULES = [
@@ -5877,6 +5886,7 @@ function speakAcp(talk) {
   const dialect = {
     hear: (message) => hearAgent(agent, message),
     steer: () => cancelPrompt(agent),
+    ping: { jsonrpc: "2.0", id: PING, method: `_${NAME}/ping`, params: {} },
     answered: () => agent.answered === true,
   };
   const agent = { talk, dialect, serial: 0, calls: new Map() };
@@ -6008,7 +6018,7 @@ function hearAgent(agent, message) {
   if (method !== undefined && id !== undefined) void answerAgent(agent, message);
   if (method !== undefined || (id === undefined && message.jsonrpc === undefined)) return;
   if (id === agent.serial) agent.onReply?.(message);
-  else report.state = "garbled";
+  else if (id !== PING) report.state = "garbled";
 }
 
 /** A call is shown at once, and logged when it is under way, by which time its arguments are known. */
@@ -6029,15 +6039,18 @@ function rememberCall(agent, fields) {
   const { talk, calls } = agent;
   const id = textOf(fields.toolCallId).slice(0, 200);
   const call = mergeCall(talk.backend, calls.get(id), fields);
-  const isLong = textOf(call).length > LONGEST_REMEMBERED;
-  if (isLong) logCall(agent, call);
-  calls.set(id, isLong ? { files: [], input: cutCopy(call), logged: true } : call);
+  const start = attempt(() => JSON.stringify(call, clipText)) ?? "";
+  const isLong = start.length > LONGEST_REMEMBERED;
+  if (isLong) logCall(agent, JSON.parse(start));
+  call.logged ||= isLong;
+  calls.set(id, isLong ? { files: [], input: cutCopy(start), logged: true } : call);
   if (calls.size > REMEMBERED_CALLS) calls.delete([...calls.keys()][0]);
   return call;
 }
 
 /** A mere slice of a text would keep all of it in memory. */
-const cutCopy = (call) => Buffer.from(textOf(call).slice(0, LONGEST_SECRET)).toString();
+const cutCopy = (text) => Buffer.from(text.slice(0, LONGEST_SECRET)).toString();
+const clipText = (_key, value) => (typeof value === "string" ? value.slice(0, LONGEST_REMEMBERED) : value);
 
 function logCall({ talk: { report } }, call) {
   const text = !call.logged && describeCall(call);
@@ -6193,6 +6206,7 @@ function speakClaude(talk) {
       const messages = claude.began && talk.takeMessages();
       if (messages) claude.unanswered.add(tellClaude(claude, messages));
     },
+    ping: { type: "control_request", request_id: "ping", request: { subtype: "mcp_status" } },
     answered: () => claude.answered === true,
   };
 }
@@ -8976,6 +8990,8 @@ const DIALECTS = { acp: speakAcp, claude: speakClaude };
 //   dialect?: Dialect;
 //   /** Ends this tree and not the run. Its reason is a failure, or says why there is none. */
 //   halt: AbortController;
+//   send?: Talk["send"];
+//   pingedAt?: number;
 //   openQuestions: number;
 //   heardAt: number;
 //   /** When it named its session, or was last given steering messages. */
@@ -9078,6 +9094,7 @@ function beginConversation(worker, { task, servers }, speak) {
     worker.heardAt = Date.now();
     return ruling;
   };
+  worker.send = send;
   worker.dialect = speak({
     ...{ backend, turn, task, servers, report, send, ask },
     serverNames: job.order.servers.map(({ name }) => name),
@@ -9153,8 +9170,23 @@ function watchWorker(worker) {
     const lost = `sent a message that was malformed or over ${LONGEST_EVENT / MIB} MiB, and then fell silent`;
     halt.abort(report.state === "done" ? "lingered" : new Failure("worker_failed", `${turn.backend} ${lost}.`));
   }
+  watchMuteness(worker);
   if (!hasMessages(job.record)) worker.urgedAt = undefined;
   else if (!halt.signal.aborted) attempt(() => interruptWorker(worker));
+}
+
+/** Plain text may be mere noise from a worker that is busy, so it is first asked for a sign of life. */
+function watchMuteness(worker) {
+  const { turn, report, dialect, pingedAt } = worker;
+  if (!dialect || !report.muteSince || worker.openQuestions > 0) worker.pingedAt = undefined;
+  else if (Date.now() - Math.max(report.muteSince, pingedAt ?? 0) <= SILENCE_MS) return;
+  else if (!pingedAt || pingedAt < report.muteSince) {
+    worker.pingedAt = Date.now();
+    worker.send?.(dialect.ping);
+  } else {
+    const mute = `${turn.backend} closed its output or printed plain text, and then left a request unanswered.`;
+    worker.halt.abort(report.state === "done" ? "lingered" : new Failure("worker_failed", mute));
+  }
 }
 
 /** Without a conversation, or when it is not heeded, the tree is ended so that its session can be resumed. */

@@ -1,6 +1,7 @@
 // However long a line is, and however it is split into chunks, reading it takes bounded memory.
 
 import type { Readable } from "node:stream";
+import { makeRoomFor } from "./memory.mts";
 import { MIB } from "./runtime.mts";
 import type { Sink } from "./secrets.mts";
 
@@ -10,21 +11,23 @@ export function splitLines(
   onLine: (line: string | null) => void,
   wanted = (_first: number) => true,
 ): Sink {
-  let parts: Buffer[] | undefined;
-  let length = 0;
+  // Holding the chunks themselves would keep a long line in memory several times over.
+  let held: Buffer | undefined;
+  let [length, isKept] = [0, false];
   const add = (chunk: Buffer, start: number, end: number): void => {
-    if (length === 0 && end > start && wanted(chunk[start])) parts = [];
+    if (length === 0) isKept = end > start && wanted(chunk[start]);
     length += end - start;
-    parts?.push(chunk.subarray(start, end));
-    if (!parts || length <= limit) return;
-    parts = undefined;
-    onLine(null);
+    if (!isKept) return;
+    isKept = length <= limit;
+    held ??= Buffer.allocUnsafeSlow(limit); // Its pages cost nothing until they are written.
+    if (isKept) chunk.copy(held, length - (end - start), start, end);
+    else onLine(null);
   };
   const flush = (): void => {
-    const line = parts && (parts.length === 1 ? parts[0] : Buffer.concat(parts)).toString();
-    parts = undefined;
-    length = 0;
-    if (line) onLine(line);
+    const size = isKept ? length : 0;
+    [length, isKept] = [0, false];
+    makeRoomFor(size);
+    if (held && size > 0) onLine(held.toString("utf8", 0, size));
   };
   const write = (chunk: Buffer): void => {
     let start = 0;

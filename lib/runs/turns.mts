@@ -59,6 +59,8 @@ type Worker = {
   dialect?: Dialect;
   /** Ends this tree and not the run. Its reason is a failure, or says why there is none. */
   halt: AbortController;
+  send?: Talk["send"];
+  pingedAt?: number;
   openQuestions: number;
   heardAt: number;
   /** When it named its session, or was last given steering messages. */
@@ -161,6 +163,7 @@ function beginConversation(worker: Worker, { task, servers }: Launch, speak: (ta
     worker.heardAt = Date.now();
     return ruling;
   };
+  worker.send = send;
   worker.dialect = speak({
     ...{ backend, turn, task, servers, report, send, ask },
     serverNames: job.order.servers.map(({ name }) => name),
@@ -236,8 +239,23 @@ function watchWorker(worker: Worker): void {
     const lost = `sent a message that was malformed or over ${LONGEST_EVENT / MIB} MiB, and then fell silent`;
     halt.abort(report.state === "done" ? "lingered" : new Failure("worker_failed", `${turn.backend} ${lost}.`));
   }
+  watchMuteness(worker);
   if (!hasMessages(job.record)) worker.urgedAt = undefined;
   else if (!halt.signal.aborted) attempt(() => interruptWorker(worker));
+}
+
+/** Plain text may be mere noise from a worker that is busy, so it is first asked for a sign of life. */
+function watchMuteness(worker: Worker): void {
+  const { turn, report, dialect, pingedAt } = worker;
+  if (!dialect || !report.muteSince || worker.openQuestions > 0) worker.pingedAt = undefined;
+  else if (Date.now() - Math.max(report.muteSince, pingedAt ?? 0) <= SILENCE_MS) return;
+  else if (!pingedAt || pingedAt < report.muteSince) {
+    worker.pingedAt = Date.now();
+    worker.send?.(dialect.ping);
+  } else {
+    const mute = `${turn.backend} closed its output or printed plain text, and then left a request unanswered.`;
+    worker.halt.abort(report.state === "done" ? "lingered" : new Failure("worker_failed", mute));
+  }
 }
 
 /** Without a conversation, or when it is not heeded, the tree is ended so that its session can be resumed. */

@@ -27,7 +27,8 @@ const FILE_KINDS = /^(read|search|edit|delete)$/;
 /** With one of these, a command's text does not say what would run. */
 const ADDITIONS = ["args", "arguments", "env", "environment", "stdin"];
 
-const hasContent = (value: unknown): boolean => !/^(|null|\{\}|\[\])$/.test(textOf(value));
+const hasContent = (value: unknown): boolean =>
+  value instanceof Object ? Object.keys(value).length > 0 : (value ?? "") !== "";
 
 export function mergeCall({ mcp }: Backend, known: ToolCall | undefined, fields: Data): ToolCall {
   const call: ToolCall = known ?? { files: [] };

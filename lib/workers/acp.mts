@@ -1,7 +1,7 @@
 // The Agent Client Protocol, version 1. Every request of the agent's is answered, and the bridge offers it neither
 // files nor terminals. Steering cancels the prompt and sends another, which all agents take and which keeps the history.
 
-import { Failure, messageOf, refuse } from "../basics/errors.mts";
+import { attempt, Failure, messageOf, refuse } from "../basics/errors.mts";
 import { NAME, VERSION } from "../basics/runtime.mts";
 import { LONGEST_SECRET } from "../basics/secrets.mts";
 import { findFault } from "../basics/shapes.mts";
@@ -18,6 +18,7 @@ import { textOf, valueAt } from "./templates.mts";
 const MOST_NUDGES = 20;
 const REMEMBERED_CALLS = 64;
 const LONGEST_REMEMBERED = 16 * 1024;
+const PING = "ping";
 const EXIT_MS = 3000;
 /** These follow an entry's own rules, and see the same messages. */
 const ACP_RULES: Rule[] = [
@@ -58,6 +59,7 @@ export function speakAcp(talk: Talk): Dialect {
   const dialect: Dialect = {
     hear: (message) => hearAgent(agent, message),
     steer: () => cancelPrompt(agent),
+    ping: { jsonrpc: "2.0", id: PING, method: `_${NAME}/ping`, params: {} },
     answered: () => agent.answered === true,
   };
   const agent: Agent = { talk, dialect, serial: 0, calls: new Map() };
@@ -189,7 +191,7 @@ function hearAgent(agent: Agent, message: Data): void {
   if (method !== undefined && id !== undefined) void answerAgent(agent, message);
   if (method !== undefined || (id === undefined && message.jsonrpc === undefined)) return;
   if (id === agent.serial) agent.onReply?.(message);
-  else report.state = "garbled";
+  else if (id !== PING) report.state = "garbled";
 }
 
 /** A call is shown at once, and logged when it is under way, by which time its arguments are known. */
@@ -210,15 +212,19 @@ function rememberCall(agent: Agent, fields: Data): ToolCall {
   const { talk, calls } = agent;
   const id = textOf(fields.toolCallId).slice(0, 200);
   const call = mergeCall(talk.backend, calls.get(id), fields);
-  const isLong = textOf(call).length > LONGEST_REMEMBERED;
-  if (isLong) logCall(agent, call);
-  calls.set(id, isLong ? { files: [], input: cutCopy(call), logged: true } : call);
+  const start = attempt(() => JSON.stringify(call, clipText)) ?? "";
+  const isLong = start.length > LONGEST_REMEMBERED;
+  if (isLong) logCall(agent, JSON.parse(start));
+  call.logged ||= isLong;
+  calls.set(id, isLong ? { files: [], input: cutCopy(start), logged: true } : call);
   if (calls.size > REMEMBERED_CALLS) calls.delete([...calls.keys()][0]);
   return call;
 }
 
 /** A mere slice of a text would keep all of it in memory. */
-const cutCopy = (call: ToolCall): string => Buffer.from(textOf(call).slice(0, LONGEST_SECRET)).toString();
+const cutCopy = (text: string): string => Buffer.from(text.slice(0, LONGEST_SECRET)).toString();
+const clipText = (_key: string, value: unknown): unknown =>
+  typeof value === "string" ? value.slice(0, LONGEST_REMEMBERED) : value;
 
 function logCall({ talk: { report } }: Agent, call: ToolCall): void {
   const text = !call.logged && describeCall(call);

@@ -34,6 +34,7 @@ export function speakClaude(talk: Talk): Dialect {
       const messages = claude.began && talk.takeMessages();
       if (messages) claude.unanswered.add(tellClaude(claude, messages));
     },
+    ping: { type: "control_request", request_id: "ping", request: { subtype: "mcp_status" } },
     answered: () => claude.answered === true,
   };
 }

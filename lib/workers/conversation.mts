@@ -35,6 +35,8 @@ export type Dialect = {
   hear(message: Data): void;
   /** Steering messages are waiting. It is called until they have been taken. */
   steer(): void;
+  /** A request that a worker answers, if only with an error, however busy it is. */
+  ping: Data;
   /** It has had all its answers, so its exit is no failure. */
   answered(): boolean;
   /** False once the worker has said that it cannot take up its session again. */

@@ -32,6 +32,8 @@ export type Report = Partial<Record<"answer" | "session" | "error", string>> & {
   began?: boolean;
   /** It has given its result, or a message of its was lost, and it has done nothing since. */
   state?: "done" | "garbled";
+  /** Since when its stdout has been closed, or has held only plain text. */
+  muteSince?: number;
   /** The next part of an answer begins a new one. */
   answerIsOld?: boolean;
   answerStart?: string;
@@ -130,6 +132,8 @@ export function readEvents(
     const event = opens && text.endsWith("}") ? attempt(() => JSON.parse(text)) : undefined;
     if (line === null) report.overflowed = true;
     if (event) report.understood = true;
+    if (event) report.muteSince = undefined;
+    else if (text && backend.protocol) report.muteSince ??= Date.now();
     if (opens || line === null || (backend.protocol && /"(jsonrpc|type)" ?:/.test(text))) hear(event);
     else if (readsText) applyRules(backend, report, { stdout: text });
   };

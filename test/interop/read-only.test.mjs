@@ -189,10 +189,7 @@ test("qwen keeps the machine's settings and defaults beside a repository's", asy
   assertStatus(await delegate({ mode: "read-only" }), "succeeded");
 
   const offered = model.requests.flatMap(({ tools }) => tools.map(({ name }) => name));
-  assert.deepEqual(
-    [...new Set(offered.filter((name) => /^(glob|skill|grep_search)$/.test(name)))],
-    ["grep_search"],
-  );
+  assert.deepEqual([...new Set(offered.filter((name) => /^(glob|skill|grep_search)$/.test(name)))], ["grep_search"]);
   assert.equal(repo.has("ran-discovery"), false);
 });
 

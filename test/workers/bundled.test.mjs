@@ -329,6 +329,27 @@ describe("the others", needs("a POSIX shell"), () => {
     assert.deepEqual([run.status, run.answer], ["succeeded", "Done."]);
   });
 
+  test("a claude that prints only plain text and stays is ended", async (t) => {
+    const clock = makeClock(t);
+    const { bridge, delegate } = startAs(t, "claude", `console.log("Press Enter."); ${STAY}`, clock.options);
+    const { runId } = await delegate({ waitMs: 0 });
+    await eventually(() => bridge.read(runId, "stdout"));
+
+    await outlast(bridge, clock, runId);
+
+    assertFailure(await bridge.wait(runId), "worker_failed", "plain text");
+  });
+
+  test("a variable that is filled in as empty stays as it was inherited", async (t) => {
+    const { seen, delegate } = startAs(t, "copilot", "process.exit()", { env: { COPILOT_MODEL: "usual" } });
+
+    for (const model of [undefined, "chosen"]) {
+      await delegate({ model });
+
+      assert.equal(seen().env.COPILOT_MODEL, model ?? "usual");
+    }
+  });
+
   test("null in env withholds an inherited variable, from a bundled backend and from the user's own", async (t) => {
     for (const [backend, own] of [
       ["claude", {}],

@@ -151,6 +151,40 @@ test("noise and a broken message do not fail an agent that goes on", async (t) =
   assert.deepEqual([run.status, run.answer], ["succeeded", "Done."]);
 });
 
+const DEAF = { js: "process.stdin.removeAllListeners('data')" };
+
+test("an agent that goes on in plain text alone is ended, and the patch is kept", async (t) => {
+  const clock = makeClock(t);
+  const { repo, bridge, play } = startAgent(t, clock.options);
+  const chatter = { js: "setInterval(() => console.log('Sign in again.'), 10)" };
+  const { runId } = await play([DEAF, chatter, { write: "a.txt" }, { sleep: 100_000 }], { waitMs: 0 });
+  await eventually(() => repo.has("a.txt"));
+
+  const run = await hurry(bridge, clock, runId, 2000);
+
+  assertFailure(run, "worker_failed", "printed plain text");
+  assert.deepEqual(changedPaths(run), ["a.txt"]);
+});
+
+test("an agent that prints noise and then works in silence is not ended", async (t) => {
+  const clock = makeClock(t);
+  const { repo, bridge, play } = startAgent(t, clock.options);
+  const go = repo.beside("go");
+  const { runId } = await play([{ stdout: "Loading...\n" }, { until: go }, { edit: "a.txt" }], { waitMs: 0 });
+  const hasPrinted = (words) => eventually(async () => (await bridge.read(runId, "stdout")).includes(words));
+  await hasPrinted("Loading");
+  clock.advance(31_000);
+  await hasPrinted('"id":"ping"');
+
+  for (let minutes = 0; minutes < 5; minutes++) {
+    clock.advance(60_000);
+    await bridge.call("wait_runs", { runIds: [runId], waitMs: 50 });
+  }
+  fs.writeFileSync(go, "");
+
+  assert.equal((await bridge.wait(runId)).status, "succeeded");
+});
+
 test("a program that never answers the greeting is ended", async (t) => {
   const clock = makeClock(t);
   const entry = { buildArgs: ["-e", "fs.writeFileSync('began', ''); setInterval(() => {}, 1000)"] };
@@ -175,6 +209,9 @@ test("an agent that stays after its answer is ended, and the run succeeds", asyn
   assert.deepEqual([run.status, run.treeTerminated, run.warnings], ["succeeded", true, []]);
 });
 
+const peakOf = ({ child }) =>
+  Number(/VmHWM:\s*(\d+)/.exec(fs.readFileSync(`/proc/${child.pid}/status`, "utf8"))[1]) / 1024;
+
 /** A step that writes about `mebibytes` of the messages, and reads nothing meanwhile. */
 const flood = (messages, mebibytes) => ({
   js: `import fs from "node:fs";
@@ -195,6 +232,19 @@ test("an agent that sends requests and reads no answers is ended", async (t) => 
   assert.deepEqual(changedPaths(run), ["a.txt"]);
 });
 
+test("long tool calls are not kept in memory", { skip: process.platform !== "linux" && "needs /proc" }, async (t) => {
+  const { bridge, play } = startAgent(t);
+  const call = JSON.stringify(update({ sessionUpdate: "tool_call", toolCallId: "ID", rawInput: { text: "TEXT" } }));
+  const js = `for (let id = 0; id < 40; id++) {
+    const line = ${JSON.stringify(call)}.replace("ID", id).replace("TEXT", "word ".repeat(${1.4e6}));
+    await new Promise((done) => process.stdout.write(line + "\\n", done));
+  }`;
+
+  const run = await play([{ js }, { answer: "Done." }], { waitMs: 600_000 });
+
+  assert.deepEqual([run.answer, peakOf(bridge) < 200], ["Done.", true], `${peakOf(bridge)} MiB`);
+});
+
 test("memory stays under 100 MiB in a flood of messages", {
   skip: process.platform !== "linux" && "needs /proc",
 }, async (t) => {
@@ -206,7 +256,7 @@ test("memory stays under 100 MiB in a flood of messages", {
     waitMs: 600_000,
   });
 
-  const peak = Number(/VmHWM:\s*(\d+)/.exec(fs.readFileSync(`/proc/${bridge.child.pid}/status`, "utf8"))[1]) / 1024;
+  const peak = peakOf(bridge);
   t.diagnostic(`${peak} MiB`);
   assert.deepEqual([run.status, peak < 100], ["no_changes", true], `${peak} MiB`);
 });
