@@ -4895,7 +4895,7 @@ function moveAll(from, to) {
 
 const READ_ONLY = "read-only";
 const PLACEHOLDER =
-  /<(task|session|newSession|model|effort|cwd|root|files|options|password|program|(?:inherited|settings)[.\w]*)(:json|:url)?>/g;
+  /<(task|session|newSession|model|effort|cwd|root|files|options|password|program|text\.\w+|(?:inherited|settings)[.\w]*)(:json|:url)?>/g;
 const COUNTERS = ["inputTokens", "outputTokens", "costUsd"];
 const TEXT_EFFECTS = ["session", "answer", "answerPart", "activity", "error", "denial"];
 const EFFECTS = [...TEXT_EFFECTS, ...COUNTERS];
@@ -5298,7 +5298,15 @@ function invocationOf(backend, turn, more = []) {
   const task = [!turn.resume && guard?.preface, leadIn && `${leadIn}\n`, turn.task].filter(Boolean).join("");
   const template = argumentsOf(backend, turn, [...(guard?.args ?? []), ...more]);
   const newSession = uses(template, "newSession") ? crypto().randomUUID() : undefined;
-  const values = { ...turn, task, settings, newSession, program: backend.command, inherited: process.env };
+  const values = {
+    ...turn,
+    task,
+    settings,
+    newSession,
+    program: backend.command,
+    text: backend.files,
+    inherited: process.env,
+  };
   const fillVariable = (text, name) =>
     fillIn(text.replace("<inherited>", `<inherited.${name}>`), values) || (process.env[name] ?? null);
   const env = mapValues({ ...own, ...guard?.env }, (text, name) => text && fillVariable(text, name));
@@ -5323,7 +5331,7 @@ function argumentsOf(backend, { mode, model, effort, resume }, more) {
 function fillIn(text, values) {
   return text.replace(PLACEHOLDER, (_all, name, form) => {
     const value = name === "password" ? crypto().randomUUID() : (valueAt(values, name) ?? "");
-    if (form === ":url") return require("node:url").pathToFileURL(textOf(value)).href;
+    if (form === ":url") return encodeURIComponent(textOf(value));
     return form ? JSON.stringify(value) : textOf(value);
   });
 }

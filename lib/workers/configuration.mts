@@ -23,7 +23,7 @@ import { type Data, type Env, isData } from "../basics/values.mts";
 
 export const READ_ONLY = "read-only";
 export const PLACEHOLDER =
-  /<(task|session|newSession|model|effort|cwd|root|files|options|password|program|(?:inherited|settings)[.\w]*)(:json|:url)?>/g;
+  /<(task|session|newSession|model|effort|cwd|root|files|options|password|program|text\.\w+|(?:inherited|settings)[.\w]*)(:json|:url)?>/g;
 export const COUNTERS = ["inputTokens", "outputTokens", "costUsd"] as const;
 export const TEXT_EFFECTS = ["session", "answer", "answerPart", "activity", "error", "denial"] as const;
 const EFFECTS = [...TEXT_EFFECTS, ...COUNTERS];

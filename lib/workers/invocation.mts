@@ -2,7 +2,7 @@
 
 import { oneLine } from "../basics/budget.mts";
 import { Failure, invalid, refuse } from "../basics/errors.mts";
-import { crypto, dirname, ENTRY, require, WINDOWS } from "../basics/runtime.mts";
+import { crypto, dirname, ENTRY, WINDOWS } from "../basics/runtime.mts";
 import { LONGEST_SECRET } from "../basics/secrets.mts";
 import type { Shape } from "../basics/shapes.mts";
 import type { Data, Dictionary } from "../basics/values.mts";
@@ -74,7 +74,15 @@ export function invocationOf(backend: Backend, turn: Turn, more: string[] = []):
   const task = [!turn.resume && guard?.preface, leadIn && `${leadIn}\n`, turn.task].filter(Boolean).join("");
   const template = argumentsOf(backend, turn, [...(guard?.args ?? []), ...more]);
   const newSession = uses(template, "newSession") ? crypto().randomUUID() : undefined;
-  const values = { ...turn, task, settings, newSession, program: backend.command, inherited: process.env };
+  const values = {
+    ...turn,
+    task,
+    settings,
+    newSession,
+    program: backend.command,
+    text: backend.files,
+    inherited: process.env,
+  };
   const fillVariable = (text: string, name: string): string | null =>
     fillIn(text.replace("<inherited>", `<inherited.${name}>`), values) || (process.env[name] ?? null);
   const env = mapValues({ ...own, ...guard?.env }, (text, name) => text && fillVariable(text, name));
@@ -99,7 +107,7 @@ function argumentsOf(backend: Backend, { mode, model, effort, resume }: Turn, mo
 function fillIn(text: string, values: Data): string {
   return text.replace(PLACEHOLDER, (_all, name, form) => {
     const value = name === "password" ? crypto().randomUUID() : (valueAt(values, name) ?? "");
-    if (form === ":url") return require("node:url").pathToFileURL(textOf(value)).href;
+    if (form === ":url") return encodeURIComponent(textOf(value));
     return form ? JSON.stringify(value) : textOf(value);
   });
 }

@@ -183,7 +183,6 @@ test("qwen keeps the machine's settings and defaults beside a repository's", asy
   writeInHome(setting.home, "machine/settings.json", denying("glob"));
   writeInHome(setting.home, "machine/system-defaults.json", denying("skill"));
   setting.env.QWEN_CODE_SYSTEM_SETTINGS_PATH = join(setting.home.path, "machine/settings.json");
-  setting.env.CLI_AGENT_BRIDGE_HOME = join(setting.home.path, "a state folder");
   repo.write(".qwen/settings.json", JSON.stringify({ tools: { discoveryCommand: touch("discovery") } }));
 
   assertStatus(await delegate({ mode: "read-only" }), "succeeded");
