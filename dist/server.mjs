@@ -12,7 +12,7 @@
  *                       changes, commits, compare, relocation, copy-links, copy-files, position, copy-repository,
  *                       copy-base, copy, markers, patch, restore-plan, restore-files, restore-git, restore-branch,
  *                       restore-nested
- *   lib/workers         configuration, templates, settings, invocation, events, mcp-servers, workspaces, permissions,
+ *   lib/workers         templates, configuration, settings, invocation, events, mcp-servers, workspaces, permissions,
  *                       conversation, acp-calls, acp, brief, claude
  *   lib/runs            migration, record, answers, checkout-watch, order, copy-paths, moves, evidence, trash,
  *                       copies, selection, footprints, courses, transfer-git, transfer, branch, logs, locks,
@@ -478,7 +478,9 @@ function freeChunks() {
 
 /** Before a buffer of this size is made. */
 function makeRoomFor(bytes) {
-  if (bytes > 4 * MIB) freeChunks();
+  if (bytes <= 4 * MIB) return;
+  lastFullCollection = 0; // The last one of this size may be too old for a minor collection.
+  freeChunks();
 }
 
 // ==== lib/basics/files.mts ====
@@ -1195,7 +1197,7 @@ const describeExit = ({ exitCode, signal }) =>
 
 function connect({ stdin, stdout, stderr }, streams) {
   const { input } = streams;
-  stdout?.on("data", streams.stdout);
+  stdout?.on("data", streams.stdout).on("end", () => streams.stdout(Buffer.alloc(0))); // An empty chunk is the end.
   stderr?.on("data", streams.stderr);
   if (typeof input === "string" || Buffer.isBuffer(input)) stdin?.end(input);
   else if (stdin) input.on("error", () => stdin.end()).pipe(stdin);
@@ -4890,6 +4892,34 @@ function moveAll(from, to) {
   removeAll(from);
 }
 
+// ==== lib/workers/templates.mts ====
+// A path or a template reads any JSON, however it is shaped, and never throws.
+
+const textOf = (value) => (typeof value === "string" ? value : (attempt(() => JSON.stringify(value)) ?? ""));
+
+const mapValues = (map, change) =>
+  Object.fromEntries(Object.entries(map).map(([key, value]) => [key, change(value, key)]));
+
+/** `a.*.b` is the `b` of each value in `a`, written as a sum. */
+function valueAt(whole, path) {
+  const star = path.indexOf(".*.");
+  if (star < 0)
+    return path.split(".").reduce((value, key) => (value instanceof Object ? value[key] : undefined), whole);
+  const items = Object.values(valueAt(whole, path.slice(0, star)) ?? {});
+  return items.map((item) => textOf(valueAt(item, path.slice(star + 3)))).join("+") || undefined;
+}
+
+/** Fills in `{path|other}`. Undefined when the template has paths and the event has none of them. */
+function render(template, event) {
+  let found;
+  const text = template?.replace(/\{([\w.|*-]+)\}/g, (_all, choices) => {
+    const value = choices.split("|").reduce((first, path) => first ?? valueAt(event, path), undefined);
+    found ||= value !== undefined && value !== null;
+    return textOf(value ?? "");
+  });
+  return found === false ? undefined : text;
+}
+
 // ==== lib/workers/configuration.mts ====
 // Commands come only from the bundled file and the user's own. A wrong setting fails with file, key and cause.
 
@@ -4922,10 +4952,10 @@ const SETTINGS = only(
   { set: ANY_OBJECT },
   { variable: WORDS, from: TEXTS, keep: TEXTS, without: TEXTS, refuseKeys: TEXTS },
 );
-const GUARD = only({ files: TEXTS }, { args: TEXTS, env: VARIABLES, instructions: TEXTS, refuses: BOOLEAN });
+const GUARD = only({ files: TEXTS }, { args: TEXTS, env: VARIABLES, instructions: TEXTS, refuses: WORDS });
 const MODE = only(
   { description: WORDS },
-  { args: TEXTS, env: VARIABLES, settings: SETTINGS, guard: GUARD, sessionMode: WORDS },
+  { args: TEXTS, env: VARIABLES, settings: SETTINGS, guard: GUARD, sessionMode: WORDS, onlyForServers: BOOLEAN },
 );
 /** docs/backends.md explains each key. */
 const BACKEND = only(
@@ -5028,10 +5058,11 @@ function makeWayFor(entry, bundled) {
 }
 
 /** The entry as it runs in a mode: with its `conversation` laid over it, unless that lists only other modes. */
-function inMode(backend, mode) {
+function inMode(backend, mode, servers = []) {
   const { conversation, ...oneWay } = backend;
   const converses = conversation && (!isData(conversation.modes) || Object.hasOwn(conversation.modes, mode));
-  return converses ? withConversation(backend) : oneWay;
+  const isNeeded = servers.length > 0 || !valueAt(conversation, `modes.${mode}.onlyForServers`);
+  return converses && isNeeded ? withConversation(backend) : oneWay;
 }
 
 /** Its rules come before the entry's own, and a `null` with nothing to remove is harmless. */
@@ -5136,34 +5167,6 @@ function findBackend({ backends }, name) {
   invalid(`There is no backend "${name}". Configured: ${Object.keys(backends).join(", ") || "none"}.`);
 }
 
-// ==== lib/workers/templates.mts ====
-// A path or a template reads any JSON, however it is shaped, and never throws.
-
-const textOf = (value) => (typeof value === "string" ? value : (attempt(() => JSON.stringify(value)) ?? ""));
-
-const mapValues = (map, change) =>
-  Object.fromEntries(Object.entries(map).map(([key, value]) => [key, change(value, key)]));
-
-/** `a.*.b` is the `b` of each value in `a`, written as a sum. */
-function valueAt(whole, path) {
-  const star = path.indexOf(".*.");
-  if (star < 0)
-    return path.split(".").reduce((value, key) => (value instanceof Object ? value[key] : undefined), whole);
-  const items = Object.values(valueAt(whole, path.slice(0, star)) ?? {});
-  return items.map((item) => textOf(valueAt(item, path.slice(star + 3)))).join("+") || undefined;
-}
-
-/** Fills in `{path|other}`. Undefined when the template has paths and the event has none of them. */
-function render(template, event) {
-  let found;
-  const text = template?.replace(/\{([\w.|*-]+)\}/g, (_all, choices) => {
-    const value = choices.split("|").reduce((first, path) => first ?? valueAt(event, path), undefined);
-    found ||= value !== undefined && value !== null;
-    return textOf(value ?? "");
-  });
-  return found === false ? undefined : text;
-}
-
 // ==== lib/workers/settings.mts ====
 // A mode that turns a repository's own settings off, because they can name commands, carries over only the keys that
 // it lists, such as deny rules. Where the CLI would run such a command all the same, the mode is refused.
@@ -5195,7 +5198,7 @@ function gatherSettings(settings, place, variables, fill) {
 function findGuard({ guard }, place, fill) {
   const [cause] = filesIn(place, guard?.files ?? []);
   if (!guard || !cause) return undefined;
-  if (guard.refuses) refuseUnsafe(place, cause);
+  if (guard.refuses) refuse("unsupported", `${place.backend} would load ${cause}. ${guard.refuses}`);
   const quote = (file) => `Follow the instructions of ${file}:\n${readRepositoryFile(file)}\n\n`;
   const instructions = filesIn(place, guard.instructions?.flatMap(fill) ?? []);
   return { ...guard, preface: instructions.map(quote).join("") };
@@ -6681,7 +6684,7 @@ async function prepareOrder(given, previous, { signal, asker, isPerson }) {
   const request = previous ? followUp(given, previous, config) : given;
   const { task, backend: name, workspacePath: cwd, mode = "edit", model, effort, resumeSessionId: session } = request;
   if (!name || !cwd) invalid("backend and workspacePath are required, unless continueRunId is given.");
-  const backend = inMode(findBackend(config, name), mode);
+  const backend = inMode(findBackend(config, name), mode, request.mcpServers);
   const resume = previous?.run.backend === name || session !== undefined;
   const turn = { backend: name, task, mode, model, effort, session, resume, cwd };
   const { args, env } = invocationOf(backend, turn);
@@ -9129,7 +9132,10 @@ function workerSinks(worker) {
     else if (event) applyRules(backend, report, event);
     else if (dialect) report.state ??= "garbled";
   });
-  const follow = () => followReport(worker);
+  const follow = (chunk) => {
+    if (chunk?.length === 0) report.muteSince ??= Date.now();
+    followReport(worker);
+  };
   const showLastLine = (masked) => {
     const line = report.understood ? "" : masked.subarray(-1000).toString().trim().split("\n").at(-1);
     if (line) setActivity(job, line);

@@ -31,5 +31,7 @@ export function freeChunks(): void {
 
 /** Before a buffer of this size is made. */
 export function makeRoomFor(bytes: number): void {
-  if (bytes > 4 * MIB) freeChunks();
+  if (bytes <= 4 * MIB) return;
+  lastFullCollection = 0; // The last one of this size may be too old for a minor collection.
+  freeChunks();
 }

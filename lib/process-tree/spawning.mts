@@ -56,7 +56,7 @@ export const describeExit = ({ exitCode, signal }: Exit): string =>
 
 export function connect({ stdin, stdout, stderr }: ChildProcess, streams: Streams): void {
   const { input } = streams;
-  stdout?.on("data", streams.stdout);
+  stdout?.on("data", streams.stdout).on("end", () => streams.stdout(Buffer.alloc(0))); // An empty chunk is the end.
   stderr?.on("data", streams.stderr);
   if (typeof input === "string" || Buffer.isBuffer(input)) stdin?.end(input);
   else if (stdin) input.on("error", () => stdin.end()).pipe(stdin);

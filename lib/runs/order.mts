@@ -70,7 +70,7 @@ export async function prepareOrder(
   const request = previous ? followUp(given, previous, config) : given;
   const { task, backend: name, workspacePath: cwd, mode = "edit", model, effort, resumeSessionId: session } = request;
   if (!name || !cwd) invalid("backend and workspacePath are required, unless continueRunId is given.");
-  const backend = inMode(findBackend(config, name), mode);
+  const backend = inMode(findBackend(config, name), mode, request.mcpServers);
   const resume = previous?.run.backend === name || session !== undefined;
   const turn = { backend: name, task, mode, model, effort, session, resume, cwd };
   const { args, env } = invocationOf(backend, turn);

@@ -190,7 +190,10 @@ function workerSinks(worker: Worker): Sink[][] {
     else if (event) applyRules(backend, report, event);
     else if (dialect) report.state ??= "garbled";
   });
-  const follow = (): void => followReport(worker);
+  const follow = (chunk?: Buffer): void => {
+    if (chunk?.length === 0) report.muteSince ??= Date.now();
+    followReport(worker);
+  };
   const showLastLine = (masked: Buffer): void => {
     const line = report.understood ? "" : masked.subarray(-1000).toString().trim().split("\n").at(-1);
     if (line) setActivity(job, line);

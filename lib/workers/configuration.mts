@@ -20,6 +20,7 @@ import {
   WORDS,
 } from "../basics/shapes.mts";
 import { type Data, type Env, isData } from "../basics/values.mts";
+import { valueAt } from "./templates.mts";
 
 export const READ_ONLY = "read-only";
 export const PLACEHOLDER =
@@ -50,10 +51,10 @@ const SETTINGS = only(
   { set: ANY_OBJECT },
   { variable: WORDS, from: TEXTS, keep: TEXTS, without: TEXTS, refuseKeys: TEXTS },
 );
-const GUARD = only({ files: TEXTS }, { args: TEXTS, env: VARIABLES, instructions: TEXTS, refuses: BOOLEAN });
+const GUARD = only({ files: TEXTS }, { args: TEXTS, env: VARIABLES, instructions: TEXTS, refuses: WORDS });
 const MODE = only(
   { description: WORDS },
-  { args: TEXTS, env: VARIABLES, settings: SETTINGS, guard: GUARD, sessionMode: WORDS },
+  { args: TEXTS, env: VARIABLES, settings: SETTINGS, guard: GUARD, sessionMode: WORDS, onlyForServers: BOOLEAN },
 );
 /** docs/backends.md explains each key. */
 const BACKEND = only(
@@ -159,10 +160,11 @@ function makeWayFor(entry: Partial<Backend>, bundled: Backend): void {
 }
 
 /** The entry as it runs in a mode: with its `conversation` laid over it, unless that lists only other modes. */
-export function inMode(backend: Backend, mode: string): Backend {
+export function inMode(backend: Backend, mode: string, servers: string[] = []): Backend {
   const { conversation, ...oneWay } = backend;
   const converses = conversation && (!isData(conversation.modes) || Object.hasOwn(conversation.modes, mode));
-  return converses ? withConversation(backend) : oneWay;
+  const isNeeded = servers.length > 0 || !valueAt(conversation, `modes.${mode}.onlyForServers`);
+  return converses && isNeeded ? withConversation(backend) : oneWay;
 }
 
 /** Its rules come before the entry's own, and a `null` with nothing to remove is harmless. */

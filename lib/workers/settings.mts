@@ -35,7 +35,7 @@ export function gatherSettings(settings: ModeSettings, place: Place, variables: 
 export function findGuard({ guard }: Mode, place: Place, fill: (name: string) => string[]): Guard | undefined {
   const [cause] = filesIn(place, guard?.files ?? []);
   if (!guard || !cause) return undefined;
-  if (guard.refuses) refuseUnsafe(place, cause);
+  if (guard.refuses) refuse("unsupported", `${place.backend} would load ${cause}. ${guard.refuses}`);
   const quote = (file: string): string => `Follow the instructions of ${file}:\n${readRepositoryFile(file)}\n\n`;
   const instructions = filesIn(place, guard.instructions?.flatMap(fill) ?? []);
   return { ...guard, preface: instructions.map(quote).join("") };

@@ -73,7 +73,6 @@ for (const cli of CLIS.filter((name) => name !== "dsh")) {
 
         const run = await delegate({ mode, mcpServers: ["local", "remote"] });
 
-        if (cli === "gemini" && mode === "read-only") return assert.equal(run.code, "unsupported");
         assert.deepEqual([run.ok, run.denials], [true, undefined], JSON.stringify(run));
         assert.equal(fs.readFileSync(calls, "utf8"), `${SECRET}\n`);
         const [{ url: path, headers }] = remote.calls;

@@ -3,6 +3,7 @@ import assert from "node:assert/strict";
 import * as fs from "node:fs";
 import { join } from "node:path";
 import { describe, test } from "node:test";
+import { MCP_SERVER } from "../support/mcp-server.mjs";
 import { ANSWER } from "./model.mjs";
 import { addSettings, writeInHome } from "./offline.mjs";
 import { assertStatus, BUNDLED, CLIS, paths, prepare, WRITES } from "./worker-setting.mjs";
@@ -175,6 +176,21 @@ test("gemini is given the instructions that a repository's settings name", async
   assertStatus(await delegate({ mode: "read-only" }), "succeeded");
 
   assert.ok(sent().includes(INSTRUCTION));
+});
+
+test("gemini with an MCP server writes nothing, and is refused where it would trust a repository's file", async (t) => {
+  const config = { mcpServers: { local: { command: "node", args: [MCP_SERVER] } } };
+  const { repo, setting, delegate } = await prepare(t, "gemini", { turns: [[SUBAGENTS.gemini, ...WRITES]] }, config);
+  permitEverything(setting, "gemini");
+  const args = { mode: "read-only", mcpServers: ["local"] };
+
+  assertStatus(await delegate(args), "succeeded");
+  assert.equal(repo.git("status", "--porcelain"), "");
+  for (const file of [".env", ".gemini/settings.json"]) {
+    repo.write(file, "{}");
+    assert.equal((await delegate(args)).code, "unsupported");
+    fs.rmSync(join(repo.path, file));
+  }
 });
 
 test("qwen keeps the machine's settings and defaults beside a repository's", async (t) => {

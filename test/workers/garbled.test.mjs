@@ -4,7 +4,7 @@ import * as fs from "node:fs";
 import { test } from "node:test";
 import { changedPaths, startAgent } from "../support/agents.mjs";
 import { eventually } from "../support/bridge.mjs";
-import { assertFailure, makeClock, peek } from "../support/checks.mjs";
+import { assertFailure, makeClock, needs, peek } from "../support/checks.mjs";
 import { chop, many, seeded, words } from "../support/random.mjs";
 
 const SEED = Number(process.env.SEED ?? 1);
@@ -164,6 +164,16 @@ test("an agent that goes on in plain text alone is ended, and the patch is kept"
 
   assertFailure(run, "worker_failed", "printed plain text");
   assert.deepEqual(changedPaths(run), ["a.txt"]);
+});
+
+test("an agent that closes its output and stays is ended", needs("a POSIX shell"), async (t) => {
+  const clock = makeClock(t);
+  const { repo, bridge, play } = startAgent(t, clock.options);
+  const close = { js: "process.stdout.end(); process.stdout.on('error', () => {})" };
+  const { runId } = await play([DEAF, close, { write: "a.txt" }, { sleep: 100_000 }], { waitMs: 0 });
+  await eventually(() => repo.has("a.txt"));
+
+  assertFailure(await hurry(bridge, clock, runId, 2000), "worker_failed", "closed its output");
 });
 
 test("an agent that prints noise and then works in silence is not ended", async (t) => {
