@@ -37,22 +37,23 @@
  *   - `git`, which may run the filters of the user's or the system's Git configuration, but no repository's;
  *   - on a terminal `ps`, to learn whether it is in the foreground;
  *   - on Linux `perl` with REAPER; on macOS and BSD `ps` and `lsof`; on both `mkfifo`, and `/bin/sh` with GATE,
- *     WATCHDOG or REDIRECT; on Linux and macOS it runs `cp` with COPIER, for a copy;
+ *     WATCHDOG, REDIRECT or COPIER, which runs `cp`;
  *   - on Windows, Node with LAUNCHER, PowerShell with ps1-runner.ps1 or a .ps1 backend, and cmd.exe for a .cmd one;
  *   - itself, by way of Node with DETACHER, as the runner of a detached run;
  *   - itself, to finish the runs of a killed server, and to empty the trash.
  *   A worker may in turn start the MCP servers that the configuration names, directly or by way of Node with RELAY.
- *   OpenCode and Qwen are each given a small script, whose text is in backends.json.
+ *   Codex, OpenCode and Qwen are given small scripts, whose text is in backends.json. Codex's runs `codex execpolicy`.
  * IT SIGNALS only the processes that a bridge started, and their descendants. On macOS and BSD, an orphan that began
  *   during a run and works in its isolated copy counts as one.
  * IT READS its environment, configuration and state folder, PATH and the shims on it, the checkout with its Git
- *   directory, the process table, the owner folder that a lock ticket names, and the terminal for an answer; and for a
- *   copy, the instruction files above the checkout, the object stores that it borrows from, the dependency folders that
- *   it links to, and the venvs that are active, on PATH or named in the check. In read-only it reads a CLI's settings
- *   in the checkout. Like the configuration, the state folder is trusted: it is checked for damage, not for forgery.
- * IT KEEPS, in the state folder, small ignored files such as .env while a run is measured, and hard links to the files
- *   of each Git directory inside the checkout. It looks at the times of Git's configuration files. A copy has the
- *   checkout's ignored files and Git settings, hard links to its Git objects, and SITE_CUSTOMIZE for Python to run.
+ *   directory, the times of Git's configuration files, the process table, the owner folder that a lock ticket names,
+ *   and the terminal for an answer. For a copy it reads the instruction files and node_modules above the checkout, the
+ *   object stores that it borrows from, the dependency folders that it links to, and the venvs that are active, on
+ *   PATH or named in the check. In read-only it reads a CLI's settings and instructions in the checkout. Like the
+ *   configuration, the state folder is trusted: it is checked for damage, not for forgery.
+ * IT KEEPS, in the state folder, small ignored files such as .env while a run is measured, and after that those that it
+ *   changed; and hard links to the files of each Git directory inside the checkout. A copy has the checkout's ignored
+ *   files and Git settings, hard links to its Git objects, and SITE_CUSTOMIZE for Python to run.
  * IT WRITES
  *   - the state folder, ~/.cli-agent-bridge: runs/, copies/, owners/, locks/, sessions/, trash/ and always.jsonl;
  *   - in the Git directory, lock tickets, and it removes the entries of the worktrees that release 0.1.0 made;
