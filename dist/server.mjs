@@ -1942,9 +1942,9 @@ function readPath(root, path, stats, limit = LARGEST_FILE) {
   return { kind: content ? kind : "unsaved", permissions, signature: signatureOf(stats), size, chunks };
 }
 
-/** On Windows a junction, unlike other links, needs no privilege. It is what npm and pnpm make. */
-function createLink(target, place) {
-  const isJunction = WINDOWS && isAbsolute(`${target}`) && attempt(() => fs.statSync(target).isDirectory());
+/** On Windows a junction, unlike other links, needs no privilege. It is what npm and pnpm make for a folder `like` it. */
+function createLink(target, place, like = target) {
+  const isJunction = WINDOWS && isAbsolute(`${target}`) && attempt(() => fs.statSync(like).isDirectory());
   fs.symlinkSync(WINDOWS ? `${target}` : target, place, isJunction ? "junction" : undefined);
 }
 
@@ -3634,11 +3634,8 @@ async function copyFile(from, to, path) {
 /** Makes, in place of any that is there, a link under `to` that does what one with the text `bytes` does under `from`. */
 function placeLink(from, to, path, bytes, { relocate, relinked }) {
   const target = isUtf8(bytes) && relocateLink(from, fromBytes(path), fromBytes(bytes), relocate);
-  const isToFolder = () => attempt(() => fs.statSync(onDisk(from, path)).isDirectory());
-  // A junction needs no privilege, and is what npm and pnpm make.
-  const isJunction = WINDOWS && target && isAbsolute(target) && isToFolder();
   if (lstat(to, path)?.isSymbolicLink()) fs.unlinkSync(onDisk(to, path));
-  fs.symlinkSync(target || toBytes(bytes), onDisk(to, path), isJunction ? "junction" : undefined);
+  createLink(target ? Buffer.from(target) : toBytes(bytes), onDisk(to, path), onDisk(from, path));
   if (!target || target === fromBytes(bytes)) return;
   const place = join(to, fromBytes(path));
   relinked?.push({ place, original: fromBytes(bytes), text: fs.readlinkSync(place) });
@@ -5844,10 +5841,7 @@ function placeIn(root, cwd, path) {
   let existing = whole;
   while (!attempt(() => exists(existing)) && dirname(existing) !== existing) existing = dirname(existing);
   const [top, real] = [realPath(root), realPath(existing)];
-  const inside = top && real && paths.relative(top, join(real, paths.relative(existing, whole)));
-  if (inside === undefined || isAbsolute(inside)) return undefined;
-  const names = inside.split(paths.sep);
-  return names[0] === ".." ? undefined : names;
+  return top && real ? pathInside(top, join(real, paths.relative(existing, whole)))?.split(paths.sep) : undefined;
 }
 
 // ==== lib/workers/acp.mts ====

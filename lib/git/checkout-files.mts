@@ -131,9 +131,9 @@ export function readPath(root: string, path: Path, stats: Stats | undefined, lim
   return { kind: content ? kind : "unsaved", permissions, signature: signatureOf(stats), size, chunks };
 }
 
-/** On Windows a junction, unlike other links, needs no privilege. It is what npm and pnpm make. */
-function createLink(target: Buffer, place: PathLike): void {
-  const isJunction = WINDOWS && isAbsolute(`${target}`) && attempt(() => fs.statSync(target).isDirectory());
+/** On Windows a junction, unlike other links, needs no privilege. It is what npm and pnpm make for a folder `like` it. */
+export function createLink(target: Buffer, place: PathLike, like: PathLike = target): void {
+  const isJunction = WINDOWS && isAbsolute(`${target}`) && attempt(() => fs.statSync(like).isDirectory());
   fs.symlinkSync(WINDOWS ? `${target}` : target, place, isJunction ? "junction" : undefined);
 }
 

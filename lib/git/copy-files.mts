@@ -4,7 +4,7 @@
 import type { Dirent, PathLike } from "node:fs";
 import { attempt, codeOf } from "../basics/errors.mts";
 import { makeFolder, removeAll } from "../basics/files.mts";
-import { fs, isAbsolute, join, WINDOWS } from "../basics/runtime.mts";
+import { fs, join } from "../basics/runtime.mts";
 import type { Dictionary } from "../basics/values.mts";
 import { abortable, forEachGently, together } from "../basics/waits.mts";
 import { childEnvironment } from "../process-tree/programs.mts";
@@ -13,6 +13,7 @@ import { pathsOf } from "./changes.mts";
 import {
   contentOf,
   createFile,
+  createLink,
   fromBytes,
   isUtf8,
   lstat,
@@ -218,11 +219,8 @@ export async function copyFile(from: string, to: string, path: Path): Promise<vo
 /** Makes, in place of any that is there, a link under `to` that does what one with the text `bytes` does under `from`. */
 export function placeLink(from: string, to: string, path: Path, bytes: Path, { relocate, relinked }: Copying): void {
   const target = isUtf8(bytes) && relocateLink(from, fromBytes(path), fromBytes(bytes), relocate);
-  const isToFolder = (): unknown => attempt(() => fs.statSync(onDisk(from, path)).isDirectory());
-  // A junction needs no privilege, and is what npm and pnpm make.
-  const isJunction = WINDOWS && target && isAbsolute(target) && isToFolder();
   if (lstat(to, path)?.isSymbolicLink()) fs.unlinkSync(onDisk(to, path));
-  fs.symlinkSync(target || toBytes(bytes), onDisk(to, path), isJunction ? "junction" : undefined);
+  createLink(target ? Buffer.from(target) : toBytes(bytes), onDisk(to, path), onDisk(from, path));
   if (!target || target === fromBytes(bytes)) return;
   const place = join(to, fromBytes(path));
   relinked?.push({ place, original: fromBytes(bytes), text: fs.readlinkSync(place) });

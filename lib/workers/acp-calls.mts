@@ -2,8 +2,9 @@
 
 import { attempt } from "../basics/errors.mts";
 import { exists, realPath } from "../basics/files.mts";
-import { dirname, isAbsolute, join, paths } from "../basics/runtime.mts";
+import { dirname, join, paths } from "../basics/runtime.mts";
 import { type Data, unique } from "../basics/values.mts";
+import { pathInside } from "../git/relocation.mts";
 import { type Backend, READ_ONLY } from "./configuration.mts";
 import { listIn, type Talk } from "./conversation.mts";
 import type { Turn } from "./invocation.mts";
@@ -86,8 +87,5 @@ function placeIn(root: string, cwd: string, path: string): string[] | undefined 
   let existing = whole;
   while (!attempt(() => exists(existing)) && dirname(existing) !== existing) existing = dirname(existing);
   const [top, real] = [realPath(root), realPath(existing)];
-  const inside = top && real && paths.relative(top, join(real, paths.relative(existing, whole)));
-  if (inside === undefined || isAbsolute(inside)) return undefined;
-  const names = inside.split(paths.sep);
-  return names[0] === ".." ? undefined : names;
+  return top && real ? pathInside(top, join(real, paths.relative(existing, whole)))?.split(paths.sep) : undefined;
 }
