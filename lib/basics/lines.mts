@@ -11,7 +11,7 @@ export function splitLines(
   onLine: (line: string | null) => void,
   wanted = (_first: number) => true,
 ): Sink {
-  // Holding the chunks themselves would keep a long line in memory several times over.
+  // Only for a line that spans chunks. Holding the chunks themselves would keep it in memory several times over.
   let held: Buffer | undefined;
   let [length, isKept] = [0, false];
   const add = (chunk: Buffer, start: number, end: number): void => {
@@ -32,8 +32,12 @@ export function splitLines(
   const write = (chunk: Buffer): void => {
     let start = 0;
     for (let end = chunk.indexOf(10); end >= 0; start = end + 1, end = chunk.indexOf(10, start)) {
-      add(chunk, start, end);
-      flush();
+      if (length === 0 && end - start <= limit) {
+        if (end > start && wanted(chunk[start])) onLine(chunk.toString("utf8", start, end));
+      } else {
+        add(chunk, start, end);
+        flush();
+      }
     }
     add(chunk, start, chunk.length);
   };
