@@ -17,6 +17,7 @@ const URL_CREDENTIALS = RegExp(`://(?:${URL_USER}:${URL_PASSWORD}|(?<=https?://)
 const ASSIGNED_NAME = /(?<![\w-])([\w-]+)["']?[ \t]{0,99}(?:=>|[=:])[ \t]*/g;
 const ASSIGNED_VALUE = /^(?:"((?:[^"\\]|\\.)*)"|'([^']*)'|([^\s"'{[].*?)(?:\s#|[\r\n]|$))/;
 const PRIVATE_KEY = /-----BEGIN [A-Z ]*PRIVATE KEY-----([^-]+)/g;
+const STREAMED_TEXT = /(?<="(?:text|content|deltaContent)": ?")(?:[^"\\\n]|\\.){1,500}(?=")/g;
 export const LONGEST_SECRET = 8192;
 let knownSecrets: string[] | undefined;
 
@@ -65,6 +66,23 @@ export const mask = (text: string): string =>
 export function maskBytes(bytes: Buffer): Buffer {
   const suspect = bytes.includes("://") || secrets().some((secret) => bytes.includes(secret, 0, "latin1"));
   return suspect ? Buffer.from(mask(bytes.toString("latin1")), "latin1") : bytes;
+}
+
+/**
+ * A model's text comes a few characters to an event, so no line need hold a whole secret. Returns a function that also
+ * masks each such text which begins or ends inside one. At most the first seven characters show.
+ */
+export function maskPieces(): (bytes: Buffer) => Buffer {
+  const eighths = (text: string): string[] =>
+    Array.from({ length: text.length - 7 }, (_, at) => text.slice(at, at + 8));
+  const known = new Set(secrets().flatMap(eighths));
+  let tail = "";
+  const hide = (text: string): string => {
+    const seam = tail.slice(-7) + text.slice(0, 7);
+    tail = (tail + text.slice(-8)).slice(-8);
+    return [...eighths(seam), tail].some((part) => known.has(part)) ? MASK : text;
+  };
+  return (bytes) => Buffer.from(maskBytes(bytes).toString("latin1").replace(STREAMED_TEXT, hide), "latin1");
 }
 
 export type Sink = { write(chunk: Buffer): void; flush(): void };

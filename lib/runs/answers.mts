@@ -61,6 +61,7 @@ function offerQuestion(runId: string, asker: Asker): boolean {
   const mark = questionsPath(runId, asker.name);
   if (!exists(mark)) attempt(() => writeInQuestions(runId, mark, ""));
   const question = readOpenQuestion(runId);
+  if (question && leftToTerminal.has(question.key)) answerQuestion(question.key, "declined"); // It may have closed.
   if (!question || leftToTerminal.has(question.key) || isAlways(question.repository, question.leave)) return false;
   return asker.ask(question);
 }

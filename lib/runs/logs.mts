@@ -4,7 +4,7 @@ import { attempt, codeOf } from "../basics/errors.mts";
 import { readRange } from "../basics/files.mts";
 import { freeChunks } from "../basics/memory.mts";
 import { basename, fs, MIB } from "../basics/runtime.mts";
-import { maskStream, type Sink } from "../basics/secrets.mts";
+import { maskBytes, maskStream, type Sink } from "../basics/secrets.mts";
 import { type RunRecord, runPath, warn } from "./record.mts";
 
 const LONGEST_LOG = 16 * MIB;
@@ -35,7 +35,7 @@ function settleLog(log: Log): void {
 }
 
 /** One stream's way into a log. A log that cannot be written costs a warning, not the run. */
-export function logSink(record: RunRecord, log: Log, onOutput = (_masked: Buffer): void => {}): Sink {
+export function logSink(record: RunRecord, log: Log, onOutput = (_masked: Buffer): void => {}, hide = maskBytes): Sink {
   const guarded = (write: () => void): void => {
     try {
       write();
@@ -46,7 +46,7 @@ export function logSink(record: RunRecord, log: Log, onOutput = (_masked: Buffer
   const masking = maskStream((bytes) => {
     guarded(() => appendToLog(log, bytes));
     onOutput(bytes);
-  });
+  }, hide);
   const flush = (): void => {
     masking.flush();
     guarded(() => settleLog(log));

@@ -3,9 +3,11 @@
 
 import { messageOf, refuse } from "../basics/errors.mts";
 import { mask } from "../basics/secrets.mts";
+import { relocator } from "../git/relocation.mts";
 import { READ_ONLY } from "../workers/configuration.mts";
 import { howToAllow, isAllowed, type Leave, LONGEST_SHOWN, plainLine, showPlainly } from "../workers/permissions.mts";
 import { listPlaces, putQuestion } from "./answers.mts";
+import { intoCopy } from "./copy-paths.mts";
 import { type Job, logAction, setActivity } from "./job.mts";
 import type { Order } from "./order.mts";
 
@@ -38,11 +40,17 @@ export async function askLeave(job: Job, leave: Leave, signal: AbortSignal): Pro
 }
 
 function ruleOnWorker(job: Job, leave: Leave, signal: AbortSignal): Ruling | Promise<Ruling> {
-  const { turn, check } = job.order;
+  const { turn, check, workspace } = job.order;
   if (turn.mode === READ_ONLY) return RULINGS.readOnly;
-  if (leave.kind === "command" && leave.text === check) return allowedBecause("it is the run's check");
+  if (leave.kind === "command" && check && leave.text === intoCopy(job, check))
+    return allowedBecause("it is the run's check");
+  if (isAllowed(workspace, asInCheckout(job, leave))) return RULINGS.listed;
   return rule(job, `${turn.backend} asks to ${leave.kind === "command" ? "run" : "do"} this`, leave, signal);
 }
+
+/** The user's settings name the checkout, where a worker in a copy names that. */
+const asInCheckout = ({ record: { copy, checkout } }: Job, leave: Leave): Leave =>
+  copy ? { ...leave, text: relocator({ [copy.root]: checkout.root })(leave.text) } : leave;
 
 /** A caller's check is ruled on before the run queues, so that a question holds up no other run. */
 export async function approveCheck(job: Job): Promise<void> {
@@ -114,7 +122,7 @@ function noteRuling(job: Job, leave: Leave, ruling: Ruling): Ruling {
   const { run } = job.record;
   logAction(job, ruling.allowed ? "allowed" : "denied", `${plainLine(leave.text, LONGEST_SHOWN)} (${ruling.reason})`);
   if (ruling.allowed || ruling === RULINGS.withdrawn) return ruling;
-  const denial = describeDenial(job.order, leave, ruling);
+  const denial = describeDenial(job.order, asInCheckout(job, leave), ruling);
   run.denials ??= [];
   if (run.denials.length < MOST_DENIALS && !run.denials.includes(denial)) run.denials.push(denial);
   job.ahead = true;

@@ -43,6 +43,7 @@ export async function runRounds(job: Job): Promise<void> {
     if (isLast && !failed) return;
     stop.signal.throwIfAborted();
     if (isLast) refuse("check_failed", `The check failed after ${plural(round, "round")}. See its output.`);
+    if (!failed) record.run.check = undefined; // What it passed is about to change.
     turn = nextTurn(job, repairing ? repairTask(check) : "");
   }
 }

@@ -5,7 +5,7 @@ import { oneLine, toJson } from "../basics/budget.mts";
 import { attempt, Failure } from "../basics/errors.mts";
 import { makeFolder, writeWhole } from "../basics/files.mts";
 import { join, MIB, require } from "../basics/runtime.mts";
-import type { Sink } from "../basics/secrets.mts";
+import { maskPieces, type Sink } from "../basics/secrets.mts";
 import { type Data, unique } from "../basics/values.mts";
 import { abortable, newController } from "../basics/waits.mts";
 import type { Ending } from "../process-tree/containment.mts";
@@ -198,8 +198,10 @@ function workerSinks(worker: Worker): Sink[][] {
     const line = report.understood ? "" : masked.subarray(-1000).toString().trim().split("\n").at(-1);
     if (line) setActivity(job, line);
   };
+  const streams = backend.events?.some(({ answerPart }) => answerPart);
   return (["stdout", "stderr"] as const).map((name) => {
-    return [events[name], logSink(job.record, logOf(job, name), showLastLine), { write: follow, flush: follow }];
+    const hide = name === "stdout" && streams ? maskPieces() : undefined;
+    return [events[name], logSink(job.record, logOf(job, name), showLastLine, hide), { write: follow, flush: follow }];
   });
 }
 

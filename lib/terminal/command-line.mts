@@ -55,7 +55,8 @@ function parseCommandLine([usage, , flags]: TerminalCommand, argv: string[]): { 
       type: type === "boolean" ? type : "string",
       multiple: name === "backend" || type === "array",
     };
-    if (type === "boolean") options[`no-${flagOf(name)}`] = { type }; // For what a follow-up would keep.
+    // For what a follow-up would keep.
+    if (type === "boolean" || name === "mcpServers") options[`no-${flagOf(name)}`] = { type: "boolean" };
   }
   const { parseArgs } = require("node:util");
   const { values, positionals: words } = parseArgs({ args: argv, options, allowPositionals: true });
@@ -71,7 +72,8 @@ function parseCommandLine([usage, , flags]: TerminalCommand, argv: string[]): { 
     const isNumber = flags[name].type === "integer" && /^\d+$/.test(value);
     args[name] = isNumber ? Number(value) : name === "workspacePath" ? paths.resolve(value) : value;
   }
-  for (const name of Object.keys(flags)) if (values[`no-${flagOf(name)}`]) args[name] = false;
+  for (const name of Object.keys(flags))
+    if (values[`no-${flagOf(name)}`]) args[name] = name === "mcpServers" ? [] : false;
   return { words, args };
 }
 

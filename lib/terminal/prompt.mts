@@ -52,8 +52,11 @@ async function isInBackground(): Promise<boolean> {
 function openKeyboard(): Readable {
   const { O_RDONLY, O_NONBLOCK } = fs.constants;
   const descriptor = WINDOWS ? fs.openSync("\\\\.\\CONIN$", "r+") : fs.openSync("/dev/tty", O_RDONLY | O_NONBLOCK);
-  while (!WINDOWS && attempt(() => fs.readSync(descriptor, Buffer.alloc(4096))));
-  return new (require("node:tty").ReadStream)(descriptor).on("error", () => {});
+  const keyboard = new (require("node:tty").ReadStream)(descriptor).on("error", () => {});
+  if (WINDOWS) return keyboard;
+  keyboard.setRawMode(true); // Or a line that is not finished could not be read.
+  while (attempt(() => fs.readSync(descriptor, Buffer.alloc(4096))));
+  return keyboard.setRawMode(false);
 }
 
 async function prompt({ key, heading, leave }: Question): Promise<void> {

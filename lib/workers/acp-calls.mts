@@ -2,7 +2,7 @@
 
 import { attempt } from "../basics/errors.mts";
 import { exists, realPath } from "../basics/files.mts";
-import { dirname, join, paths } from "../basics/runtime.mts";
+import { dirname, join, NAME, paths } from "../basics/runtime.mts";
 import { type Data, unique } from "../basics/values.mts";
 import { pathInside } from "../git/relocation.mts";
 import { type Backend, READ_ONLY } from "./configuration.mts";
@@ -76,9 +76,9 @@ export function needsNoLeave({ backend, turn, serverNames }: Talk, { kind = "", 
   return files.every((file) => placeIn(turn.root ?? "", turn.cwd, file)?.some(isGuarded) === false);
 }
 
-/** Git's folder, the top folder that holds it, and the agent's own, in whose settings it could give itself leave. */
+/** Git's folder, the top folder that holds it, and the bridge's and the agent's own, in whose settings it could give itself leave. */
 const holdsCommands = (name: string, { backend }: Turn): boolean =>
-  ["", ".git", `.${backend}`, `.${backend}-code`].includes(name.toLowerCase());
+  ["", ".git", `.${NAME}`, `.${backend}`, `.${backend}-code`].includes(name.toLowerCase());
 
 /** The names that lead from `root` to a path, links followed. Undefined if it is outside, or that cannot be told. */
 function placeIn(root: string, cwd: string, path: string): string[] | undefined {

@@ -45,6 +45,8 @@ type Agent = {
   calls: Map<string, ToolCall>;
   /** Why the agent was refused, if it has neither said nor done anything since. */
   lastRefusal?: string;
+  /** What it was last refused. */
+  refused?: string;
   answered?: boolean;
 };
 
@@ -97,7 +99,7 @@ async function converse(agent: Agent): Promise<void> {
   for (let text = talk.task, nudges = 0; text; ) {
     const { stopReason, steered, unheard } = await sendPrompt(agent, text);
     const { lastRefusal } = agent;
-    if (stopReason !== "end_turn" && !(stopReason === "cancelled" && (steered || lastRefusal))) {
+    if (stopReason !== "end_turn" && !(stopReason === "cancelled" && (steered || lastRefusal !== undefined))) {
       throw new Error(`It stopped with the reason ${textOf(stopReason) || "missing"}.`);
     }
     if (talk.report.error) return;
@@ -189,7 +191,8 @@ function hearAgent(agent: Agent, message: Data): void {
   if (report.answer !== answer) agent.lastRefusal = undefined;
   if (isData(update) && /^tool_call(_update)?$/.test(textOf(update.sessionUpdate))) followCall(agent, update);
   if (method !== undefined && id !== undefined) void answerAgent(agent, message);
-  if (method !== undefined || (id === undefined && message.jsonrpc === undefined)) return;
+  const isReply = message.jsonrpc !== undefined || (id !== undefined && ("result" in message || "error" in message));
+  if (method !== undefined || !isReply) return;
   if (id === agent.serial) agent.onReply?.(message);
   else if (id !== PING) report.state = "garbled";
 }
@@ -200,6 +203,8 @@ function followCall(agent: Agent, fields: Data): void {
   if (fields.sessionUpdate === "tool_call") {
     agent.lastRefusal = undefined;
     report.answerIsOld = true;
+    // An id that is used again must not inherit what the earlier call was.
+    if (/completed|failed/.test(agent.calls.get(idOfCall(fields))?.status ?? "")) agent.calls.delete(idOfCall(fields));
   }
   const call = rememberCall(agent, fields);
   noteProgress(report);
@@ -207,10 +212,12 @@ function followCall(agent: Agent, fields: Data): void {
   else agent.talk.show(describeCall(call));
 }
 
+const idOfCall = ({ toolCallId }: Data): string => textOf(toolCallId).slice(0, 200);
+
 /** Memory holds only the latest calls, and of a long one only a start that is still too long to show. */
 function rememberCall(agent: Agent, fields: Data): ToolCall {
   const { talk, calls } = agent;
-  const id = textOf(fields.toolCallId).slice(0, 200);
+  const id = idOfCall(fields);
   const call = mergeCall(talk.backend, calls.get(id), fields);
   const start = attempt(() => JSON.stringify(call, clipText)) ?? "";
   const isLong = start.length > LONGEST_REMEMBERED;
@@ -250,11 +257,18 @@ async function decideCall(agent: Agent, params: unknown): Promise<Data> {
   const withdrawn = prompt?.signal ?? NEVER;
   const { logged } = call;
   call.logged = true; // Unless it is allowed, it is not something that the agent did.
-  const ruling = needsNoLeave(talk, call) ? undefined : await talk.ask(leaveForCall(call, talk.turn), withdrawn);
+  const leave = leaveForCall(call, talk.turn);
+  const ruling = needsNoLeave(talk, call) ? undefined : await talk.ask(leave, withdrawn);
   if (withdrawn.aborted) return { outcome: "cancelled" };
-  if (ruling?.allowed === false) agent.lastRefusal = ruling.reason;
+  if (ruling?.allowed === false) noteRefusal(agent, leave.text, ruling.reason);
   else call.logged = logged;
   const kind = ruling?.allowed === false ? "reject_once" : "allow_once";
   const option = listIn(valueAt(params, "options")).find((each) => each.kind === kind);
   return option ? { outcome: "selected", optionId: option.optionId } : { outcome: "cancelled" };
+}
+
+/** An agent that asks again for what it was just refused is not prompted to go on, or the person would be asked without end. */
+function noteRefusal(agent: Agent, text: string, reason: string): void {
+  agent.lastRefusal = text === agent.refused ? "" : reason;
+  agent.refused = text;
 }

@@ -87,7 +87,11 @@ const BACKEND = only(
   },
 );
 const WORKSPACE = only({}, { check: WORDS, setup: WORDS, allow: listOf(WORDS) });
-const MCP_SERVER = only({}, { command: WORDS, args: TEXTS, env: mapOf(TEXT), url: WORDS, headers: mapOf(TEXT) });
+/** `type` is only for entries that are pasted from a host's settings. */
+const MCP_SERVER = only(
+  {},
+  { type: oneOf("stdio", "http"), command: WORDS, args: TEXTS, env: mapOf(TEXT), url: WORDS, headers: mapOf(TEXT) },
+);
 const CONFIG = only({}, { backends: mapOf(BACKEND), workspaces: mapOf(WORKSPACE), mcpServers: mapOf(MCP_SERVER) });
 
 type Effect = (typeof EFFECTS)[number];

@@ -203,3 +203,17 @@ test("a proposed check runs in the folder that its question names", SH, async (t
   assert.ok(question.message.includes(`a copy of ${workspacePath}.`), question.message);
   assert.equal((await running).check.passed, true);
 });
+
+test("in a copy, the check and the allowed commands are those that name the copy", SH, async (t) => {
+  const { repo, home, playing } = makeProject(t);
+  const [check, listed, other] = ["check", "listed", "other"].map((name) => `touch ${repo.path}/${name}`);
+  home.configure({ backends: { agent: AGENT }, workspaces: { [repo.path]: { check, allow: [listed] } } });
+
+  const run = await startBridge(t, { home }).call(
+    "delegate_task",
+    playing([check, listed, other], { isolate: true, check: true }),
+  );
+
+  assert.deepEqual([rulings(home), repo.git("status", "--short")], [[true, true, false], ""]);
+  assert.ok(run.denials[0].includes(`"allow":["${other}"]`), run.denials[0]);
+});

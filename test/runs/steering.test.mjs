@@ -212,3 +212,22 @@ test("a finished run, a backend with no session and a message that is too long a
   assertFailure(await steer(bridge, live.runId, "x".repeat(100_001)), "invalid_argument", "100000 bytes");
   assert.equal(isAlive(live.pid), true);
 });
+
+test(
+  "a check that passed is not reported for the work of a later turn that fails",
+  needs("a POSIX shell"),
+  async (t) => {
+    const { repo, bridge, play } = startAgent(t);
+    const [began, go] = [repo.beside("began"), repo.beside("go")];
+    const checkCommand = `touch ${began}; until test -e ${go}; do sleep 0.02; done`;
+    bridge.home.configure({ backends: { agent: AGENT }, workspaces: { [repo.path]: { check: checkCommand } } });
+    const { runId } = await play([{ write: "a.txt" }], { check: true, waitMs: 0 });
+    await eventually(() => fs.existsSync(began));
+
+    await steer(bridge, runId, [{ write: "b.txt" }, { exit: 1 }]);
+    fs.writeFileSync(go, "");
+
+    const run = await bridge.wait(runId);
+    assert.deepEqual([run.status, changedPaths(run), run.check], ["failed", ["a.txt", "b.txt"], undefined]);
+  },
+);

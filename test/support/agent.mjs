@@ -1,5 +1,6 @@
 // A scripted Agent Client Protocol agent: no model is involved. Each line of a prompt that is a JSON array is played
 // as steps (see steps.mjs, and `steps` below). Any other prompt is answered with "Heard: " and its text.
+// If AGENT_ALWAYS is set, it stands for every prompt.
 // Every message that it receives is added to agent-heard.ndjson in its home folder.
 import { spawnSync } from "node:child_process";
 import { randomUUID } from "node:crypto";
@@ -57,7 +58,7 @@ const steps = {
 };
 
 async function play(text, current) {
-  const scripts = text.split("\n").filter((line) => line.startsWith("[{"));
+  const scripts = (process.env.AGENT_ALWAYS ?? text).split("\n").filter((line) => line.startsWith("[{"));
   if (scripts.length === 0) return say(`Heard: ${text}`);
   for (const step of scripts.flatMap((line) => JSON.parse(line))) {
     if (prompt === current) await steps[Object.keys(step)[0]](step);

@@ -21,8 +21,8 @@ test("run asks on the terminal: Enter denies, and what was typed too early answe
   const steps = [{ until: repo.beside("go") }, "touch a", "touch b", "touch b", "touch c"];
   const window = bridge("run", "agent", playing(steps).task);
 
-  window.press("always", "Enter");
-  await window.shows(/^always$/m);
+  window.press("always", "Enter", "a");
+  await window.shows(/^always\na/m);
   fs.writeFileSync(repo.beside("go"), "");
   for (const [command, ...keys] of [
     ["a", "Enter"],
@@ -67,6 +67,21 @@ test("watch answers for a host that has nobody, and yields to a host that answer
 
   assert.match(await window.shows(/\[exit 0\]/), /no longer asked/);
   assert.deepEqual([(await call).status, repo.has("a"), repo.has("b")], ["succeeded", true, false]);
+});
+
+test("a question that a host left to watch is denied once that has gone", NEEDS_TMUX, async (t) => {
+  const { home, playing, bridge } = withTerminal(t);
+  const host = startAskingHost(t, { home });
+  const call = host.call("delegate_task", playing(["touch a"]));
+  const question = await host.question();
+  const window = bridge("watch");
+  await window.shows(promptFor("touch a"));
+  question.reply({ action: "cancel" });
+  await host.request("ping");
+
+  window.press("C-c");
+
+  assert.equal((await call).code, "denied");
 });
 
 test("a background job has nobody to ask, and is not stopped for reading the keyboard", NEEDS_TMUX, async (t) => {

@@ -221,3 +221,36 @@ test("an agent that times out has its usage so far, and can be continued", async
   assert.deepEqual([run.status, run.usage], ["timed_out", { costUsd: 0.5 }]);
   assert.deepEqual([next.status, next.sessionId, next.usage], ["succeeded", run.sessionId, { costUsd: 0.25 }]);
 });
+
+test("a call that reuses the id of a finished edit does not inherit its leave", async (t) => {
+  const { repo, play } = startAgent(t);
+  const edit = { toolCallId: "same", kind: "edit", locations: [{ path: join(repo.path, "a.txt") }] };
+
+  const run = await play([
+    { ask: edit, allowed: "first" },
+    { ask: { toolCallId: "same", rawInput: { command: "make" } }, allowed: "second" },
+  ]);
+
+  assert.deepEqual([changedPaths(run), run.denials.length], [["first"], 1]);
+});
+
+test("an agent may not write the bridge's own folder unasked, should that be in the checkout", async (t) => {
+  const { play } = startAgent(t);
+
+  assertFailure(await play([{ edit: ".cli-agent-bridge/always.jsonl" }]), "denied", "always.jsonl");
+});
+
+test("a log line with an id is not taken for a reply", async (t) => {
+  const { play } = startAgent(t);
+  const log = { sh: `for id in 1 2 3 4; do echo '{"level":30,"id":'$id'}'; done` };
+
+  assert.equal((await play([log, { write: "a.txt" }])).status, "succeeded");
+});
+
+test("an agent that asks for the same thing at every prompt is refused twice, and left at that", async (t) => {
+  const { play, paramsOf } = startAgent(t, { entry: { env: { AGENT_ALWAYS: JSON.stringify([{ run: "make" }]) } } });
+
+  const run = await play([{ run: "make" }]);
+
+  assert.deepEqual([run.code, paramsOf("session/prompt").length], ["denied", 2]);
+});

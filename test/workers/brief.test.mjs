@@ -169,3 +169,12 @@ test("for a backend that takes its task as an argument, the diff gives way to th
   assert.match(await told({ ...REVIEW, task: "x".repeat(long) }), /<diff>.*Cut or left out.* and \d+ more\./s);
   assert.equal(await told({ ...REVIEW, task: "x".repeat(longest) }), "x".repeat(longest));
 });
+
+test("in a copy, the brief's commands name the copy", async (t) => {
+  const repo = makeRepo(t);
+  const { told } = briefed(t, repo, { workspace: { check: `cd ${repo.path}`, allow: [`ls ${repo.path}`] } });
+
+  const text = await told({ isolate: true, check: true });
+
+  assert.deepEqual([text.match(/^ {2}(cd|ls) .*copies/gm).length, text.includes(repo.path)], [2, false]);
+});

@@ -7,7 +7,7 @@ import { join } from "node:path";
 import { createInterface } from "node:readline";
 import { test } from "node:test";
 import { changedPaths, standIn, startAgent } from "../support/agents.mjs";
-import { AGENT, startBridge } from "../support/bridge.mjs";
+import { AGENT, startBridge, terminal } from "../support/bridge.mjs";
 import { assertFailure, needs, runWhen, startHeld, storedRuns } from "../support/checks.mjs";
 import { findInFiles, MCP_SERVER, serveHttp } from "../support/mcp-server.mjs";
 import { makeProject, startAskingHost } from "../support/person.mjs";
@@ -62,6 +62,26 @@ test("a worker that prints its servers' secrets leaves them in no log, record or
       [[], false],
     );
   }
+});
+
+test("a secret that a model says a few characters at a time is not in the log", async (t) => {
+  const { bridge, play } = startAgent(t, { mcpServers: { local: { type: "stdio", ...local() } } });
+  const steps = ["It is ", ...VARIABLE.match(/.{1,3}/g), ", I see."].map((answer) => ({ answer }));
+
+  const run = await play(steps, { mcpServers: ["local"] });
+
+  const pieces = (await bridge.read(run.runId, "stdout")).match(/(?<="text":")[^"]*/g);
+  assert.equal(run.answer, "It is [masked], I see.");
+  assert.equal(pieces.join(""), `It is ${VARIABLE.slice(0, 6)}${"[masked]".repeat(4)}, I see.`);
+});
+
+test("the terminal drops a follow-up's servers on request", async (t) => {
+  const { bridge, play } = startAgent(t, { mcpServers: { local: local() } });
+  const { runId } = await play([{ answer: "Done." }], { mcpServers: ["local"] });
+  const handOff = (...flags) =>
+    terminal(t, ["run", "sh", "true", "--continue-run-id", runId, ...flags], { home: bridge.home });
+
+  assert.deepEqual([(await handOff()).status, (await handOff("--no-mcp-servers")).status], [1, 0]);
 });
 
 test("a key is masked in a URL's path, and under any name, but a plain setting is not", async (t) => {
