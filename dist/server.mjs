@@ -153,6 +153,7 @@ const URL_CREDENTIALS = RegExp(`://(?:${URL_USER}:${URL_PASSWORD}|(?<=https?://)
 const ASSIGNED_NAME = /(?<![\w-])([\w-]+)["']?[ \t]{0,99}(?:=>|[=:])[ \t]*/g;
 const ASSIGNED_VALUE = /^(?:"((?:[^"\\]|\\.)*)"|'([^']*)'|([^\s"'{[].*?)(?:\s#|[\r\n]|$))/;
 const PRIVATE_KEY = /-----BEGIN [A-Z ]*PRIVATE KEY-----([^-]+)/g;
+const STREAMED_TEXT = /(?<="(?:text|content|deltaContent)": ?")(?:[^"\\\n]|\\.){1,500}(?=")/g;
 const LONGEST_SECRET = 8192;
 let knownSecrets;
 
@@ -201,6 +202,22 @@ const mask = (text) =>
 function maskBytes(bytes) {
   const suspect = bytes.includes("://") || secrets().some((secret) => bytes.includes(secret, 0, "latin1"));
   return suspect ? Buffer.from(mask(bytes.toString("latin1")), "latin1") : bytes;
+}
+
+/**
+ * A model's text comes a few characters to an event, so no line need hold a whole secret. Returns a function that also
+ * masks each such text which begins or ends inside one. At most the first seven characters show.
+ */
+function maskPieces() {
+  const eighths = (text) => Array.from({ length: text.length - 7 }, (_, at) => text.slice(at, at + 8));
+  const known = new Set(secrets().flatMap(eighths));
+  let tail = "";
+  const hide = (text) => {
+    const seam = tail.slice(-7) + text.slice(0, 7);
+    tail = (tail + text.slice(-8)).slice(-8);
+    return [...eighths(seam), tail].some((part) => known.has(part)) ? MASK : text;
+  };
+  return (bytes) => Buffer.from(maskBytes(bytes).toString("latin1").replace(STREAMED_TEXT, hide), "latin1");
 }
 
 // type Sink = { write(chunk: Buffer): void; flush(): void };
@@ -602,7 +619,7 @@ function stateFolder(name) {
 
 /** A line over `limit` is reported once, as null. Neither it, nor one whose first byte is not `wanted`, is kept. */
 function splitLines(limit, onLine, wanted = (_first) => true) {
-  // Holding the chunks themselves would keep a long line in memory several times over.
+  // Only for a line that spans chunks. Holding the chunks themselves would keep it in memory several times over.
   let held;
   let [length, isKept] = [0, false];
   const add = (chunk, start, end) => {
@@ -623,8 +640,12 @@ function splitLines(limit, onLine, wanted = (_first) => true) {
   const write = (chunk) => {
     let start = 0;
     for (let end = chunk.indexOf(10); end >= 0; start = end + 1, end = chunk.indexOf(10, start)) {
-      add(chunk, start, end);
-      flush();
+      if (length === 0 && end - start <= limit) {
+        if (end > start && wanted(chunk[start])) onLine(chunk.toString("utf8", start, end));
+      } else {
+        add(chunk, start, end);
+        flush();
+      }
     }
     add(chunk, start, chunk.length);
   };
@@ -2689,19 +2710,19 @@ function baselineAt(head) {
   return { repositories, saved: new Map(), data: "", root: "", ignored: new Map(), unsaved: [], takenAt: 0 };
 }
 
-/** `watched` files are saved whatever Git says of them. */
-async function saveBaseline(all, folder, watched) {
+/** Whatever Git says of them, `watched` files are saved, and `hidden` ones count as ignored. */
+async function saveBaseline(all, folder, watched = [], hidden = []) {
   const [{ repo }] = all;
   const home = join(folder, "baseline");
   removeAll(home);
   makeFolder(home);
   const baseline = { ...baselineAt(""), data: join(home, "data"), root: repo.root, takenAt: fs.statSync(home).mtimeMs };
-  const ignored = fromTop(all, ({ found }) => found.ignored);
+  const ignored = [...fromTop(all, ({ found }) => found.ignored), ...hidden];
   const irreplaceable = fromTop(all, ({ found, tracked, strays }) => [
     ...found.listed.keys(),
     ...new Map(tracked.unseen).keys(),
     ...strays,
-  ]);
+  ]).filter(isNotIn(hidden));
   await forEachGently(all.entries(), ([at, each]) =>
     baseline.repositories.set(each.path, keepRepository(each, join(home, `${at}`))),
   );
@@ -2817,10 +2838,12 @@ async function listSources(baseline, now) {
   return sources;
 }
 
+const isUnmerged = ([first = ""]) => /[123]$/.test(first);
+
 async function listCandidates(then, now) {
   const { repo, found, tracked } = now;
   // `git status` gives each path's entry in HEAD, which serves unless HEAD moved or the path is unmerged.
-  const sameHead = then.head === found.head && !stagedIn(found).some(([, stages]) => /[123]$/.test(stages[0]));
+  const sameHead = then.head === found.head && !stagedIn(found).some(([, stages]) => isUnmerged(stages));
   const flags = ["--cached", "-z", "--no-renames", "--ignore-submodules=dirty"];
   const diff = sameHead ? "" : await git(repo, ["diff-index", ...flags, treeOf(repo, then.head), "--"]);
   const moved = new Map();
@@ -2828,12 +2851,15 @@ async function listCandidates(then, now) {
     moved.set(path, { base: stagesOf(oldMode, oldId), index: stagesOf(newMode, newId) });
   }
   const unseen = new Map(tracked.unseen.map(([path, entry]) => [path, [entry]]));
+  // Nor did it give that entry then. If the path is neither listed nor in the diff now, the index has it.
+  const index = [...then.listed.values()].some((was) => isUnmerged(was.index)) ? await readIndex(repo) : undefined;
   const describe = (path) => {
     const [was, is] = [then.listed.get(path), found.listed.get(path)];
     if (is?.code === "??" && !was && !moved.has(path)) return NEW_FILE;
     // A path that the diff does not list is in the index as it was in the baseline's HEAD.
     const unmoved = sameHead ? is?.head : is?.index.filter((entry) => entry !== INTENT_TO_ADD);
-    const base = moved.get(path)?.base ?? unmoved ?? was?.head ?? unseen.get(path) ?? [];
+    const base =
+      moved.get(path)?.base ?? unmoved ?? (index?.has(path) ? [index.get(path)] : was?.head) ?? unseen.get(path) ?? [];
     const after = is?.index ?? moved.get(path)?.index ?? base;
     return { base, index: { before: was?.index ?? base, after }, unlisted: !is && after.length > 0 };
   };
@@ -3259,7 +3285,7 @@ async function findOutput({ store, baseline }, now, known, inCopy) {
   };
   const places = listOutputPlaces(baseline, now, look, inCopy);
   const { chosen, passedOver } = await chooseIgnored(root, places, isOutput);
-  const beforeOf = (path) => (wasUnsaved(path) && (look(path)?.birthtimeMs ?? 0) <= baseline.takenAt ? UNSAVED : null);
+  const beforeOf = (path) => (wasUnsaved(path) ? UNSAVED : null);
   const made = passedOver.map((path) => ({ path, before: beforeOf(path), after: { ...UNSAVED, id: "written" } }));
   await forEachGently(chosen, (path) =>
     made.push({ path, before: beforeOf(path), after: keepFile(store, root, path, look(path)) }),
@@ -3536,7 +3562,9 @@ function addEntry(listing, entry) {
     if (kind) listing.entries.push(Object.assign(entry, { kind, permissions: stats.mode & 0o7777 }));
     if (kind === "file") listing.bytes += stats.size;
     if (kind === "file" && stats.nlink > 1) entry.inode = stats.ino;
-    if (kind === "folder" && (!entry.path || ~stats.mode & 0o700)) entry.weight = Infinity;
+    // A folder that `cp` makes has the set-group-ID bit of the one that it is in.
+    const isOdd = !entry.path || ~stats.mode & 0o700 || (stats.mode ^ (entry.parent?.permissions ?? 0)) & 0o2000;
+    if (kind === "folder" && isOdd) entry.weight = Infinity;
     return inside;
   } catch (error) {
     noteMissed(listing.unreadable, entry.path, error);
@@ -3655,18 +3683,21 @@ function relocatePointers(entries, root, { relocate, signal }) {
 }
 
 /** pnpm installs a `file:` dependency as hard links to its source. Cut, they would have a check run the old code. */
-async function rejoinLinks(main, installed, to) {
-  const linked = installed.filter(({ inode }) => inode);
-  const sources = new Map();
+async function rejoinLinks(main, listings, to) {
+  const linked = listings.flatMap(({ entries }) => entries.filter(({ inode }) => inode));
+  const firsts = new Map();
   await forEachGently(linked.length > 0 ? main.entries : [], ({ kind, path }) => {
     const stats = kind === "file" ? attempt(() => lstat(main.root, path)) : undefined;
-    if (stats && stats.nlink > 1) sources.set(stats.ino, path);
+    if (stats && stats.nlink > 1) firsts.set(stats.ino, path);
   });
+  const look = viewOf(to);
   await forEachGently(linked, ({ path, inode }) => {
-    const source = sources.get(inode);
-    if (!source || !lstat(to, source)) return;
-    removeAll(onDisk(to, path));
-    fs.linkSync(onDisk(to, source), onDisk(to, path));
+    const first = firsts.get(inode);
+    if (!first) firsts.set(inode, path);
+    const [source, own] = first ? [look(first), look(path)] : [];
+    if (!first || !source?.isFile() || !own?.isFile() || source.ino === own.ino) return;
+    const draft = onDisk(to, `${path}.link`);
+    if (succeeds(() => fs.linkSync(onDisk(to, first), draft))) rename(draft, onDisk(to, path));
   });
 }
 
@@ -3907,7 +3938,6 @@ async function resetTo(copy, commit) {
   const mark = (flag, names) =>
     names.length > 0 && git(copy, ["update-index", flag, "-z", "--stdin"], { input: terminated(names) });
   const [hidden, kept] = [tracked.unseen.map(([path]) => path), tracked.muted.filter((path) => !differs(path))];
-  keepIgnored(copy, found.ignored);
   await git(copy, ["clean", "-ffdq"]);
   for (const name of listFolder(copy.gitDir)) if (PENDING.test(name)) removeAll(join(copy.gitDir, name));
   await git(copy, ["update-ref", "--no-deref", "HEAD", commit]);
@@ -3915,14 +3945,22 @@ async function resetTo(copy, commit) {
   await mark("--skip-worktree", kept);
   await git(copy, ["reset", "-q", "--hard"]);
   await mark("--no-skip-worktree", kept);
+  await keepIgnored(copy, found.ignored);
   return tracked.muted.filter((path) => differs(path) && lstat(copy.root, path));
 }
 
 /** The base's own rules may be older, and would show the user's secrets to the worker as untracked files. */
-function keepIgnored({ gitDir }, ignored) {
-  const rules = ignored.map((path) => `\n/${path.replace(/[\\*?[ ]/g, "\\$&").replace(/[\r\n]/g, "?")}`);
-  makeFolder(join(gitDir, "info"));
-  fs.appendFileSync(join(gitDir, "info", "exclude"), `${rules.join("")}\n`, "latin1");
+async function keepIgnored(copy, ignored) {
+  const exclude = (names) => {
+    const rules = names.map((path) => `\n/${path.replace(/[\\*?[ ]/g, "\\$&").replace(/[\r\n]/g, "?")}`);
+    fs.appendFileSync(join(copy.gitDir, "info", "exclude"), `${rules.join("")}\n`, "latin1");
+  };
+  makeFolder(join(copy.gitDir, "info"));
+  // In a folder that holds source at the base, a file that the worker adds must still be seen.
+  const holdsSource = foldersAround([...(await readIndex(copy)).keys()]);
+  exclude(ignored.filter((path) => !holdsSource.has(path)));
+  if (ignored.some((path) => holdsSource.has(path)))
+    exclude([...(await survey(copy)).listed.keys()].filter(within(ignored)));
 }
 
 // ==== lib/git/copy.mts ====
@@ -3940,8 +3978,8 @@ const OVER_BUDGET = "The copy takes 2 GiB and 200,000 ignored files, and what .w
 //   hasSetup: boolean;
 //   tell(progress: string): void;
 // };
-// /** `gaps` has a sentence for each kind of thing that the copy lacks. */
-// type Made = { gaps: string[]; hasPython: boolean };
+// /** `gaps` has a sentence for each kind of thing that the copy lacks. `rejoin` mends the hard links of replaced files. */
+// type Made = { gaps: string[]; hasPython: boolean; rejoin(): Promise<void> };
 // /** The ignored paths that are always copied, and those that have to fit the budget. No walk enters what `skip` names. */
 // type Selection = { included: Path[]; optional: Path[]; skip(path: Path): boolean };
 // type Put = (listing: FileList) => Promise<void>;
@@ -3972,13 +4010,11 @@ async function makeCopy(checkout, ignored, plan) {
   for (const listing of listings) {
     await relocatePointers(listing === main ? listInstalled(main) : listing.entries, copy.root, copying);
   }
-  await rejoinLinks(
-    main,
-    listings.flatMap(({ entries }) => entries),
-    copy.root,
-  );
+  outdateBuilds(main, listings, copy.root);
   const nested = await copyNested(checkout, copy, listings.flatMap(repositoriesIn), copying);
   const behind = plan.base ? await moveToBase({ source: checkout, copy }, plan.base, nested, copying) : [];
+  const rejoin = () => rejoinLinks(main, listings, copy.root);
+  await rejoin();
   await noteLinks(checkout, [copy, ...nested.map((pair) => pair.copy).filter(({ root }) => exists(root))], relinked);
   await keepSpareOf(copy, copying);
   for (const listing of listings) closeFolders(listing, copy.root);
@@ -3987,7 +4023,7 @@ async function makeCopy(checkout, ignored, plan) {
     "Could not be read, so the copy lacks": copying.missed.sort().map(showPath),
     "Not as at the base, which would take a fetch or a filter that only the repository defines": behind,
   });
-  return { gaps, hasPython: main.entries.some(({ path }) => path.endsWith(".py")) };
+  return { gaps, rejoin, hasPython: main.entries.some(({ path }) => path.endsWith(".py")) };
 }
 
 async function select(checkout, ignored, { hasSetup }) {
@@ -4084,6 +4120,15 @@ const refreshIndex = (copy) =>
 function listInstalled({ entries }) {
   const inVenv = within(venvsAmong(pathsOf(entries)));
   return entries.filter(({ path }) => inVenv(path) || path.includes("node_modules/"));
+}
+
+/** What Cargo and CMake have built may hold the checkout's path. A newer time on these has them build it again. */
+function outdateBuilds(main, listings, root) {
+  const hasTarget = listings.some(({ top }) => nameOf(top) === "target");
+  const sources = hasTarget ? main.entries.filter(({ path }) => path.endsWith(".rs")) : [];
+  const caches = listings.flatMap(({ entries }) => entries.filter(({ path }) => path.endsWith("/CMakeCache.txt")));
+  const time = new Date(Date.now() + 1);
+  for (const { path } of [...sources, ...caches]) attempt(() => fs.lutimesSync(onDisk(root, path), time, time));
 }
 
 /** Now that nothing more is written, read-only folders become so again. */
@@ -4986,7 +5031,11 @@ const BACKEND = only(
   },
 );
 const WORKSPACE = only({}, { check: WORDS, setup: WORDS, allow: listOf(WORDS) });
-const MCP_SERVER = only({}, { command: WORDS, args: TEXTS, env: mapOf(TEXT), url: WORDS, headers: mapOf(TEXT) });
+/** `type` is only for entries that are pasted from a host's settings. */
+const MCP_SERVER = only(
+  {},
+  { type: oneOf("stdio", "http"), command: WORDS, args: TEXTS, env: mapOf(TEXT), url: WORDS, headers: mapOf(TEXT) },
+);
 const CONFIG = only({}, { backends: mapOf(BACKEND), workspaces: mapOf(WORKSPACE), mcpServers: mapOf(MCP_SERVER) });
 
 // type Effect = (typeof EFFECTS)[number];
@@ -5830,9 +5879,9 @@ function needsNoLeave({ backend, turn, serverNames }, { kind = "", files, tool }
   return files.every((file) => placeIn(turn.root ?? "", turn.cwd, file)?.some(isGuarded) === false);
 }
 
-/** Git's folder, the top folder that holds it, and the agent's own, in whose settings it could give itself leave. */
+/** Git's folder, the top folder that holds it, and the bridge's and the agent's own, in whose settings it could give itself leave. */
 const holdsCommands = (name, { backend }) =>
-  ["", ".git", `.${backend}`, `.${backend}-code`].includes(name.toLowerCase());
+  ["", ".git", `.${NAME}`, `.${backend}`, `.${backend}-code`].includes(name.toLowerCase());
 
 /** The names that lead from `root` to a path, links followed. Undefined if it is outside, or that cannot be told. */
 function placeIn(root, cwd, path) {
@@ -5878,6 +5927,8 @@ const ACP_RULES = [
 //   calls: Map<string, ToolCall>;
 //   /** Why the agent was refused, if it has neither said nor done anything since. */
 //   lastRefusal?: string;
+//   /** What it was last refused. */
+//   refused?: string;
 //   answered?: boolean;
 // };
 
@@ -5930,7 +5981,7 @@ async function converse(agent) {
   for (let text = talk.task, nudges = 0; text; ) {
     const { stopReason, steered, unheard } = await sendPrompt(agent, text);
     const { lastRefusal } = agent;
-    if (stopReason !== "end_turn" && !(stopReason === "cancelled" && (steered || lastRefusal))) {
+    if (stopReason !== "end_turn" && !(stopReason === "cancelled" && (steered || lastRefusal !== undefined))) {
       throw new Error(`It stopped with the reason ${textOf(stopReason) || "missing"}.`);
     }
     if (talk.report.error) return;
@@ -6022,7 +6073,8 @@ function hearAgent(agent, message) {
   if (report.answer !== answer) agent.lastRefusal = undefined;
   if (isData(update) && /^tool_call(_update)?$/.test(textOf(update.sessionUpdate))) followCall(agent, update);
   if (method !== undefined && id !== undefined) void answerAgent(agent, message);
-  if (method !== undefined || (id === undefined && message.jsonrpc === undefined)) return;
+  const isReply = message.jsonrpc !== undefined || (id !== undefined && ("result" in message || "error" in message));
+  if (method !== undefined || !isReply) return;
   if (id === agent.serial) agent.onReply?.(message);
   else if (id !== PING) report.state = "garbled";
 }
@@ -6033,6 +6085,8 @@ function followCall(agent, fields) {
   if (fields.sessionUpdate === "tool_call") {
     agent.lastRefusal = undefined;
     report.answerIsOld = true;
+    // An id that is used again must not inherit what the earlier call was.
+    if (/completed|failed/.test(agent.calls.get(idOfCall(fields))?.status ?? "")) agent.calls.delete(idOfCall(fields));
   }
   const call = rememberCall(agent, fields);
   noteProgress(report);
@@ -6040,10 +6094,12 @@ function followCall(agent, fields) {
   else agent.talk.show(describeCall(call));
 }
 
+const idOfCall = ({ toolCallId }) => textOf(toolCallId).slice(0, 200);
+
 /** Memory holds only the latest calls, and of a long one only a start that is still too long to show. */
 function rememberCall(agent, fields) {
   const { talk, calls } = agent;
-  const id = textOf(fields.toolCallId).slice(0, 200);
+  const id = idOfCall(fields);
   const call = mergeCall(talk.backend, calls.get(id), fields);
   const start = attempt(() => JSON.stringify(call, clipText)) ?? "";
   const isLong = start.length > LONGEST_REMEMBERED;
@@ -6082,13 +6138,20 @@ async function decideCall(agent, params) {
   const withdrawn = prompt?.signal ?? NEVER;
   const { logged } = call;
   call.logged = true; // Unless it is allowed, it is not something that the agent did.
-  const ruling = needsNoLeave(talk, call) ? undefined : await talk.ask(leaveForCall(call, talk.turn), withdrawn);
+  const leave = leaveForCall(call, talk.turn);
+  const ruling = needsNoLeave(talk, call) ? undefined : await talk.ask(leave, withdrawn);
   if (withdrawn.aborted) return { outcome: "cancelled" };
-  if (ruling?.allowed === false) agent.lastRefusal = ruling.reason;
+  if (ruling?.allowed === false) noteRefusal(agent, leave.text, ruling.reason);
   else call.logged = logged;
   const kind = ruling?.allowed === false ? "reject_once" : "allow_once";
   const option = listIn(valueAt(params, "options")).find((each) => each.kind === kind);
   return option ? { outcome: "selected", optionId: option.optionId } : { outcome: "cancelled" };
+}
+
+/** An agent that asks again for what it was just refused is not prompted to go on, or the person would be asked without end. */
+function noteRefusal(agent, text, reason) {
+  agent.lastRefusal = text === agent.refused ? "" : reason;
+  agent.refused = text;
 }
 
 // ==== lib/workers/brief.mts ====
@@ -6560,6 +6623,7 @@ function offerQuestion(runId, asker) {
   const mark = questionsPath(runId, asker.name);
   if (!exists(mark)) attempt(() => writeInQuestions(runId, mark, ""));
   const question = readOpenQuestion(runId);
+  if (question && leftToTerminal.has(question.key)) answerQuestion(question.key, "declined"); // It may have closed.
   if (!question || leftToTerminal.has(question.key) || isAlways(question.repository, question.leave)) return false;
   return asker.ask(question);
 }
@@ -7100,7 +7164,7 @@ async function beginEvidence(record, { repo, admit, generated, ...outset }) {
     beginMoves(all[0], refs),
     beginNested(all),
     keepStaged(record, copy || run.mode === READ_ONLY ? [] : all),
-    saveBaseline(all, runPath(run.runId), pathsOf(carried?.changes ?? [])),
+    saveBaseline(all, runPath(run.runId), pathsOf(carried?.changes ?? []), listStillHidden(record, all)),
   );
   const work = carried ?? {
     changes: [],
@@ -7113,6 +7177,12 @@ async function beginEvidence(record, { repo, admit, generated, ...outset }) {
   return { repo, baseline, refsStamp };
 }
 
+/** What the run before kept out of its patch for having been ignored is no less secret for a follow-up. */
+function listStillHidden({ includes, continues }, all) {
+  const hidden = [includes, continues].flatMap((runId) => (runId && attempt(() => loadEvidence(runId).hidden)) || []);
+  return listUncommitted(all).filter(within(hidden));
+}
+
 async function keepStaged(record, all) {
   for (const { path, repo, found } of all) {
     const stages = stagedIn(found).flatMap(([, entries]) => entries);
@@ -7122,7 +7192,9 @@ async function keepStaged(record, all) {
 
 // type Found = Omit<Differences, "unrecorded"> & Carried & { unkept: Path[]; own: Path[] };
 // type Sight = { now: Surveyed[]; foldersNow: Folders };
-// type Finding = { inCopy?: boolean; checking?: boolean; sight?: Sight; readOriginal?: (path: Path) => Side };
+// /** Undefined if it cannot be known. */
+// type ReadOriginal = (path: Path) => Side | undefined;
+// type Finding = { inCopy?: boolean; checking?: boolean; sight?: Sight; readOriginal?: ReadOriginal };
 
 /** The repositories and folders as they are. The folders are walked while Git is busy, so its calls start first. */
 async function lookAgain(repo, baseline) {
@@ -7143,7 +7215,8 @@ async function findWork(store, baseline, earlier, finding = {}) {
   if (finding.inCopy) pointLinksBack(store, [...latest.changes, ...latest.ignored]);
   const [isGenerated, isVisible] = [new Set(generated), new Set(latest.hidden)];
   for (const change of latest.changes) if (isGenerated.has(change.path)) change.before = null;
-  if (finding.inCopy) recallOriginals(latest.ignored, earlier.ignored ?? [], finding.readOriginal);
+  if (finding.inCopy)
+    recallOriginals([...(carried?.ignored ?? []), ...latest.ignored], earlier.ignored ?? [], finding.readOriginal);
   const own = pathsOf([...latest.changes, ...latest.ignored].filter(changesFile));
   const unseen = compose(carried?.ignored ?? [], latest.ignored).filter(changesFile);
   // A file that an earlier run made is no secret of the user's, so it joins the changes once it is not ignored.
@@ -7166,14 +7239,15 @@ async function findWork(store, baseline, earlier, finding = {}) {
 function recallOriginals(changes, earlier, readOriginal) {
   const known = new Map(earlier.filter(isRestorable).map(({ path, before }) => [path, before]));
   for (const change of changes.filter(({ before, after }) => after && isSaved(after) && !isSaved(before))) {
-    change.before = known.get(change.path) ?? readOriginal?.(change.path) ?? change.before;
+    const original = known.has(change.path) ? known.get(change.path) : readOriginal?.(change.path);
+    if (original !== undefined) change.before = original;
   }
 }
 
-/** Null if the checkout's file has changed since the copy's first run began. */
+/** The checkout's file, or its absence, unless it has changed since the copy's first run began. */
 function keepOriginal({ checkout: { root }, copy }, store, path) {
   const stats = attempt(() => viewOf(root)(path));
-  return stats && stats.ctimeMs < timeOf(copy?.name ?? "") ? keepFile(store, root, path, stats) : null;
+  return !stats || stats.ctimeMs < timeOf(copy?.name ?? "") ? keepFile(store, root, path, stats) : undefined;
 }
 
 /** The work in a finished run's copy as it is now. `edits` are what someone has changed there since the run. */
@@ -7409,25 +7483,43 @@ async function keepOrRemove(record, copy, checkout) {
     if (inner) await keepObjects(storeOf(record, inner), path, [...own, ...known], []);
   }
   if (run.commits && exists(checkout.root)) await keepCommits(record, checkout);
-  const own = new Set(evidence.own);
-  const unmerged =
-    own.size > 0 && evidence.end.head ? await listRefs(repo, "--no-merged=HEAD", "refs/heads", "refs/stash") : "";
-  record.aside = [...parseRefs(unmerged)].flatMap(([ref, id]) => (own.has(id) ? `${ref} (${id.slice(0, 10)})` : []));
+  if (run.commits) record.aside = await keepAside(storeOf(record, repo), record, evidence);
   for (const text of describeAside(record)) warn(record, text);
 }
 
+/** The ends of the worker's branches, stash entries and last commit, unless HEAD has them. The run gets a pack of those. */
+async function keepAside(store, { run }, { own = [], end, refsAtStart }) {
+  const refs = await listRefs(store.repo);
+  const branches = [...parseRefs(refs)].filter(([ref, id]) => ref.startsWith("refs/heads/") && own.includes(id));
+  const last = run.commits?.created.findLast(({ repository }) => !repository);
+  const names = new Map([
+    ...(last ? [[last.id, "a commit on no branch"]] : []),
+    ...(await listStash(store.repo, refs)).map(({ id }) => [id, "refs/stash"]),
+    ...branches.map(([ref, id]) => [id, ref]),
+  ]);
+  const known = [end.head, ...parseRefs(refsAtStart).values()].flatMap((id) => (id ? `^${id}` : []));
+  const aside = (await listCommits(store.repo, [...names.keys(), ...known])).filter(({ id }) => names.has(id));
+  if (aside.length > 0) await keepObjects(store, "", [...aside.map(({ id }) => id), ...known], []);
+  return aside.map(({ id }) => `${names.get(id)} (${id.slice(0, 10)})`);
+}
+
 function describeAside({ aside = [] }) {
-  const remedy = `${nameTool("apply_run")} with ${nameArgument("branch")} brings them into your repository`;
+  const remedy = `${nameTool("apply_run")} with ${nameArgument("branch")} puts them into your repository, where these ids find them`;
   return describeLists({ [`The worker left commits aside, which are not among the changes. ${remedy}`]: aside });
 }
 
 /** What has been written in the folder around a copy since the run's first worker began. It would go with the copy. */
 function listBeside(copy) {
   const [folder, since] = [copyFolder(copy.name), fs.statSync(latestPath(copy)).mtimeMs];
-  const own = [copy.root, latestPath(copy), spareOf(copy.root)].map((path) => basename(path));
+  const own = [copy.root, latestPath(copy), spareOf(copy.root), besideCopy(copy.name, "")].map((path) =>
+    basename(path),
+  );
+  const isCache = (_entry, path) => hasCacheName(path);
+  const isNew = (path) => (lstat(folder, path)?.ctimeMs ?? 0) >= since;
   const isWritten = (name) =>
-    !own.includes(fromBytes(name)) && !hasCacheName(name) && (lstat(folder, name)?.ctimeMs ?? 0) >= since;
-  return exists(folder) ? namesIn(folder, "").filter(isWritten) : [];
+    isNew(name) || (lstat(folder, name)?.isDirectory() === true && [...walkFolder(folder, name, isCache)].some(isNew));
+  const names = exists(folder) ? namesIn(folder, "") : [];
+  return names.filter((name) => !own.includes(fromBytes(name)) && !hasCacheName(name) && isWritten(name));
 }
 
 /** A digest of where a copy's HEAD, branches and stash stand. An editor's background fetch does not change it. */
@@ -7660,29 +7752,31 @@ function pathsBroughtBy(other, { record, evidence, here }) {
 //   isWhole: boolean;
 //   /** From without the run to with it, leaving out what earlier applies and undos found. */
 //   routesOf: (path: Path) => Change[];
+//   /** Whether a file is just as a run that this one includes left it, however it got there: by a branch, say. */
+//   isStage: (path: Path, now: Side) => boolean;
 // };
 
 const byPath = (items) => new Map(items.map((item) => [item.path, item]));
 const isSameSide = (before, after) => !changesFile({ before, after });
 const labelOf = ({ run }) => `run ${run.runId}`;
 
-/** The changes that the earlier runs which this one includes have brought into the checkout by themselves. */
-function alreadyIn({ record, here: { root } }) {
-  return includedIn(record)
+/** The changes of the runs that this one includes: all, and those that they have brought into the checkout themselves. */
+function listEarlier({ record, here: { root } }) {
+  const runs = includedIn(record)
     .reverse()
-    .flatMap((earlier) => {
-      const { evidence, here } = loadTraces(earlier, root);
-      const present = new Set(here.present);
-      return evidence.changes.filter((change) => present.has(change.path) && isTransferable(change));
-    });
+    .map((earlier) => loadTraces(earlier, root));
+  const present = runs.flatMap(({ evidence, here }) => {
+    const names = new Set(here.present);
+    return evidence.changes.filter((change) => names.has(change.path) && isTransferable(change));
+  });
+  return { all: runs.flatMap(({ evidence }) => evidence.changes), present };
 }
 
 function scopeOf(traces, { undoing, paths: given }) {
   const { record, evidence, here } = traces;
-  const [own, earlier] = [
-    byPath([...evidence.ignored, ...evidence.changes].filter(isTransferable)),
-    byPath(alreadyIn(traces)),
-  ];
+  const { all, present } = listEarlier(traces);
+  const stages = new Set(all.map(({ path, after }) => `${after?.id} ${path}`));
+  const [own, earlier] = [byPath([...evidence.ignored, ...evidence.changes].filter(isTransferable)), byPath(present)];
   const ignored = new Set(pathsOf(evidence.ignored));
   const known = unique([...own.keys(), ...earlier.keys(), ...pathsOf(here.pairs)]);
   const ordinary = known.filter((path) => !ignored.has(path));
@@ -7708,6 +7802,7 @@ function scopeOf(traces, { undoing, paths: given }) {
     optional,
     unsaved,
     routesOf,
+    isStage: (path, now) => own.has(path) && stages.has(`${now?.id} ${path}`),
     isWhole: !named || ordinary.every((path) => named.has(path)),
   };
 }
@@ -7738,6 +7833,7 @@ function planFiles(store, { record, here }, scope, { undoing, markers }) {
         : { routes: routes.map(reverse), exact };
     }
     if (isMarked && holdsMarkers(store, now, name)) return { routes: [{ path, before: now, after: now }] };
+    if (scope.isStage(path, now)) routes.push({ ...routes[routes.length - 1], before: now });
     // Markers are written once: what clashes with them is their resolution.
     const label = markers && !(isMarked && present.has(path)) ? name : undefined;
     // A route that changes nothing merges with anything, so it comes last.
@@ -7772,14 +7868,16 @@ function planFoldersOf({ evidence, here }, scope, steps, undoing) {
  * The footprint that a plan leaves. It learns nothing from the files that need no step if none does, or if the last
  * transfer was cut short.
  */
-function footprintAfter({ here }, scope, plan, folders, undoing) {
+function footprintAfter({ here }, scope, plan, folders, { undoing, markers }) {
   const [pairs, present, declined] = [byPath(here.pairs), new Set(here.present), new Set(here.declined)];
   const note = (pair) => {
     const [usual] = scope.routesOf(pair.path);
     const isUsual = usual && isSameSide(usual.before, pair.before) && isSameSide(usual.after, pair.after);
     return isUsual ? pairs.delete(pair.path) : pairs.set(pair.path, pair);
   };
-  for (const step of plan.steps) note(undoing ? reverse(step) : step);
+  // A repeat that only mends a file does not show it without the run, and must not become all that undo takes out.
+  for (const step of plan.steps)
+    if (undoing || markers || !present.has(step.path)) note(undoing ? reverse(step) : step);
   for (const found of plan.steps.length > 0 && !here.unfinished ? plan.settled : []) {
     const { path } = found;
     if (undoing && present.has(path) && changesFile(pairs.get(path) ?? scope.routesOf(path)[0])) declined.add(path);
@@ -7947,7 +8045,7 @@ async function transfer(record, checkout, request) {
   const listExposed = await watchIgnored(checkout, files);
   checkout.signal.throwIfAborted();
   const rescued = undoing ? await rescueOnlyCopies(planned) : [];
-  const next = { ...traces, here: footprintAfter(traces, scope, plan, folders, undoing) };
+  const next = { ...traces, here: footprintAfter(traces, scope, plan, folders, request) };
   await carryOut(planned, next);
   attempt(() => updateRelatives(next, undoing ? files : []));
   const conflicts = undoing ? [] : listMarked(store, next, plan);
@@ -8104,8 +8202,10 @@ async function branchRun(record, checkout, name, given) {
   const created = chain
     .toReversed()
     .flatMap(({ run }) => run.commits?.created.filter((commit) => !commit.repository) ?? []);
-  // If a worker changed nothing but left commits aside, those are all its work.
-  const left = !named && asked.every(({ by }) => by) && (created.at(-1)?.id ?? evidence.own?.at(-1));
+  // If a worker left commits aside and changed nothing but to sweep the user's work into them, they are all its work.
+  const swept = new Set(record.aside?.length ? listTakenOut(record.run.runId, evidence) : []);
+  const left =
+    !named && asked.every(({ path, by }) => by || swept.has(path)) && (created.at(-1)?.id ?? evidence.own?.at(-1));
   const all = left && left !== evidence.end.head ? [] : asked;
   const tip = named ? base : left || evidence.end.head;
   await checkBranchName(checkout, name);
@@ -8168,7 +8268,7 @@ function settleLog(log) {
 }
 
 /** One stream's way into a log. A log that cannot be written costs a warning, not the run. */
-function logSink(record, log, onOutput = (_masked) => {}) {
+function logSink(record, log, onOutput = (_masked) => {}, hide = maskBytes) {
   const guarded = (write) => {
     try {
       write();
@@ -8179,7 +8279,7 @@ function logSink(record, log, onOutput = (_masked) => {}) {
   const masking = maskStream((bytes) => {
     guarded(() => appendToLog(log, bytes));
     onOutput(bytes);
-  });
+  }, hide);
   const flush = () => {
     masking.flush();
     guarded(() => settleLog(log));
@@ -8579,7 +8679,8 @@ async function briefWorker(job, site) {
   }
   const cwd = workerFolder(order, site.repo.root);
   const allowed = [...(workspace.allow ?? []), ...listAlways(workspace.repository, "command")];
-  const briefing = { cwd, isCopy: record.copy !== undefined, check, allowed, handOff };
+  const commands = { check: check && intoCopy(job, check), allowed: allowed.map((line) => intoCopy(job, line)) };
+  const briefing = { cwd, isCopy: record.copy !== undefined, ...commands, handOff };
   const write = (diff) => writeBrief(backend, { ...turn, task: intoCopy(job, turn.task) }, briefing, diff);
   if (!request.diffBase && turn.mode !== READ_ONLY) return { ...turn, brief: write() };
   const brief = await withScratch(storeOf(record, site.repo), async (folder) =>
@@ -8621,7 +8722,8 @@ async function takeDiff({ order }, { repo, baseline }, folder) {
   const { head, listed } = baseline.repositories.get("");
   const since = mergeBase ? `the merge base with ${request.diffBase} (${mergeBase.slice(0, 12)})` : "HEAD";
   const mayDiffer = (mergeBase ?? head) !== head || listed.size > 0;
-  const summary = mayDiffer ? await writePreview({ repo, folder }, baselineAt(mergeBase ?? head)) : NO_CHANGES;
+  const start = { ...baselineAt(mergeBase ?? head), ignored: baseline.ignored };
+  const summary = mayDiffer ? await writePreview({ repo, folder }, start) : NO_CHANGES;
   const parts = (summary.fileCount > 0 ? loadPatchIndex(folder) : []).map(({ path, start, end }) => {
     const read = (most) => readRange(shownPatch(folder), start, Math.min(most, end - start)).bytes.toString();
     return { path, size: end - start, read };
@@ -8692,17 +8794,16 @@ async function prepareCopy(job, copy, checkout) {
   const latest = exists(copy.root) ? latestRunIn(copy) : "";
   if (latest === undefined) refuse("unreadable_run", `${copy.root}.latest is missing, so that copy is left as it is.`);
   if (latest) return reopenCopy(record, await openCopy(checkout, copy), readRecord(latest));
-  const repo = await buildCopy(
-    job,
-    copy,
-    checkout,
-    fromTop(all, ({ found }) => found.ignored),
-  );
+  const ignored = fromTop(all, ({ found }) => found.ignored);
+  const { repo, rejoin } = await buildCopy(job, copy, checkout, ignored);
   const fresh = order.setup ? await runSetup(job, order.setup, repo) : { repo };
   // As when the copy is still there, a follow-up goes on from the last run that worked in it.
   const last = order.previous && listRunsInCopy(record).findLast(({ run }) => run.changes);
-  const isWanted = last && !isInCheckout(last) && (isUndecided(last) || last.state === "applied");
-  return isWanted ? replay(record, fresh, last) : fresh;
+  if (!last || isInCheckout(last)) return fresh;
+  if (isUndecided(last) || last.state === "applied") return replay(record, fresh, last).finally(rejoin);
+  if (last.state === "undone")
+    warn(record, `Run ${last.run.runId} was undone, so this one starts without its changes.`);
+  return fresh;
 }
 
 async function buildCopy(job, copy, checkout, ignored) {
@@ -8715,10 +8816,10 @@ async function buildCopy(job, copy, checkout, ignored) {
   const [root, relocations] = [fs.realpathSync.native(copy.root), relocationsOf(copy, order)];
   const tell = (progress) => setActivity(job, progress);
   const plan = { root, relocations, base: record.base, hasSetup: order.setup !== undefined, tell };
-  const { gaps, hasPython } = await makeCopy(checkout, ignored, plan);
-  for (const gap of gaps) warn(record, gap);
-  if (hasPython) writeSiteCustomize(besideCopy(copy.name, "python"), relocations);
-  return repositoryAt(checkout, root);
+  const made = await makeCopy(checkout, ignored, plan);
+  for (const gap of made.gaps) warn(record, gap);
+  if (made.hasPython) writeSiteCustomize(besideCopy(copy.name, "python"), relocations);
+  return { ...made, repo: repositoryAt(checkout, root) };
 }
 
 /** The run takes over all that is in the copy and not yet applied, a person's edits included. */
@@ -8783,7 +8884,7 @@ async function replayCommits(repo, previous, end) {
 
 async function runSetup(job, line, fresh) {
   const all = await surveyAll(fresh);
-  await saveBaseline(all, runPath(job.record.run.runId), []); // Only to learn which secrets to mask in its output.
+  await saveBaseline(all, runPath(job.record.run.runId)); // Only to learn which secrets to mask in its output.
   const ending = await runShell(job, "setup", line, fresh.root);
   fresh.signal.throwIfAborted();
   const how = `${describeExit(ending)}, so no worker started`;
@@ -8827,11 +8928,17 @@ async function askLeave(job, leave, signal) {
 }
 
 function ruleOnWorker(job, leave, signal) {
-  const { turn, check } = job.order;
+  const { turn, check, workspace } = job.order;
   if (turn.mode === READ_ONLY) return RULINGS.readOnly;
-  if (leave.kind === "command" && leave.text === check) return allowedBecause("it is the run's check");
+  if (leave.kind === "command" && check && leave.text === intoCopy(job, check))
+    return allowedBecause("it is the run's check");
+  if (isAllowed(workspace, asInCheckout(job, leave))) return RULINGS.listed;
   return rule(job, `${turn.backend} asks to ${leave.kind === "command" ? "run" : "do"} this`, leave, signal);
 }
+
+/** The user's settings name the checkout, where a worker in a copy names that. */
+const asInCheckout = ({ record: { copy, checkout } }, leave) =>
+  copy ? { ...leave, text: relocator({ [copy.root]: checkout.root })(leave.text) } : leave;
 
 /** A caller's check is ruled on before the run queues, so that a question holds up no other run. */
 async function approveCheck(job) {
@@ -8903,7 +9010,7 @@ function noteRuling(job, leave, ruling) {
   const { run } = job.record;
   logAction(job, ruling.allowed ? "allowed" : "denied", `${plainLine(leave.text, LONGEST_SHOWN)} (${ruling.reason})`);
   if (ruling.allowed || ruling === RULINGS.withdrawn) return ruling;
-  const denial = describeDenial(job.order, leave, ruling);
+  const denial = describeDenial(job.order, asInCheckout(job, leave), ruling);
   run.denials ??= [];
   if (run.denials.length < MOST_DENIALS && !run.denials.includes(denial)) run.denials.push(denial);
   job.ahead = true;
@@ -9135,8 +9242,10 @@ function workerSinks(worker) {
     const line = report.understood ? "" : masked.subarray(-1000).toString().trim().split("\n").at(-1);
     if (line) setActivity(job, line);
   };
+  const streams = backend.events?.some(({ answerPart }) => answerPart);
   return ["stdout", "stderr"].map((name) => {
-    return [events[name], logSink(job.record, logOf(job, name), showLastLine), { write: follow, flush: follow }];
+    const hide = name === "stdout" && streams ? maskPieces() : undefined;
+    return [events[name], logSink(job.record, logOf(job, name), showLastLine, hide), { write: follow, flush: follow }];
   });
 }
 
@@ -9276,6 +9385,7 @@ async function runRounds(job) {
     if (isLast && !failed) return;
     stop.signal.throwIfAborted();
     if (isLast) refuse("check_failed", `The check failed after ${plural(round, "round")}. See its output.`);
+    if (!failed) record.run.check = undefined; // What it passed is about to change.
     turn = nextTurn(job, repairing ? repairTask(check) : "");
   }
 }
@@ -9813,6 +9923,12 @@ function listNextSteps(record) {
     [decidable, "read_run", "for the rest of the patch", runId],
     [decidable && state !== "applied", "apply_run", "to bring it in", runId],
     [decidable && !record.late && ["applied", "partial"].includes(state), "undo_run", "if it is wrong", runId],
+    [
+      editing && copy && run.changes?.ignoredCount,
+      "apply_run",
+      "with paths for the ignored files",
+      `${runId} --paths PATH`,
+    ],
     [record.aside?.length, "apply_run", "with branch for the commits left aside", `${runId} --branch NAME`],
     [!editing && changedFiles && includes, "apply_run", `on the editing run before it, ${includes}`, includes],
     [isUndecided(record), "discard_run", "to drop it", runId],
@@ -10728,8 +10844,11 @@ async function isInBackground() {
 function openKeyboard() {
   const { O_RDONLY, O_NONBLOCK } = fs.constants;
   const descriptor = WINDOWS ? fs.openSync("\\\\.\\CONIN$", "r+") : fs.openSync("/dev/tty", O_RDONLY | O_NONBLOCK);
-  while (!WINDOWS && attempt(() => fs.readSync(descriptor, Buffer.alloc(4096))));
-  return new (require("node:tty").ReadStream)(descriptor).on("error", () => {});
+  const keyboard = new (require("node:tty").ReadStream)(descriptor).on("error", () => {});
+  if (WINDOWS) return keyboard;
+  keyboard.setRawMode(true); // Or a line that is not finished could not be read.
+  while (attempt(() => fs.readSync(descriptor, Buffer.alloc(4096))));
+  return keyboard.setRawMode(false);
 }
 
 async function prompt({ key, heading, leave }) {
@@ -10801,7 +10920,8 @@ function parseCommandLine([usage, , flags], argv) {
       type: type === "boolean" ? type : "string",
       multiple: name === "backend" || type === "array",
     };
-    if (type === "boolean") options[`no-${flagOf(name)}`] = { type }; // For what a follow-up would keep.
+    // For what a follow-up would keep.
+    if (type === "boolean" || name === "mcpServers") options[`no-${flagOf(name)}`] = { type: "boolean" };
   }
   const { parseArgs } = require("node:util");
   const { values, positionals: words } = parseArgs({ args: argv, options, allowPositionals: true });
@@ -10817,7 +10937,8 @@ function parseCommandLine([usage, , flags], argv) {
     const isNumber = flags[name].type === "integer" && /^\d+$/.test(value);
     args[name] = isNumber ? Number(value) : name === "workspacePath" ? paths.resolve(value) : value;
   }
-  for (const name of Object.keys(flags)) if (values[`no-${flagOf(name)}`]) args[name] = false;
+  for (const name of Object.keys(flags))
+    if (values[`no-${flagOf(name)}`]) args[name] = name === "mcpServers" ? [] : false;
   return { words, args };
 }
 

@@ -7,7 +7,7 @@ import { makeFolder, readWhole, removeAll, writeWhole } from "../basics/files.mt
 import { basename, fs, join, MIB } from "../basics/runtime.mts";
 import { learnSettings, settingsIn } from "../basics/secrets.mts";
 import { having, NUMBER, readStored, type Shape, TEXT } from "../basics/shapes.mts";
-import { unique } from "../basics/values.mts";
+import { isNotIn, unique } from "../basics/values.mts";
 import { forEachGently } from "../basics/waits.mts";
 import { type Git, type Repo, withoutLimits } from "./calls.mts";
 import {
@@ -70,19 +70,24 @@ export function baselineAt(head: string): Baseline {
   return { repositories, saved: new Map(), data: "", root: "", ignored: new Map(), unsaved: [], takenAt: 0 };
 }
 
-/** `watched` files are saved whatever Git says of them. */
-export async function saveBaseline(all: Surveyed[], folder: string, watched: Path[]): Promise<Baseline> {
+/** Whatever Git says of them, `watched` files are saved, and `hidden` ones count as ignored. */
+export async function saveBaseline(
+  all: Surveyed[],
+  folder: string,
+  watched: Path[] = [],
+  hidden: Path[] = [],
+): Promise<Baseline> {
   const [{ repo }] = all;
   const home = join(folder, "baseline");
   removeAll(home);
   makeFolder(home);
   const baseline = { ...baselineAt(""), data: join(home, "data"), root: repo.root, takenAt: fs.statSync(home).mtimeMs };
-  const ignored = fromTop(all, ({ found }) => found.ignored);
+  const ignored = [...fromTop(all, ({ found }) => found.ignored), ...hidden];
   const irreplaceable = fromTop(all, ({ found, tracked, strays }) => [
     ...found.listed.keys(),
     ...new Map(tracked.unseen).keys(),
     ...strays,
-  ]);
+  ]).filter(isNotIn(hidden));
   await forEachGently(all.entries(), ([at, each]) =>
     baseline.repositories.set(each.path, keepRepository(each, join(home, `${at}`))),
   );

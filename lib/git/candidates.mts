@@ -3,7 +3,18 @@
 
 import { exists } from "../basics/files.mts";
 import { type Baseline, type Earlier, identityOf } from "./baseline.mts";
-import { GITLINK, type Git, git, INTENT_TO_ADD, repin, type Stages, stagesOf, treeOf, tryGit } from "./calls.mts";
+import {
+  GITLINK,
+  type Git,
+  git,
+  INTENT_TO_ADD,
+  readIndex,
+  repin,
+  type Stages,
+  stagesOf,
+  treeOf,
+  tryGit,
+} from "./calls.mts";
 import { lstat, type Path, within } from "./checkout-files.mts";
 import type { Surveyed } from "./repositories.mts";
 import { type Survey, stagedIn } from "./status.mts";
@@ -39,10 +50,12 @@ export async function listSources(baseline: Baseline, now: Surveyed[]): Promise<
   return sources;
 }
 
+const isUnmerged = ([first = ""]: Stages): boolean => /[123]$/.test(first);
+
 async function listCandidates(then: Pick<Survey, "head" | "listed">, now: Surveyed): Promise<Map<Path, Candidate>> {
   const { repo, found, tracked } = now;
   // `git status` gives each path's entry in HEAD, which serves unless HEAD moved or the path is unmerged.
-  const sameHead = then.head === found.head && !stagedIn(found).some(([, stages]) => /[123]$/.test(stages[0]));
+  const sameHead = then.head === found.head && !stagedIn(found).some(([, stages]) => isUnmerged(stages));
   const flags = ["--cached", "-z", "--no-renames", "--ignore-submodules=dirty"];
   const diff = sameHead ? "" : await git(repo, ["diff-index", ...flags, treeOf(repo, then.head), "--"]);
   const moved = new Map<Path, { base: Stages; index: Stages }>();
@@ -50,12 +63,19 @@ async function listCandidates(then: Pick<Survey, "head" | "listed">, now: Survey
     moved.set(path, { base: stagesOf(oldMode, oldId), index: stagesOf(newMode, newId) });
   }
   const unseen = new Map(tracked.unseen.map(([path, entry]) => [path, [entry]]));
+  // Nor did it give that entry then. If the path is neither listed nor in the diff now, the index has it.
+  const index = [...then.listed.values()].some((was) => isUnmerged(was.index)) ? await readIndex(repo) : undefined;
   const describe = (path: Path): Candidate => {
     const [was, is] = [then.listed.get(path), found.listed.get(path)];
     if (is?.code === "??" && !was && !moved.has(path)) return NEW_FILE;
     // A path that the diff does not list is in the index as it was in the baseline's HEAD.
     const unmoved = sameHead ? is?.head : is?.index.filter((entry) => entry !== INTENT_TO_ADD);
-    const base = moved.get(path)?.base ?? unmoved ?? was?.head ?? unseen.get(path) ?? [];
+    const base =
+      moved.get(path)?.base ??
+      unmoved ??
+      (index?.has(path) ? [index.get(path) as string] : was?.head) ??
+      unseen.get(path) ??
+      [];
     const after = is?.index ?? moved.get(path)?.index ?? base;
     return { base, index: { before: was?.index ?? base, after }, unlisted: !is && after.length > 0 };
   };

@@ -308,8 +308,7 @@ async function findOutput(
   };
   const places = listOutputPlaces(baseline, now, look, inCopy);
   const { chosen, passedOver } = await chooseIgnored(root, places, isOutput);
-  const beforeOf = (path: Path): Side =>
-    wasUnsaved(path) && (look(path)?.birthtimeMs ?? 0) <= baseline.takenAt ? UNSAVED : null;
+  const beforeOf = (path: Path): Side => (wasUnsaved(path) ? UNSAVED : null);
   const made = passedOver.map(
     (path): Change => ({ path, before: beforeOf(path), after: { ...UNSAVED, id: "written" } }),
   );

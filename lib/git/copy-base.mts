@@ -10,8 +10,10 @@ import { GITLINK, type Git, git, readIndex, records, terminated, tryGit } from "
 import { fromBytes, lstat, onDisk, type Path, showPath, within } from "./checkout-files.mts";
 import { type Copying, placeLink } from "./copy-files.mts";
 import type { Pair } from "./copy-repository.mts";
+import { foldersAround } from "./folders.mts";
 import { PENDING } from "./position.mts";
 import { surveyAll } from "./repositories.mts";
+import { survey } from "./status.mts";
 
 export async function resolveBase(checkout: Git, base: string, argument = "base"): Promise<string> {
   const args = ["rev-parse", "-q", "--verify", "--end-of-options", `${base}^{commit}`];
@@ -62,7 +64,6 @@ async function resetTo(copy: Git, commit: string): Promise<Path[]> {
   const mark = (flag: string, names: Path[]): unknown =>
     names.length > 0 && git(copy, ["update-index", flag, "-z", "--stdin"], { input: terminated(names) });
   const [hidden, kept] = [tracked.unseen.map(([path]) => path), tracked.muted.filter((path) => !differs(path))];
-  keepIgnored(copy, found.ignored);
   await git(copy, ["clean", "-ffdq"]);
   for (const name of listFolder(copy.gitDir)) if (PENDING.test(name)) removeAll(join(copy.gitDir, name));
   await git(copy, ["update-ref", "--no-deref", "HEAD", commit]);
@@ -70,12 +71,20 @@ async function resetTo(copy: Git, commit: string): Promise<Path[]> {
   await mark("--skip-worktree", kept);
   await git(copy, ["reset", "-q", "--hard"]);
   await mark("--no-skip-worktree", kept);
+  await keepIgnored(copy, found.ignored);
   return tracked.muted.filter((path) => differs(path) && lstat(copy.root, path));
 }
 
 /** The base's own rules may be older, and would show the user's secrets to the worker as untracked files. */
-function keepIgnored({ gitDir }: Git, ignored: Path[]): void {
-  const rules = ignored.map((path) => `\n/${path.replace(/[\\*?[ ]/g, "\\$&").replace(/[\r\n]/g, "?")}`);
-  makeFolder(join(gitDir, "info"));
-  fs.appendFileSync(join(gitDir, "info", "exclude"), `${rules.join("")}\n`, "latin1");
+async function keepIgnored(copy: Git, ignored: Path[]): Promise<void> {
+  const exclude = (names: Path[]): void => {
+    const rules = names.map((path) => `\n/${path.replace(/[\\*?[ ]/g, "\\$&").replace(/[\r\n]/g, "?")}`);
+    fs.appendFileSync(join(copy.gitDir, "info", "exclude"), `${rules.join("")}\n`, "latin1");
+  };
+  makeFolder(join(copy.gitDir, "info"));
+  // In a folder that holds source at the base, a file that the worker adds must still be seen.
+  const holdsSource = foldersAround([...(await readIndex(copy)).keys()]);
+  exclude(ignored.filter((path) => !holdsSource.has(path)));
+  if (ignored.some((path) => holdsSource.has(path)))
+    exclude([...(await survey(copy)).listed.keys()].filter(within(ignored)));
 }

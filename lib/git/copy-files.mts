@@ -2,8 +2,8 @@
 // user's is never linked to, and whatever cannot be read is named.
 
 import type { Dirent, PathLike } from "node:fs";
-import { attempt, codeOf } from "../basics/errors.mts";
-import { makeFolder, removeAll } from "../basics/files.mts";
+import { attempt, codeOf, succeeds } from "../basics/errors.mts";
+import { makeFolder, removeAll, rename } from "../basics/files.mts";
 import { fs, join } from "../basics/runtime.mts";
 import type { Dictionary } from "../basics/values.mts";
 import { abortable, forEachGently, together } from "../basics/waits.mts";
@@ -23,6 +23,7 @@ import {
   parentOf,
   toBytes,
   under,
+  viewOf,
 } from "./checkout-files.mts";
 import type { Relinked } from "./copy-links.mts";
 import { isPointer, relocateLink, relocatePointer } from "./relocation.mts";
@@ -117,7 +118,9 @@ function addEntry(listing: FileList, entry: Entry): Dirent[] {
     if (kind) listing.entries.push(Object.assign(entry, { kind, permissions: stats.mode & 0o7777 }));
     if (kind === "file") listing.bytes += stats.size;
     if (kind === "file" && stats.nlink > 1) entry.inode = stats.ino;
-    if (kind === "folder" && (!entry.path || ~stats.mode & 0o700)) entry.weight = Infinity;
+    // A folder that `cp` makes has the set-group-ID bit of the one that it is in.
+    const isOdd = !entry.path || ~stats.mode & 0o700 || (stats.mode ^ (entry.parent?.permissions ?? 0)) & 0o2000;
+    if (kind === "folder" && isOdd) entry.weight = Infinity;
     return inside;
   } catch (error) {
     noteMissed(listing.unreadable, entry.path, error);
@@ -240,17 +243,20 @@ export function relocatePointers(entries: Entry[], root: string, { relocate, sig
 }
 
 /** pnpm installs a `file:` dependency as hard links to its source. Cut, they would have a check run the old code. */
-export async function rejoinLinks(main: FileList, installed: Entry[], to: string): Promise<void> {
-  const linked = installed.filter(({ inode }) => inode);
-  const sources = new Map<number | undefined, Path>();
+export async function rejoinLinks(main: FileList, listings: FileList[], to: string): Promise<void> {
+  const linked = listings.flatMap(({ entries }) => entries.filter(({ inode }) => inode));
+  const firsts = new Map<number | undefined, Path>();
   await forEachGently(linked.length > 0 ? main.entries : [], ({ kind, path }) => {
     const stats = kind === "file" ? attempt(() => lstat(main.root, path)) : undefined;
-    if (stats && stats.nlink > 1) sources.set(stats.ino, path);
+    if (stats && stats.nlink > 1) firsts.set(stats.ino, path);
   });
+  const look = viewOf(to);
   await forEachGently(linked, ({ path, inode }) => {
-    const source = sources.get(inode);
-    if (!source || !lstat(to, source)) return;
-    removeAll(onDisk(to, path));
-    fs.linkSync(onDisk(to, source), onDisk(to, path));
+    const first = firsts.get(inode);
+    if (!first) firsts.set(inode, path);
+    const [source, own] = first ? [look(first), look(path)] : [];
+    if (!first || !source?.isFile() || !own?.isFile() || source.ino === own.ino) return;
+    const draft = onDisk(to, `${path}.link`);
+    if (succeeds(() => fs.linkSync(onDisk(to, first), draft))) rename(draft, onDisk(to, path));
   });
 }

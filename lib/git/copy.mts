@@ -8,7 +8,7 @@ import { describeLists, plural, unique } from "../basics/values.mts";
 import { abortable, NEVER, together } from "../basics/waits.mts";
 import { type Git, git, records } from "./calls.mts";
 import { pathsOf } from "./changes.mts";
-import { fromBytes, lstat, onDisk, type Path, parentOf, showPath, within } from "./checkout-files.mts";
+import { fromBytes, lstat, nameOf, onDisk, type Path, parentOf, showPath, within } from "./checkout-files.mts";
 import { moveToBase } from "./copy-base.mts";
 import {
   type Allowance,
@@ -37,8 +37,8 @@ type CopyPlan = {
   hasSetup: boolean;
   tell(progress: string): void;
 };
-/** `gaps` has a sentence for each kind of thing that the copy lacks. */
-type Made = { gaps: string[]; hasPython: boolean };
+/** `gaps` has a sentence for each kind of thing that the copy lacks. `rejoin` mends the hard links of replaced files. */
+export type Made = { gaps: string[]; hasPython: boolean; rejoin(): Promise<void> };
 /** The ignored paths that are always copied, and those that have to fit the budget. No walk enters what `skip` names. */
 type Selection = { included: Path[]; optional: Path[]; skip(path: Path): boolean };
 type Put = (listing: FileList) => Promise<void>;
@@ -69,13 +69,11 @@ export async function makeCopy(checkout: Git, ignored: Path[], plan: CopyPlan): 
   for (const listing of listings) {
     await relocatePointers(listing === main ? listInstalled(main) : listing.entries, copy.root, copying);
   }
-  await rejoinLinks(
-    main,
-    listings.flatMap(({ entries }) => entries),
-    copy.root,
-  );
+  outdateBuilds(main, listings, copy.root);
   const nested = await copyNested(checkout, copy, listings.flatMap(repositoriesIn), copying);
   const behind = plan.base ? await moveToBase({ source: checkout, copy }, plan.base, nested, copying) : [];
+  const rejoin = (): Promise<void> => rejoinLinks(main, listings, copy.root);
+  await rejoin();
   await noteLinks(checkout, [copy, ...nested.map((pair) => pair.copy).filter(({ root }) => exists(root))], relinked);
   await keepSpareOf(copy, copying);
   for (const listing of listings) closeFolders(listing, copy.root);
@@ -84,7 +82,7 @@ export async function makeCopy(checkout: Git, ignored: Path[], plan: CopyPlan): 
     "Could not be read, so the copy lacks": copying.missed.sort().map(showPath),
     "Not as at the base, which would take a fetch or a filter that only the repository defines": behind,
   });
-  return { gaps, hasPython: main.entries.some(({ path }) => path.endsWith(".py")) };
+  return { gaps, rejoin, hasPython: main.entries.some(({ path }) => path.endsWith(".py")) };
 }
 
 async function select(checkout: Git, ignored: Path[], { hasSetup }: CopyPlan): Promise<Selection> {
@@ -182,6 +180,15 @@ const refreshIndex = (copy: Git): Promise<unknown> =>
 function listInstalled({ entries }: FileList): Entry[] {
   const inVenv = within(venvsAmong(pathsOf(entries)));
   return entries.filter(({ path }) => inVenv(path) || path.includes("node_modules/"));
+}
+
+/** What Cargo and CMake have built may hold the checkout's path. A newer time on these has them build it again. */
+function outdateBuilds(main: FileList, listings: FileList[], root: string): void {
+  const hasTarget = listings.some(({ top }) => nameOf(top) === "target");
+  const sources = hasTarget ? main.entries.filter(({ path }) => path.endsWith(".rs")) : [];
+  const caches = listings.flatMap(({ entries }) => entries.filter(({ path }) => path.endsWith("/CMakeCache.txt")));
+  const time = new Date(Date.now() + 1);
+  for (const { path } of [...sources, ...caches]) attempt(() => fs.lutimesSync(onDisk(root, path), time, time));
 }
 
 /** Now that nothing more is written, read-only folders become so again. */

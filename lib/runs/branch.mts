@@ -9,7 +9,7 @@ import { checkBranchName, makeBranch } from "../git/restore-branch.mts";
 import { unpackObjects } from "../git/restore-git.mts";
 import type { Store } from "../git/store.mts";
 import { includedIn, keepCommits, originOf } from "./copies.mts";
-import { loadEvidence } from "./evidence.mts";
+import { listTakenOut, loadEvidence } from "./evidence.mts";
 import type { Nested } from "./moves.mts";
 import { type RunRecord, runPath, storeOf } from "./record.mts";
 import { selectPaths } from "./selection.mts";
@@ -25,8 +25,10 @@ export async function branchRun(record: RunRecord, checkout: Git, name: string, 
   const created = chain
     .toReversed()
     .flatMap(({ run }) => run.commits?.created.filter((commit) => !commit.repository) ?? []);
-  // If a worker changed nothing but left commits aside, those are all its work.
-  const left = !named && asked.every(({ by }) => by) && (created.at(-1)?.id ?? evidence.own?.at(-1));
+  // If a worker left commits aside and changed nothing but to sweep the user's work into them, they are all its work.
+  const swept = new Set(record.aside?.length ? listTakenOut(record.run.runId, evidence) : []);
+  const left =
+    !named && asked.every(({ path, by }) => by || swept.has(path)) && (created.at(-1)?.id ?? evidence.own?.at(-1));
   const all = left && left !== evidence.end.head ? [] : asked;
   const tip = named ? base : left || evidence.end.head;
   await checkBranchName(checkout, name);

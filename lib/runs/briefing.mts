@@ -28,7 +28,8 @@ export async function briefWorker(job: Job, site: Site): Promise<Turn> {
   }
   const cwd = workerFolder(order, site.repo.root);
   const allowed = [...(workspace.allow ?? []), ...listAlways(workspace.repository, "command")];
-  const briefing = { cwd, isCopy: record.copy !== undefined, check, allowed, handOff };
+  const commands = { check: check && intoCopy(job, check), allowed: allowed.map((line) => intoCopy(job, line)) };
+  const briefing = { cwd, isCopy: record.copy !== undefined, ...commands, handOff };
   const write = (diff?: Diff): string =>
     writeBrief(backend, { ...turn, task: intoCopy(job, turn.task) }, briefing, diff);
   if (!request.diffBase && turn.mode !== READ_ONLY) return { ...turn, brief: write() };
@@ -71,7 +72,8 @@ async function takeDiff({ order }: Job, { repo, baseline }: Site, folder: string
   const { head, listed } = baseline.repositories.get("") as Earlier;
   const since = mergeBase ? `the merge base with ${request.diffBase} (${mergeBase.slice(0, 12)})` : "HEAD";
   const mayDiffer = (mergeBase ?? head) !== head || listed.size > 0;
-  const summary = mayDiffer ? await writePreview({ repo, folder }, baselineAt(mergeBase ?? head)) : NO_CHANGES;
+  const start = { ...baselineAt(mergeBase ?? head), ignored: baseline.ignored };
+  const summary = mayDiffer ? await writePreview({ repo, folder }, start) : NO_CHANGES;
   const parts = (summary.fileCount > 0 ? loadPatchIndex(folder) : []).map(({ path, start, end }) => {
     const read = (most: number): string =>
       readRange(shownPatch(folder), start, Math.min(most, end - start)).bytes.toString();

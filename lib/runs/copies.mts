@@ -8,14 +8,24 @@ import { describeLists, digest, unique } from "../basics/values.mts";
 import { together } from "../basics/waits.mts";
 import { type Git, git, patient, type Repo, repin, stdoutOf, terminated, tryGit } from "../git/calls.mts";
 import { changesFile, isSaved, pathsOf } from "../git/changes.mts";
-import { aFewPaths, fromBytes, lstat, namesIn, type Path, showPath, under } from "../git/checkout-files.mts";
-import { listRefs, parseRefs } from "../git/commits.mts";
+import {
+  aFewPaths,
+  fromBytes,
+  lstat,
+  namesIn,
+  type Path,
+  showPath,
+  under,
+  walkFolder,
+} from "../git/checkout-files.mts";
+import { listCommits, listRefs, listStash, parseRefs } from "../git/commits.mts";
 import { hasLostGit, repositoryAt, spareOf, withSpare } from "../git/copy-repository.mts";
 import { hasCacheName } from "../git/ignored.mts";
 import { openNested } from "../git/repositories.mts";
 import { keepObjects } from "../git/restore-git.mts";
+import type { Store } from "../git/store.mts";
 import { reportCheckoutWrites } from "./checkout-watch.mts";
-import { copyFolder } from "./copy-paths.mts";
+import { besideCopy, copyFolder } from "./copy-paths.mts";
 import { type Evidence, findLaterWork, listTakenOut, loadEvidence } from "./evidence.mts";
 import { worktreeEntryOf, worktreeOf } from "./migration.mts";
 import {
@@ -122,25 +132,47 @@ async function keepOrRemove(record: RunRecord, copy: Copy, checkout: Git): Promi
     if (inner) await keepObjects(storeOf(record, inner), path, [...own, ...known], []);
   }
   if (run.commits && exists(checkout.root)) await keepCommits(record, checkout);
-  const own = new Set(evidence.own);
-  const unmerged =
-    own.size > 0 && evidence.end.head ? await listRefs(repo, "--no-merged=HEAD", "refs/heads", "refs/stash") : "";
-  record.aside = [...parseRefs(unmerged)].flatMap(([ref, id]) => (own.has(id) ? `${ref} (${id.slice(0, 10)})` : []));
+  if (run.commits) record.aside = await keepAside(storeOf(record, repo), record, evidence);
   for (const text of describeAside(record)) warn(record, text);
 }
 
+/** The ends of the worker's branches, stash entries and last commit, unless HEAD has them. The run gets a pack of those. */
+async function keepAside(
+  store: Store,
+  { run }: RunRecord,
+  { own = [], end, refsAtStart }: Evidence,
+): Promise<string[]> {
+  const refs = await listRefs(store.repo);
+  const branches = [...parseRefs(refs)].filter(([ref, id]) => ref.startsWith("refs/heads/") && own.includes(id));
+  const last = run.commits?.created.findLast(({ repository }) => !repository);
+  const names = new Map([
+    ...(last ? [[last.id, "a commit on no branch"] as const] : []),
+    ...(await listStash(store.repo, refs)).map(({ id }) => [id, "refs/stash"] as const),
+    ...branches.map(([ref, id]) => [id, ref] as const),
+  ]);
+  const known = [end.head, ...parseRefs(refsAtStart).values()].flatMap((id) => (id ? `^${id}` : []));
+  const aside = (await listCommits(store.repo, [...names.keys(), ...known])).filter(({ id }) => names.has(id));
+  if (aside.length > 0) await keepObjects(store, "", [...aside.map(({ id }) => id), ...known], []);
+  return aside.map(({ id }) => `${names.get(id)} (${id.slice(0, 10)})`);
+}
+
 export function describeAside({ aside = [] }: RunRecord): string[] {
-  const remedy = `${nameTool("apply_run")} with ${nameArgument("branch")} brings them into your repository`;
+  const remedy = `${nameTool("apply_run")} with ${nameArgument("branch")} puts them into your repository, where these ids find them`;
   return describeLists({ [`The worker left commits aside, which are not among the changes. ${remedy}`]: aside });
 }
 
 /** What has been written in the folder around a copy since the run's first worker began. It would go with the copy. */
 function listBeside(copy: Copy): Path[] {
   const [folder, since] = [copyFolder(copy.name), fs.statSync(latestPath(copy)).mtimeMs];
-  const own = [copy.root, latestPath(copy), spareOf(copy.root)].map((path) => basename(path));
+  const own = [copy.root, latestPath(copy), spareOf(copy.root), besideCopy(copy.name, "")].map((path) =>
+    basename(path),
+  );
+  const isCache = (_entry: unknown, path: Path): boolean => hasCacheName(path);
+  const isNew = (path: Path): boolean => (lstat(folder, path)?.ctimeMs ?? 0) >= since;
   const isWritten = (name: Path): boolean =>
-    !own.includes(fromBytes(name)) && !hasCacheName(name) && (lstat(folder, name)?.ctimeMs ?? 0) >= since;
-  return exists(folder) ? namesIn(folder, "").filter(isWritten) : [];
+    isNew(name) || (lstat(folder, name)?.isDirectory() === true && [...walkFolder(folder, name, isCache)].some(isNew));
+  const names = exists(folder) ? namesIn(folder, "") : [];
+  return names.filter((name) => !own.includes(fromBytes(name)) && !hasCacheName(name) && isWritten(name));
 }
 
 /** A digest of where a copy's HEAD, branches and stash stand. An editor's background fetch does not change it. */

@@ -9,7 +9,7 @@ import { saveBaseline } from "../git/baseline.mts";
 import { type Git, git, repin, tryGit } from "../git/calls.mts";
 import { type Change, changesFile, compose, isSaved, leftOut, pathsOf, sameContent } from "../git/changes.mts";
 import { type Path, showPath, viewOf } from "../git/checkout-files.mts";
-import { makeCopy } from "../git/copy.mts";
+import { type Made, makeCopy } from "../git/copy.mts";
 import { repositoryAt } from "../git/copy-repository.mts";
 import type { Position } from "../git/position.mts";
 import { writeSiteCustomize } from "../git/relocation.mts";
@@ -47,20 +47,19 @@ export async function prepareCopy(job: Job, copy: Copy, checkout: Git): Promise<
   const latest = exists(copy.root) ? latestRunIn(copy) : "";
   if (latest === undefined) refuse("unreadable_run", `${copy.root}.latest is missing, so that copy is left as it is.`);
   if (latest) return reopenCopy(record, await openCopy(checkout, copy), readRecord(latest));
-  const repo = await buildCopy(
-    job,
-    copy,
-    checkout,
-    fromTop(all, ({ found }) => found.ignored),
-  );
+  const ignored = fromTop(all, ({ found }) => found.ignored);
+  const { repo, rejoin } = await buildCopy(job, copy, checkout, ignored);
   const fresh = order.setup ? await runSetup(job, order.setup, repo) : { repo };
   // As when the copy is still there, a follow-up goes on from the last run that worked in it.
   const last = order.previous && listRunsInCopy(record).findLast(({ run }) => run.changes);
-  const isWanted = last && !isInCheckout(last) && (isUndecided(last) || last.state === "applied");
-  return isWanted ? replay(record, fresh, last) : fresh;
+  if (!last || isInCheckout(last)) return fresh;
+  if (isUndecided(last) || last.state === "applied") return replay(record, fresh, last).finally(rejoin);
+  if (last.state === "undone")
+    warn(record, `Run ${last.run.runId} was undone, so this one starts without its changes.`);
+  return fresh;
 }
 
-async function buildCopy(job: Job, copy: Copy, checkout: Git, ignored: Path[]): Promise<Git> {
+async function buildCopy(job: Job, copy: Copy, checkout: Git, ignored: Path[]): Promise<Made & { repo: Git }> {
   const { record, order } = job;
   await removeCopy(checkout, copy); // What is left of one that was removed by hand.
   for (const folder of [copyFolder(copy.name), copy.root]) makeFolder(folder);
@@ -70,10 +69,10 @@ async function buildCopy(job: Job, copy: Copy, checkout: Git, ignored: Path[]): 
   const [root, relocations] = [fs.realpathSync.native(copy.root), relocationsOf(copy, order)];
   const tell = (progress: string): void => setActivity(job, progress);
   const plan = { root, relocations, base: record.base, hasSetup: order.setup !== undefined, tell };
-  const { gaps, hasPython } = await makeCopy(checkout, ignored, plan);
-  for (const gap of gaps) warn(record, gap);
-  if (hasPython) writeSiteCustomize(besideCopy(copy.name, "python"), relocations);
-  return repositoryAt(checkout, root);
+  const made = await makeCopy(checkout, ignored, plan);
+  for (const gap of made.gaps) warn(record, gap);
+  if (made.hasPython) writeSiteCustomize(besideCopy(copy.name, "python"), relocations);
+  return { ...made, repo: repositoryAt(checkout, root) };
 }
 
 /** The run takes over all that is in the copy and not yet applied, a person's edits included. */
@@ -138,7 +137,7 @@ async function replayCommits(repo: Git, previous: RunRecord, end: Position): Pro
 
 async function runSetup(job: Job, line: string, fresh: Git): Promise<Outset> {
   const all = await surveyAll(fresh);
-  await saveBaseline(all, runPath(job.record.run.runId), []); // Only to learn which secrets to mask in its output.
+  await saveBaseline(all, runPath(job.record.run.runId)); // Only to learn which secrets to mask in its output.
   const ending = await runShell(job, "setup", line, fresh.root);
   fresh.signal.throwIfAborted();
   const how = `${describeExit(ending)}, so no worker started`;

@@ -23,29 +23,31 @@ export type Scope = {
   isWhole: boolean;
   /** From without the run to with it, leaving out what earlier applies and undos found. */
   routesOf: (path: Path) => Change[];
+  /** Whether a file is just as a run that this one includes left it, however it got there: by a branch, say. */
+  isStage: (path: Path, now: Side) => boolean;
 };
 
 const byPath = <T extends { path: Path }>(items: T[]): Map<Path, T> => new Map(items.map((item) => [item.path, item]));
 const isSameSide = (before: Side, after: Side): boolean => !changesFile({ before, after });
 const labelOf = ({ run }: RunRecord): string => `run ${run.runId}`;
 
-/** The changes that the earlier runs which this one includes have brought into the checkout by themselves. */
-function alreadyIn({ record, here: { root } }: Traces): Change[] {
-  return includedIn(record)
+/** The changes of the runs that this one includes: all, and those that they have brought into the checkout themselves. */
+function listEarlier({ record, here: { root } }: Traces): { all: Change[]; present: Change[] } {
+  const runs = includedIn(record)
     .reverse()
-    .flatMap((earlier) => {
-      const { evidence, here } = loadTraces(earlier, root);
-      const present = new Set(here.present);
-      return evidence.changes.filter((change) => present.has(change.path) && isTransferable(change));
-    });
+    .map((earlier) => loadTraces(earlier, root));
+  const present = runs.flatMap(({ evidence, here }) => {
+    const names = new Set(here.present);
+    return evidence.changes.filter((change) => names.has(change.path) && isTransferable(change));
+  });
+  return { all: runs.flatMap(({ evidence }) => evidence.changes), present };
 }
 
 export function scopeOf(traces: Traces, { undoing, paths: given }: Direction): Scope {
   const { record, evidence, here } = traces;
-  const [own, earlier] = [
-    byPath([...evidence.ignored, ...evidence.changes].filter(isTransferable)),
-    byPath(alreadyIn(traces)),
-  ];
+  const { all, present } = listEarlier(traces);
+  const stages = new Set(all.map(({ path, after }) => `${after?.id} ${path}`));
+  const [own, earlier] = [byPath([...evidence.ignored, ...evidence.changes].filter(isTransferable)), byPath(present)];
   const ignored = new Set(pathsOf(evidence.ignored));
   const known = unique([...own.keys(), ...earlier.keys(), ...pathsOf(here.pairs)]);
   const ordinary = known.filter((path) => !ignored.has(path));
@@ -71,6 +73,7 @@ export function scopeOf(traces: Traces, { undoing, paths: given }: Direction): S
     optional,
     unsaved,
     routesOf,
+    isStage: (path, now) => own.has(path) && stages.has(`${now?.id} ${path}`),
     isWhole: !named || ordinary.every((path) => named.has(path)),
   };
 }
@@ -106,6 +109,7 @@ export function planFiles(
         : { routes: routes.map(reverse), exact };
     }
     if (isMarked && holdsMarkers(store, now, name)) return { routes: [{ path, before: now, after: now }] };
+    if (scope.isStage(path, now)) routes.push({ ...routes[routes.length - 1], before: now });
     // Markers are written once: what clashes with them is their resolution.
     const label = markers && !(isMarked && present.has(path)) ? name : undefined;
     // A route that changes nothing merges with anything, so it comes last.
@@ -150,7 +154,7 @@ export function footprintAfter(
   scope: Scope,
   plan: Plan,
   folders: FolderChange[],
-  undoing: boolean,
+  { undoing, markers }: Direction,
 ): Footprint {
   const [pairs, present, declined] = [byPath(here.pairs), new Set(here.present), new Set(here.declined)];
   const note = (pair: Change): unknown => {
@@ -158,7 +162,9 @@ export function footprintAfter(
     const isUsual = usual && isSameSide(usual.before, pair.before) && isSameSide(usual.after, pair.after);
     return isUsual ? pairs.delete(pair.path) : pairs.set(pair.path, pair);
   };
-  for (const step of plan.steps) note(undoing ? reverse(step) : step);
+  // A repeat that only mends a file does not show it without the run, and must not become all that undo takes out.
+  for (const step of plan.steps)
+    if (undoing || markers || !present.has(step.path)) note(undoing ? reverse(step) : step);
   for (const found of plan.steps.length > 0 && !here.unfinished ? plan.settled : []) {
     const { path } = found;
     if (undoing && present.has(path) && changesFile(pairs.get(path) ?? scope.routesOf(path)[0])) declined.add(path);

@@ -100,7 +100,7 @@ export async function beginEvidence(record: RunRecord, { repo, admit, generated,
     beginMoves(all[0], refs),
     beginNested(all),
     keepStaged(record, copy || run.mode === READ_ONLY ? [] : all),
-    saveBaseline(all, runPath(run.runId), pathsOf(carried?.changes ?? [])),
+    saveBaseline(all, runPath(run.runId), pathsOf(carried?.changes ?? []), listStillHidden(record, all)),
   );
   const work = carried ?? {
     changes: [],
@@ -113,6 +113,12 @@ export async function beginEvidence(record: RunRecord, { repo, admit, generated,
   return { repo, baseline, refsStamp };
 }
 
+/** What the run before kept out of its patch for having been ignored is no less secret for a follow-up. */
+function listStillHidden({ includes, continues }: RunRecord, all: Surveyed[]): Path[] {
+  const hidden = [includes, continues].flatMap((runId) => (runId && attempt(() => loadEvidence(runId).hidden)) || []);
+  return listUncommitted(all).filter(within(hidden));
+}
+
 async function keepStaged(record: RunRecord, all: Surveyed[]): Promise<void> {
   for (const { path, repo, found } of all) {
     const stages = stagedIn(found).flatMap(([, entries]) => entries);
@@ -122,7 +128,9 @@ async function keepStaged(record: RunRecord, all: Surveyed[]): Promise<void> {
 
 type Found = Omit<Differences, "unrecorded"> & Carried & { unkept: Path[]; own: Path[] };
 type Sight = { now: Surveyed[]; foldersNow: Folders };
-type Finding = { inCopy?: boolean; checking?: boolean; sight?: Sight; readOriginal?: (path: Path) => Side };
+/** Undefined if it cannot be known. */
+type ReadOriginal = (path: Path) => Side | undefined;
+type Finding = { inCopy?: boolean; checking?: boolean; sight?: Sight; readOriginal?: ReadOriginal };
 
 /** The repositories and folders as they are. The folders are walked while Git is busy, so its calls start first. */
 async function lookAgain(repo: Git, baseline: Baseline): Promise<Sight> {
@@ -148,7 +156,8 @@ export async function findWork(
   if (finding.inCopy) pointLinksBack(store, [...latest.changes, ...latest.ignored]);
   const [isGenerated, isVisible] = [new Set(generated), new Set(latest.hidden)];
   for (const change of latest.changes) if (isGenerated.has(change.path)) change.before = null;
-  if (finding.inCopy) recallOriginals(latest.ignored, earlier.ignored ?? [], finding.readOriginal);
+  if (finding.inCopy)
+    recallOriginals([...(carried?.ignored ?? []), ...latest.ignored], earlier.ignored ?? [], finding.readOriginal);
   const own = pathsOf([...latest.changes, ...latest.ignored].filter(changesFile));
   const unseen = compose(carried?.ignored ?? [], latest.ignored).filter(changesFile);
   // A file that an earlier run made is no secret of the user's, so it joins the changes once it is not ignored.
@@ -168,17 +177,18 @@ export async function findWork(
 }
 
 /** A file in a folder that was too large to save is, as it was, in an earlier measuring or still in the checkout. */
-function recallOriginals(changes: Change[], earlier: Change[], readOriginal: Finding["readOriginal"]): void {
+function recallOriginals(changes: Change[], earlier: Change[], readOriginal?: ReadOriginal): void {
   const known = new Map(earlier.filter(isRestorable).map(({ path, before }) => [path, before]));
   for (const change of changes.filter(({ before, after }) => after && isSaved(after) && !isSaved(before))) {
-    change.before = known.get(change.path) ?? readOriginal?.(change.path) ?? change.before;
+    const original = known.has(change.path) ? known.get(change.path) : readOriginal?.(change.path);
+    if (original !== undefined) change.before = original;
   }
 }
 
-/** Null if the checkout's file has changed since the copy's first run began. */
-function keepOriginal({ checkout: { root }, copy }: RunRecord, store: Store, path: Path): Side {
+/** The checkout's file, or its absence, unless it has changed since the copy's first run began. */
+function keepOriginal({ checkout: { root }, copy }: RunRecord, store: Store, path: Path): Side | undefined {
   const stats = attempt(() => viewOf(root)(path));
-  return stats && stats.ctimeMs < timeOf(copy?.name ?? "") ? keepFile(store, root, path, stats) : null;
+  return !stats || stats.ctimeMs < timeOf(copy?.name ?? "") ? keepFile(store, root, path, stats) : undefined;
 }
 
 /** The work in a finished run's copy as it is now. `edits` are what someone has changed there since the run. */
@@ -204,7 +214,7 @@ export async function measure(record: RunRecord, site: Site): Promise<boolean> {
     site.refsStamp === stampRefs(repo) ? earlier.refsAtStart : listRefs(repo),
   );
   const { now } = sight;
-  const readOriginal = (path: Path): Side => keepOriginal(record, store, path);
+  const readOriginal: ReadOriginal = (path) => keepOriginal(record, store, path);
   const [{ staged, own, ...work }, top, inner, snapshot] = await together(
     findWork(store, baseline, earlier, { inCopy: copy !== undefined, checking, sight, readOriginal }),
     measureMoves(now[0], earlier, refs, copy !== undefined),

@@ -52,7 +52,7 @@ export async function transfer(record: RunRecord, checkout: Git, request: Transf
   const listExposed = await watchIgnored(checkout, files);
   checkout.signal.throwIfAborted();
   const rescued = undoing ? await rescueOnlyCopies(planned) : [];
-  const next = { ...traces, here: footprintAfter(traces, scope, plan, folders, undoing) };
+  const next = { ...traces, here: footprintAfter(traces, scope, plan, folders, request) };
   await carryOut(planned, next);
   attempt(() => updateRelatives(next, undoing ? files : []));
   const conflicts = undoing ? [] : listMarked(store, next, plan);

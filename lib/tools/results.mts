@@ -80,6 +80,12 @@ export function listNextSteps(record: RunRecord): Step[] {
     [decidable, "read_run", "for the rest of the patch", runId],
     [decidable && state !== "applied", "apply_run", "to bring it in", runId],
     [decidable && !record.late && ["applied", "partial"].includes(state), "undo_run", "if it is wrong", runId],
+    [
+      editing && copy && run.changes?.ignoredCount,
+      "apply_run",
+      "with paths for the ignored files",
+      `${runId} --paths PATH`,
+    ],
     [record.aside?.length, "apply_run", "with branch for the commits left aside", `${runId} --branch NAME`],
     [!editing && changedFiles && includes, "apply_run", `on the editing run before it, ${includes}`, includes],
     [isUndecided(record), "discard_run", "to drop it", runId],

@@ -140,3 +140,18 @@ test("another server shows none of them in a run's title, or in the subjects of 
 
   for (const text of [runs[0].task, commits[0].subject, commits[1].subject]) assert.match(text, /\[masked\]/);
 });
+
+for (const isolate of [false, true]) {
+  test(`what a worker un-ignored ${isolate ? "in a copy" : "in place"} stays secret in each follow-up`, async (t) => {
+    const { bridge, run } = await finishedRun(t, withSecrets(t), [{ write: ".gitignore", content: "" }], { isolate });
+    const print = { js: 'import fs from "node:fs"; console.error(fs.readFileSync(".npmrc", "utf8"))' };
+    const task = JSON.stringify([print, { append: ".npmrc" }]);
+
+    let { runId } = run;
+    for (let count = 0; count < 2; count++) {
+      const next = await startBridge(t, { home: bridge.home }).call("delegate_task", { continueRunId: runId, task });
+      assert.deepEqual([next.changes.ignored, JSON.stringify(next).includes("hidden")], [[".npmrc"], false]);
+      runId = next.runId;
+    }
+  });
+}

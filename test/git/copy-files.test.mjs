@@ -163,7 +163,7 @@ for (const [outcome, cp] of [
 
 test("files that cp copies keep their permissions and times, whatever the umask", POSIX, async (t) => {
   const repo = makeRepo(t, { ".gitignore": "deps/\n" });
-  const modes = { "deps/open": 0o777, "deps/open/0": 0o666, "deps/open/1": 0o700, "deps/open/2": 0o444 };
+  const modes = { deps: 0o2775, "deps/open": 0o2777, "deps/open/0": 0o666, "deps/open/1": 0o700, "deps/open/2": 0o444 };
   for (let number = 0; number < 100; number++) repo.write(`deps/open/${number}`, "");
   for (const [name, mode] of Object.entries(modes)) fs.chmodSync(join(repo.path, name), mode);
   for (const name of Object.keys(modes)) fs.utimesSync(join(repo.path, name), 1000, 1000);
@@ -173,7 +173,11 @@ test("files that cp copies keep their permissions and times, whatever the umask"
 
   for (const [name, mode] of Object.entries(modes)) {
     const stats = fs.statSync(join(run.isolatedPath, name));
-    assert.deepEqual([stats.mode & 0o777, stats.mtimeMs], [mode, 1_000_000], name);
+    assert.deepEqual(
+      [stats.mode & 0o7777, stats.isDirectory() || stats.mtimeMs],
+      [mode, stats.isDirectory() || 1e6],
+      name,
+    );
   }
 });
 

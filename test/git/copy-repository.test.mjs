@@ -276,6 +276,18 @@ test("with a base that is older than the rule, an ignored file stays ignored, an
   assert.match(run.stderrTail, /"token":"\[masked\]"/);
 });
 
+test("with a base that has source in a folder which is ignored now, a new file there is a change", async (t) => {
+  const repo = makeRepo(t, { "lib/a.js": "source\n" });
+  repo.git("rm", "-rq", "lib");
+  repo.write(".gitignore", "lib/\n");
+  repo.commit();
+  repo.write("lib/built.js", "built\n");
+
+  const { run } = await isolatedRun(t, repo, [{ write: "lib/new.js" }], { base: "HEAD~" });
+
+  assert.deepEqual([run.gitBefore.statusShort, listed(run)], ["", ["added lib/new.js"]]);
+});
+
 for (const flag of ["--skip-worktree", "--assume-unchanged"]) {
   test(`with base, an edit that ${flag} hides is left behind too`, async (t) => {
     const repo = makeRepo(t);

@@ -150,3 +150,20 @@ test("an undo that fails leaves the stash alone", async (t) => {
 
   assert.deepEqual([(await undo()).ok, repo.git("stash", "list")], [false, ""]);
 });
+
+test("a conflict that the worker resolved to HEAD's version goes back and forth", async (t) => {
+  const repo = withClash(t);
+  assert.throws(() => repo.git("merge", "side"));
+  const before = stateOf(repo);
+  const { undo, apply } = await finishedRun(t, repo, git("checkout --ours base.txt", "add base.txt"));
+  const after = stateOf(repo);
+
+  for (const [decide, expected] of [
+    [undo, before],
+    [apply, after],
+    [undo, before],
+  ]) {
+    assertOk(await decide());
+    assert.deepEqual(stateOf(repo), expected);
+  }
+});

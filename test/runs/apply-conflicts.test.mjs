@@ -210,3 +210,28 @@ test("an apply says so when the undo of another run has taken out lines that the
   assert.equal(repo.read("a.txt"), lines({ 10: "own" }));
   assert.match(warnings.join(), /Some lines of the run's patch were taken out.*: a\.txt\./);
 });
+
+test("after a second apply has mended one hunk, undo still takes out the whole run", async (t) => {
+  const repo = makeRepo(t, { "a.txt": lines() });
+  const { apply, undo } = await finishedRun(t, repo, [{ write: "a.txt", content: lines({ 0: "run", 19: "run" }) }]);
+  repo.write("a.txt", lines({ 10: "mine", 19: "run" }));
+  assertOk(await apply());
+
+  assertOk(await undo());
+
+  assert.equal(repo.read("a.txt"), lines({ 10: "mine" }));
+});
+
+test("a follow-up applies to a checkout that got the earlier run by way of its branch", async (t) => {
+  const repo = makeRepo(t);
+  const { bridge, apply, followUp } = await finishedRun(t, repo, [{ append: "base.txt" }], { isolate: true });
+  assertOk(await apply({ branch: "fix" }));
+  repo.git("checkout", "-q", "fix");
+  const onBranch = repo.read("base.txt");
+  const { runId } = await followUp([{ append: "base.txt", content: "more\n" }]);
+
+  assertOk(await bridge.call("apply_run", { runId }));
+  assert.equal(repo.read("base.txt"), `${onBranch}more\n`);
+  assertOk(await bridge.call("undo_run", { runId }));
+  assert.equal(repo.read("base.txt"), onBranch);
+});

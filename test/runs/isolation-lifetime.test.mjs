@@ -94,6 +94,15 @@ test("what a worker writes beside its copy is named and keeps the copy, unlike w
   assert.deepEqual(copiesIn(bridge.home), []);
 });
 
+test("an edit deep in a folder that the setup put beside the copy keeps the copy", POSIX, async (t) => {
+  const repo = makeRepo(t);
+  const config = { workspaces: { [repo.path]: { setup: "mkdir -p ../library/src; echo old > ../library/src/a" } } };
+
+  const { discard } = await isolatedRun(t, repo, [{ append: "../library/src/a" }], { bridge: { config } });
+
+  assertFailure(await discard(), "conflict", "(../library)");
+});
+
 test("an ignored file that the worker made is kept with the run, so the copy need not be", async (t) => {
   const repo = makeRepo(t, { ".gitignore": "*.log\n" });
   const { bridge, run, apply } = await isolatedRun(t, repo, [{ write: "report.log" }]);
@@ -277,6 +286,10 @@ for (const [ref, steps] of [
     "refs/heads/side",
     [...git("checkout -qb side"), { append: "base.txt" }, ...commitAll("w"), ...git("checkout -q main")],
   ],
+  [
+    "a commit on no branch",
+    [...git("checkout -q --detach"), { append: "base.txt" }, ...commitAll("w"), ...git("checkout -q main")],
+  ],
   ["refs/stash", [{ append: "base.txt" }, ...git("stash -q")]],
 ]) {
   test(`work that is left on ${ref} is named, outlasts an apply, and becomes a branch without the check's files`, async (t) => {
@@ -292,6 +305,13 @@ for (const [ref, steps] of [
   });
 }
 
+test("a follow-up says so when its copy lacks the changes of a run that was undone", async (t) => {
+  const { apply, undo, followUp } = await isolatedRun(t, makeRepo(t), EDIT);
+  for (const decide of [apply, undo]) assertOk(await decide());
+
+  assert.match((await followUp([])).warnings.join(), /was undone, so this one starts without its changes/);
+});
+
 function withLargeIgnoredFolder(t) {
   const repo = makeRepo(t, { ".gitignore": "data/\n" });
   for (let number = 0; number < 2100; number++) repo.write(`data/${number}`, "before\n");
@@ -300,7 +320,11 @@ function withLargeIgnoredFolder(t) {
 
 test("an edit in an ignored folder that is too large to save is applied on request, and undone", async (t) => {
   const repo = withLargeIgnoredFolder(t);
-  const { run, apply, undo } = await isolatedRun(t, repo, [{ write: "data/7", content: "after\n" }, ...EDIT]);
+  const replacing = [
+    { write: "draft", content: "after\n" },
+    { rename: "draft", to: "data/7" },
+  ];
+  const { run, apply, undo } = await isolatedRun(t, repo, [...replacing, ...EDIT]);
 
   assertOk(await apply());
   assert.deepEqual([run.changes.ignored, has(run)("")], [["data/7"], false]);

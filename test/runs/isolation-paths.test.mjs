@@ -379,7 +379,22 @@ test("an installed file that is a hard link to its source is one in the copy, an
   fs.mkdirSync(join(repo.path, "node_modules"));
   fs.linkSync(join(repo.path, "lib/index.js"), join(repo.path, "node_modules/lib.js"));
 
-  const { run } = await isolatedRun(t, repo, [{ write: "lib/index.js", content: "broken\n" }]);
+  const { run, followUp } = await isolatedRun(t, repo, [{ write: "lib/index.js", content: "broken\n" }]);
 
   assert.deepEqual([readIn(run, "node_modules/lib.js"), repo.read("node_modules/lib.js")], ["broken\n", "whole\n"]);
+  fs.rmSync(run.isolatedPath, { recursive: true });
+  assertOk(await followUp([]));
+  assert.equal(readIn(run, "node_modules/lib.js"), "broken\n");
+});
+
+test("Cargo's sources and CMake's cache are newer than what was built from them, so that it is built again", async (t) => {
+  const repo = makeRepo(t, { ".gitignore": "target/\nbuild/\n", "src/lib.rs": "" });
+  const built = ["target/debug/test", "build/build.ninja"];
+  for (const name of ["build/CMakeCache.txt", ...built]) repo.write(name, `${repo.path}\n`);
+
+  const { run } = await isolatedRun(t, repo, EDIT);
+
+  const timeOf = (name) => fs.statSync(join(run.isolatedPath, name)).mtimeMs;
+  assert.ok(Math.min(timeOf("src/lib.rs"), timeOf("build/CMakeCache.txt")) > Math.max(...built.map(timeOf)));
+  assert.deepEqual(listed(run), ["added new.txt"]);
 });
