@@ -5458,8 +5458,8 @@ const RESET = /\b(?:retry in|reset after) \d[\w.]*\w/;
 //   muteSince?: number;
 //   /** The next part of an answer begins a new one. */
 //   answerIsOld?: boolean;
-//   answerStart?: string;
-//   answerIsFull?: boolean;
+//   /** An answer that comes in parts is `joined` and then `latest`. `start` is about its first MiB. */
+//   parts?: { joined: string; latest: string; start: string } | "full";
 //   /** Some line was a JSON event. If none was, stdout is the answer. */
 //   understood?: boolean;
 //   overflowed?: boolean;
@@ -5488,7 +5488,7 @@ function meetsRule({ when, match }, event) {
 function applyRule(report, rule, event, cumulative = []) {
   const [session, answer, part, activity, error, denial] = TEXT_EFFECTS.map((effect) => render(rule[effect], event));
   if (session && !findFault(session, PLAIN_VALUE)) report.session = session;
-  if (answer !== undefined) Object.assign(report, { answer, answerIsFull: false });
+  if (answer !== undefined) Object.assign(report, { answer, parts: undefined });
   if (part) addToAnswer(report, part);
   if (activity !== undefined) report.activities.push(activity);
   if (activity !== undefined && report.refusals < LASTING_REFUSALS) report.problem = undefined;
@@ -5511,13 +5511,20 @@ function noteProgress(report) {
 
 /** Of an answer that outgrows the limit only the start is kept, since storing all of it would take several copies. */
 function addToAnswer(report, part) {
-  if (report.answerIsOld) Object.assign(report, { answer: "", answerIsOld: false, answerIsFull: false });
-  const { answer = "", answerStart } = report;
-  if (report.answerIsFull) return;
-  report.answer = answer + part;
-  if (answer.length < MIB) report.answerStart = report.answer;
+  if (report.answerIsOld) Object.assign(report, { answer: "", answerIsOld: false, parts: undefined });
+  report.parts ??= { joined: "", latest: report.answer ?? "", start: "" };
+  const { parts, answer = "" } = report;
+  if (parts === "full") return;
+  parts.latest += part;
+  // V8 keeps a sum of texts as a chain of them, which for short ones is many times their size. A clone is one text.
+  if (parts.latest.length > MIB / 64) {
+    parts.joined += part.length > MIB / 64 ? parts.latest : structuredClone(parts.latest);
+    parts.latest = "";
+  }
+  report.answer = parts.joined + parts.latest;
+  if (answer.length < MIB) parts.start = report.answer;
   else if (answer.length > LONGEST_EVENT)
-    Object.assign(report, { answer: answerStart, answerIsFull: true, overflowed: true });
+    Object.assign(report, { answer: parts.start, parts: "full", overflowed: true });
 }
 
 function countUsage(report, rule, event, cumulative) {
