@@ -473,7 +473,8 @@ let lastFullCollection = 0;
 
 function keepHeapSmall() {
   if (collectGarbage) return;
-  require("node:v8").setFlagsFromString("--expose-gc --semi-space-growth-factor=1 --heap-growing-percent=25");
+  const flags = "--expose-gc --semi-space-growth-factor=1 --heap-growing-percent=25 --no-turbo-inlining";
+  require("node:v8").setFlagsFromString(flags);
   collectGarbage = require("node:vm").runInNewContext("gc");
 }
 
@@ -5516,9 +5517,9 @@ function addToAnswer(report, part) {
   const { parts, answer = "" } = report;
   if (parts === "full") return;
   parts.latest += part;
-  // V8 keeps a sum of texts as a chain of them, which for short ones is many times their size. A clone is one text.
+  // V8 keeps a sum of texts as a chain of them, which for short ones is many times their size. A copy is one text.
   if (parts.latest.length > MIB / 64) {
-    parts.joined += part.length > MIB / 64 ? parts.latest : structuredClone(parts.latest);
+    parts.joined += part.length > MIB / 64 ? parts.latest : JSON.parse(JSON.stringify(parts.latest));
     parts.latest = "";
   }
   report.answer = parts.joined + parts.latest;

@@ -8,7 +8,8 @@ let lastFullCollection = 0;
 
 function keepHeapSmall(): void {
   if (collectGarbage) return;
-  require("node:v8").setFlagsFromString("--expose-gc --semi-space-growth-factor=1 --heap-growing-percent=25");
+  const flags = "--expose-gc --semi-space-growth-factor=1 --heap-growing-percent=25 --no-turbo-inlining";
+  require("node:v8").setFlagsFromString(flags);
   collectGarbage = require("node:vm").runInNewContext("gc");
 }
 

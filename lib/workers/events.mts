@@ -94,9 +94,9 @@ function addToAnswer(report: Report, part: string): void {
   const { parts, answer = "" } = report;
   if (parts === "full") return;
   parts.latest += part;
-  // V8 keeps a sum of texts as a chain of them, which for short ones is many times their size. A clone is one text.
+  // V8 keeps a sum of texts as a chain of them, which for short ones is many times their size. A copy is one text.
   if (parts.latest.length > MIB / 64) {
-    parts.joined += part.length > MIB / 64 ? parts.latest : structuredClone(parts.latest);
+    parts.joined += part.length > MIB / 64 ? parts.latest : JSON.parse(JSON.stringify(parts.latest));
     parts.latest = "";
   }
   report.answer = parts.joined + parts.latest;
