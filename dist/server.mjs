@@ -14,10 +14,10 @@
  *                       restore-nested
  *   lib/workers         templates, configuration, settings, invocation, events, mcp-servers, workspaces, permissions,
  *                       conversation, acp-calls, acp, brief, claude
- *   lib/runs            migration, record, answers, checkout-watch, order, copy-paths, moves, evidence, trash,
- *                       copies, selection, footprints, courses, transfer-git, transfer, branch, logs, locks,
- *                       steering, recovery, job, preview, briefing, checks, copy-making, questions, retention, usage,
- *                       turns, rounds, lifecycle, decisions, detach
+ *   lib/runs            migration, record, answers, order, copy-paths, moves, evidence, trash, copies,
+ *                       checkout-watch, copy-ending, selection, footprints, courses, transfer-git, transfer, branch,
+ *                       logs, locks, steering, recovery, job, preview, briefing, checks, copy-making, questions,
+ *                       retention, usage, turns, rounds, lifecycle, decisions, detach
  *   lib/tools           elicitation, results, listing, pages, table, mcp
  *   lib/terminal        output, commands, prompt, command-line
  *   server.mts
@@ -1870,6 +1870,9 @@ const showPath = (path) => (isUtf8(path) && path[0] !== '"' ? fromBytes(path) : 
 /** For listings with a path on each line. */
 const showInLine = (path) => (/[^ -~\x80-\xff]|^ | $/.test(path) ? quotePath(path) : showPath(path));
 const aFewPaths = (names) => aFew([...names].map(showPath));
+/** A sentence for each text whose list is not empty. */
+const describePaths = (lists) =>
+  Object.entries(lists).flatMap(([text, names]) => describeLists({ [text]: names.map(showPath) }));
 
 /** On Windows, some releases of Node get past 260 characters only with text. */
 const onDisk = (root, path) =>
@@ -3496,8 +3499,8 @@ const ONE_FILE = /^(EACCES|EPERM|EBUSY|ENAMETOOLONG)$/;
 //   permissions: number;
 //   weight: number;
 //   parent?: Entry;
-//   /** Given for a file that was looked at and has other names too. */
-//   inode?: number;
+//   /** Of a file that was looked at and has other names too. An inode's number alone may be too large to be exact. */
+//   signature?: string;
 // };
 // /** `entries` has each folder just before what is in it. `skipped` and `unreadable` are what it lacks. */
 // type FileList = {
@@ -3549,7 +3552,7 @@ const newEntry = (path, parent) => ({
   kind: "file",
   permissions: 0,
   weight: 1,
-  inode: undefined,
+  signature: undefined,
   parent,
 });
 
@@ -3562,7 +3565,7 @@ function addEntry(listing, entry) {
     const inside = kind === "folder" ? fs.readdirSync(place, { encoding: "latin1", withFileTypes: true }) : [];
     if (kind) listing.entries.push(Object.assign(entry, { kind, permissions: stats.mode & 0o7777 }));
     if (kind === "file") listing.bytes += stats.size;
-    if (kind === "file" && stats.nlink > 1) entry.inode = stats.ino;
+    if (kind === "file" && stats.nlink > 1) entry.signature = signatureOf(stats);
     // A folder that `cp` makes has the set-group-ID bit of the one that it is in.
     const isOdd = !entry.path || ~stats.mode & 0o700 || (stats.mode ^ (entry.parent?.permissions ?? 0)) & 0o2000;
     if (kind === "folder" && isOdd) entry.weight = Infinity;
@@ -3685,18 +3688,18 @@ function relocatePointers(entries, root, { relocate, signal }) {
 
 /** pnpm installs a `file:` dependency as hard links to its source. Cut, they would have a check run the old code. */
 async function rejoinLinks(main, listings, to) {
-  const linked = listings.flatMap(({ entries }) => entries.filter(({ inode }) => inode));
+  const linked = listings.flatMap(({ entries }) => entries.filter(({ signature }) => signature));
   const firsts = new Map();
   await forEachGently(linked.length > 0 ? main.entries : [], ({ kind, path }) => {
     const stats = kind === "file" ? attempt(() => lstat(main.root, path)) : undefined;
-    if (stats && stats.nlink > 1) firsts.set(stats.ino, path);
+    if (stats && stats.nlink > 1) firsts.set(signatureOf(stats), path);
   });
   const look = viewOf(to);
-  await forEachGently(linked, ({ path, inode }) => {
-    const first = firsts.get(inode);
-    if (!first) firsts.set(inode, path);
+  await forEachGently(linked, ({ path, signature }) => {
+    const first = firsts.get(signature);
+    if (!first) firsts.set(signature, path);
     const [source, own] = first ? [look(first), look(path)] : [];
-    if (!first || !source?.isFile() || !own?.isFile() || source.ino === own.ino) return;
+    if (!first || !source?.isFile() || !own?.isFile() || signatureOf(source) === signatureOf(own)) return;
     const draft = onDisk(to, `${path}.link`);
     if (succeeds(() => fs.linkSync(onDisk(to, first), draft))) rename(draft, onDisk(to, path));
   });
@@ -6569,6 +6572,11 @@ function warn({ run }, warning) {
   if (!run.warnings.includes(warning)) run.warnings.push(warning);
 }
 
+/** A warning for each text whose list is not empty. */
+function warnOfPaths(record, lists) {
+  for (const warning of describePaths(lists)) warn(record, warning);
+}
+
 /** The first cause wins. */
 function fail({ run }, cause) {
   const { code, message } = asFailure(cause);
@@ -6666,46 +6674,6 @@ async function putQuestion(runId, question, isOver) {
   while (exists(questionPath(key)) && !isOver()) await sleep(QUESTION_POLL_MS);
   const remove = (state) => succeeds(() => fs.unlinkSync(questionPath(key, state)));
   return remove("open") ? undefined : [...ANSWERS, "declined"].find(remove);
-}
-
-// ==== lib/runs/checkout-watch.mts ====
-// A copy is no sandbox. Whatever changes in the checkout itself during an isolated run is named, in case the worker
-// found its way there.
-
-/** The signature of each uncommitted or ignored file, as far as the budget for saved ignored files reaches. */
-const WATCHED = having({ head: TEXT, files: mapOf(TEXT) });
-
-const watchPath = ({ run }) => runPath(run.runId, "checkout.json");
-
-async function readWatched(all) {
-  const [{ repo, found }] = all;
-  const { chosen, passedOver } = await chooseIgnored(
-    repo.root,
-    fromTop(all, (each) => each.found.ignored),
-  );
-  const unseen = fromTop(all, (each) => [...each.found.listed.keys(), ...new Map(each.tracked.unseen).keys()]);
-  const files = [];
-  await forEachGently([...unseen, ...chosen, ...passedOver], (path) => {
-    const stats = attempt(() => lstat(repo.root, path));
-    if (!stats?.isDirectory()) files.push([path, signatureOf(stats)]);
-  });
-  return { head: found.head, files: Object.fromEntries(files) };
-}
-
-async function watchCheckout(record, all) {
-  writeWhole(watchPath(record), JSON.stringify(await readWatched(all)));
-}
-
-async function reportCheckoutWrites(record, checkout) {
-  if (record.late || !exists(watchPath(record))) return;
-  const then = readStored(watchPath(record), WATCHED, LONGEST_LISTING);
-  removeAll(watchPath(record));
-  const now = await readWatched(await surveyAll(await repin(checkout)));
-  const isWritten = (path) => then.files[path] !== signatureOf(attempt(() => lstat(checkout.root, path)));
-  const written = Object.keys({ ...then.files, ...now.files }).filter(isWritten);
-  const names = [...(then.head === now.head ? [] : ["HEAD"]), ...written.sort().map(showPath)];
-  const what = "Changed in the checkout itself during the run, by you or by the worker, and so not in the patch";
-  for (const warning of describeLists({ [what]: names })) warn(record, warning);
 }
 
 // ==== lib/runs/order.mts ====
@@ -7451,109 +7419,10 @@ async function removeCopy({ commonDir }, copy) {
   for (const path of [latestPath(copy), worktreeEntryOf(commonDir, copy.name)]) removeAll(path);
 }
 
-/** As a run ends. A copy with no work in it goes at once. From any other, the run takes the commits. */
-async function settleCopy(record, copy) {
-  const { run, phase } = record;
-  const checkout = patient(record.checkout, AbortSignal.abort());
-  if (phase !== "working") record.state = "discarded";
-  const isHalfMade = phase === "preparing" && (copy.name === run.runId || latestRunIn(copy) === "");
-  if (isHalfMade) await removeCopy(checkout, copy);
-  if (phase !== "working") return;
-  const reporting = reportCheckoutWrites(record, checkout).catch(() => {}); // The checkout may have moved.
-  await together(reporting, run.changes && keepOrRemove(record, copy, checkout));
-}
-
-async function keepOrRemove(record, copy, checkout) {
-  const { run } = record;
-  const evidence = loadEvidence(run.runId);
-  const { changes, ignored, unkept, carried } = evidence;
-  const takenOut = listTakenOut(run.runId, evidence).map(showPath);
-  for (const text of describeLists({ "Applying this run takes out your uncommitted work in": takenOut }))
-    warn(record, text);
-  if (attempt(() => readRange(runPath(run.runId, "patch"), 0, 16 * MIB).bytes.includes(copy.root))) {
-    warn(record, `The patch holds the path of the copy, which will not last: ${copy.root}.`);
-  }
-  const beside = listBeside(copy);
-  const outside = `The worker wrote beside its copy. These are in no patch, and stay in ${dirname(copy.root)}`;
-  for (const text of describeLists({ [outside]: beside.map(showPath) })) warn(record, text);
-  record.unheld = unique([...(record.unheld ?? []), ...beside.map((name) => `../${name}`)]);
-  const work = [...changes, ...ignored].filter((change) => changesFile(change) && !change.by);
-  const traces = [work, evidence.hidden, unkept, beside, listOtherRepositories(copy.root)].flat();
-  if (!carried && !run.commits && run.treeTerminated && traces.length === 0) {
-    if (holdsWork(record)) record.state = "discarded"; // What only the check wrote waits for no decision.
-    return removeCopy(checkout, copy);
-  }
-  const repo = await openCopy(checkout, copy);
-  record.tips = await listTips(repo);
-  for (const { path, start, own = [], refsAtStart } of [{ ...evidence, path: "" }, ...evidence.nested]) {
-    const inner = own.length > 0 && (path ? await openNested(repo, path) : repo);
-    const known = [start?.head, ...parseRefs(refsAtStart).values()].flatMap((id) => (id ? `^${id}` : []));
-    if (inner) await keepObjects(storeOf(record, inner), path, [...own, ...known], []);
-  }
-  if (run.commits && exists(checkout.root)) await keepCommits(record, checkout);
-  if (run.commits) record.aside = await keepAside(storeOf(record, repo), record, evidence);
-  for (const text of describeAside(record)) warn(record, text);
-}
-
-/** The ends of the worker's branches, stash entries and last commit, unless HEAD has them. The run gets a pack of those. */
-async function keepAside(store, { run }, { own = [], end, refsAtStart }) {
-  const refs = await listRefs(store.repo);
-  const branches = [...parseRefs(refs)].filter(([ref, id]) => ref.startsWith("refs/heads/") && own.includes(id));
-  const last = run.commits?.created.findLast(({ repository }) => !repository);
-  const names = new Map([
-    ...(last ? [[last.id, "a commit on no branch"]] : []),
-    ...(await listStash(store.repo, refs)).map(({ id }) => [id, "refs/stash"]),
-    ...branches.map(([ref, id]) => [id, ref]),
-  ]);
-  const known = [end.head, ...parseRefs(refsAtStart).values()].flatMap((id) => (id ? `^${id}` : []));
-  const aside = (await listCommits(store.repo, [...names.keys(), ...known])).filter(({ id }) => names.has(id));
-  if (aside.length > 0) await keepObjects(store, "", [...aside.map(({ id }) => id), ...known], []);
-  return aside.map(({ id }) => `${names.get(id)} (${id.slice(0, 10)})`);
-}
-
-function describeAside({ aside = [] }) {
-  const remedy = `${nameTool("apply_run")} with ${nameArgument("branch")} puts them into your repository, where these ids find them`;
-  return describeLists({ [`The worker left commits aside, which are not among the changes. ${remedy}`]: aside });
-}
-
-/** What has been written in the folder around a copy since the run's first worker began. It would go with the copy. */
-function listBeside(copy) {
-  const [folder, since] = [copyFolder(copy.name), fs.statSync(latestPath(copy)).mtimeMs];
-  const own = [copy.root, latestPath(copy), spareOf(copy.root), besideCopy(copy.name, "")].map((path) =>
-    basename(path),
-  );
-  const isCache = (_entry, path) => hasCacheName(path);
-  const isNew = (path) => (lstat(folder, path)?.ctimeMs ?? 0) >= since;
-  const isWritten = (name) =>
-    isNew(name) || (lstat(folder, name)?.isDirectory() === true && [...walkFolder(folder, name, isCache)].some(isNew));
-  const names = exists(folder) ? namesIn(folder, "") : [];
-  return names.filter((name) => !own.includes(fromBytes(name)) && !hasCacheName(name) && isWritten(name));
-}
-
 /** A digest of where a copy's HEAD, branches and stash stand. An editor's background fetch does not change it. */
 async function listTips(repo) {
   const listing = stdoutOf("show-ref", await tryGit(repo, ["show-ref", "--head"]), 1);
   return digest(listing.replace(/.* refs\/(remotes|tags)\/.*\n/g, ""));
-}
-
-/** Also packs what a copy's commits need and the checkout's refs no longer reach, as after a rebase there. */
-async function keepCommits(record, checkout) {
-  const { run, copy } = record;
-  if (!copy || !exists(copy.root)) return;
-  const { start, end, own = [] } = loadEvidence(run.runId);
-  const known = [...parseRefs(await listRefs(checkout)).values()].map((id) => `^${id}`);
-  const input = terminated([start.head, end.head, ...own, ...known].filter(Boolean), "\n");
-  const stores = [join(copy.root, ".git"), checkout.commonDir].map((folder) => JSON.stringify(join(folder, "objects")));
-  const env = {
-    // So that Git does not open the run's packs: a repeat replaces one, which Windows refuses while it is open.
-    GIT_OBJECT_DIRECTORY: runPath(run.runId, "pack"),
-    GIT_ALTERNATE_OBJECT_DIRECTORIES: stores.join(paths.delimiter),
-  };
-  makeFolder(runPath(run.runId, "pack"));
-  await git(checkout, ["pack-objects", "-q", "--revs", "--missing=allow-any", runPath(run.runId, "pack", "pack")], {
-    input,
-    env,
-  });
 }
 
 /** The worktrees that were added to a copy, and a repository that has taken the place of its own. */
@@ -7619,6 +7488,147 @@ async function discardCopy(record, signal, force = false) {
     recordDecision(each, { state: each.state === "unapplied" ? "discarded" : each.state, settled: true });
   }
   return undecided;
+}
+
+// ==== lib/runs/checkout-watch.mts ====
+// A copy is no sandbox. Whatever changes in the checkout itself during an isolated run is named, in case the worker
+// found its way there.
+
+/** The signature of each uncommitted or ignored file, as far as the budget for saved ignored files reaches. */
+const WATCHED = having({ head: TEXT, files: mapOf(TEXT) });
+
+const watchPath = ({ run }) => runPath(run.runId, "checkout.json");
+
+async function readWatched(all) {
+  const [{ repo, found }] = all;
+  const { chosen, passedOver } = await chooseIgnored(
+    repo.root,
+    fromTop(all, (each) => each.found.ignored),
+  );
+  const unseen = fromTop(all, (each) => [...each.found.listed.keys(), ...new Map(each.tracked.unseen).keys()]);
+  const files = [];
+  await forEachGently([...unseen, ...chosen, ...passedOver], (path) => {
+    const stats = attempt(() => lstat(repo.root, path));
+    if (!stats?.isDirectory()) files.push([path, signatureOf(stats)]);
+  });
+  return { head: found.head, files: Object.fromEntries(files) };
+}
+
+async function watchCheckout(record, all) {
+  writeWhole(watchPath(record), JSON.stringify(await readWatched(all)));
+}
+
+async function reportCheckoutWrites(record, checkout) {
+  if (record.late || !exists(watchPath(record))) return;
+  const then = readStored(watchPath(record), WATCHED, LONGEST_LISTING);
+  removeAll(watchPath(record));
+  const now = await readWatched(await surveyAll(await repin(checkout)));
+  const isWritten = (path) => then.files[path] !== signatureOf(attempt(() => lstat(checkout.root, path)));
+  const written = Object.keys({ ...then.files, ...now.files }).filter(isWritten);
+  const names = [...(then.head === now.head ? [] : ["HEAD"]), ...written.sort()];
+  const what = "Changed in the checkout itself during the run, by you or by the worker, and so not in the patch";
+  warnOfPaths(record, { [what]: names });
+}
+
+// ==== lib/runs/copy-ending.mts ====
+// As an isolated run ends, it takes from its copy all that it can hold, and names the rest. A copy with no work goes.
+
+async function settleCopy(record, copy) {
+  const { run, phase } = record;
+  const checkout = patient(record.checkout, AbortSignal.abort());
+  if (phase !== "working") record.state = "discarded";
+  const isHalfMade = phase === "preparing" && (copy.name === run.runId || latestRunIn(copy) === "");
+  if (isHalfMade) await removeCopy(checkout, copy);
+  if (phase !== "working") return;
+  const reporting = reportCheckoutWrites(record, checkout).catch(() => {}); // The checkout may have moved.
+  await together(reporting, run.changes && keepOrRemove(record, copy, checkout));
+}
+
+async function keepOrRemove(record, copy, checkout) {
+  const { run } = record;
+  const evidence = loadEvidence(run.runId);
+  const { changes, ignored, unkept, carried } = evidence;
+  const beside = listBeside(copy);
+  warnOfPaths(record, {
+    "Applying this run takes out your uncommitted work in": listTakenOut(run.runId, evidence),
+    [`The worker wrote beside its copy. These are in no patch, and stay in ${dirname(copy.root)}`]: beside,
+  });
+  if (attempt(() => readRange(runPath(run.runId, "patch"), 0, 16 * MIB).bytes.includes(copy.root))) {
+    warn(record, `The patch holds the path of the copy, which will not last: ${copy.root}.`);
+  }
+  record.unheld = unique([...(record.unheld ?? []), ...beside.map((name) => `../${name}`)]);
+  const work = [...changes, ...ignored].filter((change) => changesFile(change) && !change.by);
+  const traces = [work, evidence.hidden, unkept, beside, listOtherRepositories(copy.root)].flat();
+  if (!carried && !run.commits && run.treeTerminated && traces.length === 0) {
+    if (holdsWork(record)) record.state = "discarded"; // What only the check wrote waits for no decision.
+    return removeCopy(checkout, copy);
+  }
+  const repo = await openCopy(checkout, copy);
+  record.tips = await listTips(repo);
+  for (const { path, start, own = [], refsAtStart } of [{ ...evidence, path: "" }, ...evidence.nested]) {
+    const inner = own.length > 0 && (path ? await openNested(repo, path) : repo);
+    const known = [start?.head, ...parseRefs(refsAtStart).values()].flatMap((id) => (id ? `^${id}` : []));
+    if (inner) await keepObjects(storeOf(record, inner), path, [...own, ...known], []);
+  }
+  if (run.commits && exists(checkout.root)) await keepCommits(record, checkout);
+  if (run.commits) record.aside = await keepAside(storeOf(record, repo), record, evidence);
+  for (const text of describeAside(record)) warn(record, text);
+}
+
+/** The ends of the worker's branches, stash entries and last commit, unless HEAD has them. The run gets a pack of those. */
+async function keepAside(store, { run }, { own = [], end, refsAtStart, stashAtStart = [] }) {
+  const refs = await listRefs(store.repo);
+  const branches = [...parseRefs(refs)].filter(([ref, id]) => ref.startsWith("refs/heads/") && own.includes(id));
+  const last = run.commits?.created.findLast(({ repository }) => !repository);
+  const names = new Map([
+    ...(last ? [[last.id, "a commit on no branch"]] : []),
+    ...(await listStash(store.repo, refs)).map(({ id }) => [id, "refs/stash"]),
+    ...branches.map(([ref, id]) => [id, ref]),
+  ]);
+  const old = [end.head, ...parseRefs(refsAtStart).values(), ...stashAtStart.map(({ id }) => id)];
+  const known = old.flatMap((id) => (id ? `^${id}` : []));
+  const aside = (await listCommits(store.repo, [...names.keys(), ...known])).filter(({ id }) => names.has(id));
+  if (aside.length > 0) await keepObjects(store, "", [...aside.map(({ id }) => id), ...known], []);
+  return aside.map(({ id }) => `${names.get(id)} (${id.slice(0, 10)})`);
+}
+
+function describeAside({ aside = [] }) {
+  const remedy = `${nameTool("apply_run")} with ${nameArgument("branch")} puts them into your repository, where these ids find them`;
+  return describeLists({ [`The worker left commits aside, which are not among the changes. ${remedy}`]: aside });
+}
+
+/** What has been written in the folder around a copy since the run's first worker began. It would go with the copy. */
+function listBeside(copy) {
+  const [folder, since] = [copyFolder(copy.name), fs.statSync(latestPath(copy)).mtimeMs];
+  const own = [copy.root, latestPath(copy), spareOf(copy.root), besideCopy(copy.name, "")].map((path) =>
+    basename(path),
+  );
+  const isCache = (_entry, path) => hasCacheName(path);
+  const isNew = (path) => (lstat(folder, path)?.ctimeMs ?? 0) >= since;
+  const isWritten = (name) =>
+    isNew(name) || (lstat(folder, name)?.isDirectory() === true && [...walkFolder(folder, name, isCache)].some(isNew));
+  const names = exists(folder) ? namesIn(folder, "") : [];
+  return names.filter((name) => !own.includes(fromBytes(name)) && !hasCacheName(name) && isWritten(name));
+}
+
+/** Also packs what a copy's commits need and the checkout's refs no longer reach, as after a rebase there. */
+async function keepCommits(record, checkout) {
+  const { run, copy } = record;
+  if (!copy || !exists(copy.root)) return;
+  const { start, end, own = [] } = loadEvidence(run.runId);
+  const known = [...parseRefs(await listRefs(checkout)).values()].map((id) => `^${id}`);
+  const input = terminated([start.head, end.head, ...own, ...known].filter(Boolean), "\n");
+  const stores = [join(copy.root, ".git"), checkout.commonDir].map((folder) => JSON.stringify(join(folder, "objects")));
+  const env = {
+    // So that Git does not open the run's packs: a repeat replaces one, which Windows refuses while it is open.
+    GIT_OBJECT_DIRECTORY: runPath(run.runId, "pack"),
+    GIT_ALTERNATE_OBJECT_DIRECTORIES: stores.join(paths.delimiter),
+  };
+  makeFolder(runPath(run.runId, "pack"));
+  await git(checkout, ["pack-objects", "-q", "--revs", "--missing=allow-any", runPath(run.runId, "pack", "pack")], {
+    input,
+    env,
+  });
 }
 
 // ==== lib/runs/selection.mts ====
@@ -8107,9 +8117,6 @@ function refuseMisfit({ record, here }, scope, plan, { undoing, markers }) {
     );
   }
 }
-
-const describePaths = (lists) =>
-  Object.entries(lists).flatMap(([text, names]) => describeLists({ [text]: names.map(showPath) }));
 
 function remarkOnIdleness({ plan, moves, folders, undoing }) {
   const work = [plan.steps, plan.clashes, moves.first, moves.later];
@@ -8869,7 +8876,7 @@ async function replay(record, { repo, generated }, previous) {
   if (record.rebuiltAt === originOf(previous)) await replayCommits(repo, previous, evidence.end);
   const clashing =
     "Later edits in the checkout clash with the earlier changes, so the copy has the worker's version of";
-  for (const text of describeLists({ [clashing]: clashes.map(showPath) })) warn(record, text);
+  warnOfPaths(record, { [clashing]: clashes });
   // A branch must hold nothing that is the user's own by now, and must not overwrite what clashed.
   const { before, ignored = [] } = evidence.uncommitted;
   const uncommitted = {

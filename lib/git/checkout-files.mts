@@ -4,7 +4,7 @@ import type { Dirent, PathLike, Stats } from "node:fs";
 import { attempt, codeOf } from "../basics/errors.mts";
 import { readRange, readWhole, withFile } from "../basics/files.mts";
 import { fs, isAbsolute, MIB, WINDOWS } from "../basics/runtime.mts";
-import { aFew } from "../basics/values.mts";
+import { aFew, describeLists } from "../basics/values.mts";
 
 export const LARGEST_FILE = 100 * MIB;
 /** A larger file is never held in memory whole, and is not given to Git, which would hold it several times. */
@@ -34,6 +34,9 @@ export const showPath = (path: Path): string => (isUtf8(path) && path[0] !== '"'
 export const showInLine = (path: Path): string =>
   /[^ -~\x80-\xff]|^ | $/.test(path) ? quotePath(path) : showPath(path);
 export const aFewPaths = (names: Iterable<Path>): string => aFew([...names].map(showPath));
+/** A sentence for each text whose list is not empty. */
+export const describePaths = (lists: Record<string, Path[]>): string[] =>
+  Object.entries(lists).flatMap(([text, names]) => describeLists({ [text]: names.map(showPath) }));
 
 /** On Windows, some releases of Node get past 260 characters only with text. */
 export const onDisk = (root: string, path: Path): PathLike =>

@@ -21,6 +21,7 @@ import {
   onDisk,
   type Path,
   parentOf,
+  signatureOf,
   toBytes,
   under,
   viewOf,
@@ -50,8 +51,8 @@ export type Entry = {
   permissions: number;
   weight: number;
   parent?: Entry;
-  /** Given for a file that was looked at and has other names too. */
-  inode?: number;
+  /** Of a file that was looked at and has other names too. An inode's number alone may be too large to be exact. */
+  signature?: string;
 };
 /** `entries` has each folder just before what is in it. `skipped` and `unreadable` are what it lacks. */
 export type FileList = {
@@ -104,7 +105,7 @@ const newEntry = (path: Path, parent?: Entry): Entry => ({
   kind: "file",
   permissions: 0,
   weight: 1,
-  inode: undefined,
+  signature: undefined,
   parent,
 });
 
@@ -117,7 +118,7 @@ function addEntry(listing: FileList, entry: Entry): Dirent[] {
     const inside = kind === "folder" ? fs.readdirSync(place, { encoding: "latin1", withFileTypes: true }) : [];
     if (kind) listing.entries.push(Object.assign(entry, { kind, permissions: stats.mode & 0o7777 }));
     if (kind === "file") listing.bytes += stats.size;
-    if (kind === "file" && stats.nlink > 1) entry.inode = stats.ino;
+    if (kind === "file" && stats.nlink > 1) entry.signature = signatureOf(stats);
     // A folder that `cp` makes has the set-group-ID bit of the one that it is in.
     const isOdd = !entry.path || ~stats.mode & 0o700 || (stats.mode ^ (entry.parent?.permissions ?? 0)) & 0o2000;
     if (kind === "folder" && isOdd) entry.weight = Infinity;
@@ -244,18 +245,18 @@ export function relocatePointers(entries: Entry[], root: string, { relocate, sig
 
 /** pnpm installs a `file:` dependency as hard links to its source. Cut, they would have a check run the old code. */
 export async function rejoinLinks(main: FileList, listings: FileList[], to: string): Promise<void> {
-  const linked = listings.flatMap(({ entries }) => entries.filter(({ inode }) => inode));
-  const firsts = new Map<number | undefined, Path>();
+  const linked = listings.flatMap(({ entries }) => entries.filter(({ signature }) => signature));
+  const firsts = new Map<string | undefined, Path>();
   await forEachGently(linked.length > 0 ? main.entries : [], ({ kind, path }) => {
     const stats = kind === "file" ? attempt(() => lstat(main.root, path)) : undefined;
-    if (stats && stats.nlink > 1) firsts.set(stats.ino, path);
+    if (stats && stats.nlink > 1) firsts.set(signatureOf(stats), path);
   });
   const look = viewOf(to);
-  await forEachGently(linked, ({ path, inode }) => {
-    const first = firsts.get(inode);
-    if (!first) firsts.set(inode, path);
+  await forEachGently(linked, ({ path, signature }) => {
+    const first = firsts.get(signature);
+    if (!first) firsts.set(signature, path);
     const [source, own] = first ? [look(first), look(path)] : [];
-    if (!first || !source?.isFile() || !own?.isFile() || source.ino === own.ino) return;
+    if (!first || !source?.isFile() || !own?.isFile() || signatureOf(source) === signatureOf(own)) return;
     const draft = onDisk(to, `${path}.link`);
     if (succeeds(() => fs.linkSync(onDisk(to, first), draft))) rename(draft, onDisk(to, path));
   });

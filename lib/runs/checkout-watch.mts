@@ -4,13 +4,12 @@
 import { attempt } from "../basics/errors.mts";
 import { exists, removeAll, writeWhole } from "../basics/files.mts";
 import { having, mapOf, readStored, TEXT, type TypeOf } from "../basics/shapes.mts";
-import { describeLists } from "../basics/values.mts";
 import { forEachGently } from "../basics/waits.mts";
 import { type Git, repin } from "../git/calls.mts";
-import { LONGEST_LISTING, lstat, type Path, showPath, signatureOf } from "../git/checkout-files.mts";
+import { LONGEST_LISTING, lstat, type Path, signatureOf } from "../git/checkout-files.mts";
 import { chooseIgnored } from "../git/ignored.mts";
 import { fromTop, type Surveyed, surveyAll } from "../git/repositories.mts";
-import { type RunRecord, runPath, warn } from "./record.mts";
+import { type RunRecord, runPath, warnOfPaths } from "./record.mts";
 
 /** The signature of each uncommitted or ignored file, as far as the budget for saved ignored files reaches. */
 const WATCHED = having({ head: TEXT, files: mapOf(TEXT) });
@@ -44,7 +43,7 @@ export async function reportCheckoutWrites(record: RunRecord, checkout: Git): Pr
   const isWritten = (path: Path): boolean =>
     then.files[path] !== signatureOf(attempt(() => lstat(checkout.root, path)));
   const written = Object.keys({ ...then.files, ...now.files }).filter(isWritten);
-  const names = [...(then.head === now.head ? [] : ["HEAD"]), ...written.sort().map(showPath)];
+  const names = [...(then.head === now.head ? [] : ["HEAD"]), ...written.sort()];
   const what = "Changed in the checkout itself during the run, by you or by the worker, and so not in the patch";
-  for (const warning of describeLists({ [what]: names })) warn(record, warning);
+  warnOfPaths(record, { [what]: names });
 }

@@ -2,31 +2,15 @@
 
 import { nameArgument, nameTool } from "../basics/advice.mts";
 import { attempt, messageOf, refuse } from "../basics/errors.mts";
-import { exists, makeFolder, readRange, readWhole, removeAll, writeWhole } from "../basics/files.mts";
-import { basename, dirname, fs, join, MIB, paths } from "../basics/runtime.mts";
-import { describeLists, digest, unique } from "../basics/values.mts";
-import { together } from "../basics/waits.mts";
-import { type Git, git, patient, type Repo, repin, stdoutOf, terminated, tryGit } from "../git/calls.mts";
-import { changesFile, isSaved, pathsOf } from "../git/changes.mts";
-import {
-  aFewPaths,
-  fromBytes,
-  lstat,
-  namesIn,
-  type Path,
-  showPath,
-  under,
-  walkFolder,
-} from "../git/checkout-files.mts";
-import { listCommits, listRefs, listStash, parseRefs } from "../git/commits.mts";
-import { hasLostGit, repositoryAt, spareOf, withSpare } from "../git/copy-repository.mts";
-import { hasCacheName } from "../git/ignored.mts";
-import { openNested } from "../git/repositories.mts";
-import { keepObjects } from "../git/restore-git.mts";
-import type { Store } from "../git/store.mts";
-import { reportCheckoutWrites } from "./checkout-watch.mts";
-import { besideCopy, copyFolder } from "./copy-paths.mts";
-import { type Evidence, findLaterWork, listTakenOut, loadEvidence } from "./evidence.mts";
+import { exists, readWhole, removeAll, writeWhole } from "../basics/files.mts";
+import { fs } from "../basics/runtime.mts";
+import { digest, unique } from "../basics/values.mts";
+import { type Git, type Repo, repin, stdoutOf, tryGit } from "../git/calls.mts";
+import { isSaved, pathsOf } from "../git/changes.mts";
+import { aFewPaths, lstat, type Path, under } from "../git/checkout-files.mts";
+import { hasLostGit, repositoryAt, withSpare } from "../git/copy-repository.mts";
+import { copyFolder } from "./copy-paths.mts";
+import { type Evidence, findLaterWork, loadEvidence } from "./evidence.mts";
 import { worktreeEntryOf, worktreeOf } from "./migration.mts";
 import {
   type Copy,
@@ -37,11 +21,10 @@ import {
   recordDecision,
   runPath,
   storeOf,
-  warn,
 } from "./record.mts";
 import { throwAway } from "./trash.mts";
 
-const latestPath = ({ root }: Copy): string => `${root}.latest`;
+export const latestPath = ({ root }: Copy): string => `${root}.latest`;
 /** The last run whose worker started in a copy, or "" while the copy is being made. */
 export const latestRunIn = (copy: Copy): string | undefined =>
   fs.existsSync(latestPath(copy)) ? readWhole(latestPath(copy)).toString() : undefined;
@@ -49,7 +32,7 @@ export const noteLatestRun = (copy: Copy, runId: string): void => writeWhole(lat
 export const hasCopy = ({ copy }: RunRecord): boolean => copy !== undefined && exists(copy.root);
 
 /** Whether a run has anything to bring in or to look into. */
-const holdsWork = ({ run: { changes, commits } }: RunRecord): boolean =>
+export const holdsWork = ({ run: { changes, commits } }: RunRecord): boolean =>
   !changes || changes.fileCount > 0 || Boolean(changes.ignoredCount) || commits !== null;
 /** Such a run waits for an apply or a discard, and never expires. */
 export const isUndecided = (record: RunRecord): boolean =>
@@ -92,117 +75,14 @@ export async function removeCopy({ commonDir }: Repo, copy: Copy): Promise<void>
   for (const path of [latestPath(copy), worktreeEntryOf(commonDir, copy.name)]) removeAll(path);
 }
 
-/** As a run ends. A copy with no work in it goes at once. From any other, the run takes the commits. */
-export async function settleCopy(record: RunRecord, copy: Copy): Promise<void> {
-  const { run, phase } = record;
-  const checkout = patient(record.checkout, AbortSignal.abort());
-  if (phase !== "working") record.state = "discarded";
-  const isHalfMade = phase === "preparing" && (copy.name === run.runId || latestRunIn(copy) === "");
-  if (isHalfMade) await removeCopy(checkout, copy);
-  if (phase !== "working") return;
-  const reporting = reportCheckoutWrites(record, checkout).catch(() => {}); // The checkout may have moved.
-  await together(reporting, run.changes && keepOrRemove(record, copy, checkout));
-}
-
-async function keepOrRemove(record: RunRecord, copy: Copy, checkout: Git): Promise<void> {
-  const { run } = record;
-  const evidence = loadEvidence(run.runId);
-  const { changes, ignored, unkept, carried } = evidence;
-  const takenOut = listTakenOut(run.runId, evidence).map(showPath);
-  for (const text of describeLists({ "Applying this run takes out your uncommitted work in": takenOut }))
-    warn(record, text);
-  if (attempt(() => readRange(runPath(run.runId, "patch"), 0, 16 * MIB).bytes.includes(copy.root))) {
-    warn(record, `The patch holds the path of the copy, which will not last: ${copy.root}.`);
-  }
-  const beside = listBeside(copy);
-  const outside = `The worker wrote beside its copy. These are in no patch, and stay in ${dirname(copy.root)}`;
-  for (const text of describeLists({ [outside]: beside.map(showPath) })) warn(record, text);
-  record.unheld = unique([...(record.unheld ?? []), ...beside.map((name) => `../${name}`)]);
-  const work = [...changes, ...ignored].filter((change) => changesFile(change) && !change.by);
-  const traces = [work, evidence.hidden, unkept, beside, listOtherRepositories(copy.root)].flat();
-  if (!carried && !run.commits && run.treeTerminated && traces.length === 0) {
-    if (holdsWork(record)) record.state = "discarded"; // What only the check wrote waits for no decision.
-    return removeCopy(checkout, copy);
-  }
-  const repo = await openCopy(checkout, copy);
-  record.tips = await listTips(repo);
-  for (const { path, start, own = [], refsAtStart } of [{ ...evidence, path: "" }, ...evidence.nested]) {
-    const inner = own.length > 0 && (path ? await openNested(repo, path) : repo);
-    const known = [start?.head, ...parseRefs(refsAtStart).values()].flatMap((id) => (id ? `^${id}` : []));
-    if (inner) await keepObjects(storeOf(record, inner), path, [...own, ...known], []);
-  }
-  if (run.commits && exists(checkout.root)) await keepCommits(record, checkout);
-  if (run.commits) record.aside = await keepAside(storeOf(record, repo), record, evidence);
-  for (const text of describeAside(record)) warn(record, text);
-}
-
-/** The ends of the worker's branches, stash entries and last commit, unless HEAD has them. The run gets a pack of those. */
-async function keepAside(
-  store: Store,
-  { run }: RunRecord,
-  { own = [], end, refsAtStart }: Evidence,
-): Promise<string[]> {
-  const refs = await listRefs(store.repo);
-  const branches = [...parseRefs(refs)].filter(([ref, id]) => ref.startsWith("refs/heads/") && own.includes(id));
-  const last = run.commits?.created.findLast(({ repository }) => !repository);
-  const names = new Map([
-    ...(last ? [[last.id, "a commit on no branch"] as const] : []),
-    ...(await listStash(store.repo, refs)).map(({ id }) => [id, "refs/stash"] as const),
-    ...branches.map(([ref, id]) => [id, ref] as const),
-  ]);
-  const known = [end.head, ...parseRefs(refsAtStart).values()].flatMap((id) => (id ? `^${id}` : []));
-  const aside = (await listCommits(store.repo, [...names.keys(), ...known])).filter(({ id }) => names.has(id));
-  if (aside.length > 0) await keepObjects(store, "", [...aside.map(({ id }) => id), ...known], []);
-  return aside.map(({ id }) => `${names.get(id)} (${id.slice(0, 10)})`);
-}
-
-export function describeAside({ aside = [] }: RunRecord): string[] {
-  const remedy = `${nameTool("apply_run")} with ${nameArgument("branch")} puts them into your repository, where these ids find them`;
-  return describeLists({ [`The worker left commits aside, which are not among the changes. ${remedy}`]: aside });
-}
-
-/** What has been written in the folder around a copy since the run's first worker began. It would go with the copy. */
-function listBeside(copy: Copy): Path[] {
-  const [folder, since] = [copyFolder(copy.name), fs.statSync(latestPath(copy)).mtimeMs];
-  const own = [copy.root, latestPath(copy), spareOf(copy.root), besideCopy(copy.name, "")].map((path) =>
-    basename(path),
-  );
-  const isCache = (_entry: unknown, path: Path): boolean => hasCacheName(path);
-  const isNew = (path: Path): boolean => (lstat(folder, path)?.ctimeMs ?? 0) >= since;
-  const isWritten = (name: Path): boolean =>
-    isNew(name) || (lstat(folder, name)?.isDirectory() === true && [...walkFolder(folder, name, isCache)].some(isNew));
-  const names = exists(folder) ? namesIn(folder, "") : [];
-  return names.filter((name) => !own.includes(fromBytes(name)) && !hasCacheName(name) && isWritten(name));
-}
-
 /** A digest of where a copy's HEAD, branches and stash stand. An editor's background fetch does not change it. */
-async function listTips(repo: Git): Promise<string> {
+export async function listTips(repo: Git): Promise<string> {
   const listing = stdoutOf("show-ref", await tryGit(repo, ["show-ref", "--head"]), 1);
   return digest(listing.replace(/.* refs\/(remotes|tags)\/.*\n/g, ""));
 }
 
-/** Also packs what a copy's commits need and the checkout's refs no longer reach, as after a rebase there. */
-export async function keepCommits(record: RunRecord, checkout: Git): Promise<void> {
-  const { run, copy } = record;
-  if (!copy || !exists(copy.root)) return;
-  const { start, end, own = [] } = loadEvidence(run.runId);
-  const known = [...parseRefs(await listRefs(checkout)).values()].map((id) => `^${id}`);
-  const input = terminated([start.head, end.head, ...own, ...known].filter(Boolean), "\n");
-  const stores = [join(copy.root, ".git"), checkout.commonDir].map((folder) => JSON.stringify(join(folder, "objects")));
-  const env = {
-    // So that Git does not open the run's packs: a repeat replaces one, which Windows refuses while it is open.
-    GIT_OBJECT_DIRECTORY: runPath(run.runId, "pack"),
-    GIT_ALTERNATE_OBJECT_DIRECTORIES: stores.join(paths.delimiter),
-  };
-  makeFolder(runPath(run.runId, "pack"));
-  await git(checkout, ["pack-objects", "-q", "--revs", "--missing=allow-any", runPath(run.runId, "pack", "pack")], {
-    input,
-    env,
-  });
-}
-
 /** The worktrees that were added to a copy, and a repository that has taken the place of its own. */
-const listOtherRepositories = (root: string): Path[] =>
+export const listOtherRepositories = (root: string): Path[] =>
   [hasLostGit(root) ? ".git" : ".git/worktrees"].filter((path) => lstat(root, path));
 
 /** What no run can hold: files past a budget, and in `.git`, a person's commits and those of a new repository. */

@@ -4,11 +4,11 @@
 import { refuse } from "../basics/errors.mts";
 import { copyAll, exists, makeFolder } from "../basics/files.mts";
 import { fs } from "../basics/runtime.mts";
-import { describeLists, isNotIn, unique } from "../basics/values.mts";
+import { isNotIn, unique } from "../basics/values.mts";
 import { saveBaseline } from "../git/baseline.mts";
 import { type Git, git, repin, tryGit } from "../git/calls.mts";
 import { type Change, changesFile, compose, isSaved, leftOut, pathsOf, sameContent } from "../git/changes.mts";
-import { type Path, showPath, viewOf } from "../git/checkout-files.mts";
+import { type Path, viewOf } from "../git/checkout-files.mts";
 import { type Made, makeCopy } from "../git/copy.mts";
 import { repositoryAt } from "../git/copy-repository.mts";
 import type { Position } from "../git/position.mts";
@@ -36,7 +36,7 @@ import {
 import { besideCopy, copyFolder, copyInstalls, copyInstructions, relocationsOf } from "./copy-paths.mts";
 import { findLaterWork, listUncommitted, loadEvidence, type Outset } from "./evidence.mts";
 import { type Job, saveJob, setActivity } from "./job.mts";
-import { type Copy, isInCheckout, type RunRecord, readRecord, runPath, storeOf, warn } from "./record.mts";
+import { type Copy, isInCheckout, type RunRecord, readRecord, runPath, storeOf, warn, warnOfPaths } from "./record.mts";
 
 export async function prepareCopy(job: Job, copy: Copy, checkout: Git): Promise<Outset> {
   const { record, order } = job;
@@ -114,7 +114,7 @@ async function replay(record: RunRecord, { repo, generated }: Outset, previous: 
   if (record.rebuiltAt === originOf(previous)) await replayCommits(repo, previous, evidence.end);
   const clashing =
     "Later edits in the checkout clash with the earlier changes, so the copy has the worker's version of";
-  for (const text of describeLists({ [clashing]: clashes.map(showPath) })) warn(record, text);
+  warnOfPaths(record, { [clashing]: clashes });
   // A branch must hold nothing that is the user's own by now, and must not overwrite what clashed.
   const { before, ignored = [] } = evidence.uncommitted;
   const uncommitted = {

@@ -23,6 +23,7 @@ import {
 } from "../basics/shapes.mts";
 import type { Data } from "../basics/values.mts";
 import { type Git, REPO } from "../git/calls.mts";
+import { describePaths, type Path } from "../git/checkout-files.mts";
 import { COMMITS } from "../git/commits.mts";
 import { SUMMARY } from "../git/patch.mts";
 import { SNAPSHOT } from "../git/status.mts";
@@ -179,6 +180,11 @@ export function recordDecision(record: RunRecord, decided: Pick<RunRecord, "stat
 
 export function warn({ run }: RunRecord, warning: string): void {
   if (!run.warnings.includes(warning)) run.warnings.push(warning);
+}
+
+/** A warning for each text whose list is not empty. */
+export function warnOfPaths(record: RunRecord, lists: Record<string, Path[]>): void {
+  for (const warning of describePaths(lists)) warn(record, warning);
 }
 
 /** The first cause wins. */

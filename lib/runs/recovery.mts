@@ -32,7 +32,8 @@ import {
 import { endTree, type Remains, TREE } from "../process-tree/teardown.mts";
 import { loadConfig, READ_ONLY } from "../workers/configuration.mts";
 import { questionsPath } from "./answers.mts";
-import { hasCopy, settleCopy } from "./copies.mts";
+import { hasCopy } from "./copies.mts";
+import { settleCopy } from "./copy-ending.mts";
 import { baselineOf, giveUpMeasuring, measure } from "./evidence.mts";
 import { describeHolder, stateLock } from "./locks.mts";
 import { noteCut, tailOf } from "./logs.mts";

@@ -7,14 +7,14 @@ import { describeLists, isNotIn } from "../basics/values.mts";
 import { forEachGently, NEVER } from "../basics/waits.mts";
 import { type Git, repin } from "../git/calls.mts";
 import { type Change, pathsOf } from "../git/changes.mts";
-import { lstat, nameOf, type Path, showPath, within } from "../git/checkout-files.mts";
+import { describePaths, lstat, nameOf, type Path, showPath, within } from "../git/checkout-files.mts";
 import type { Commit } from "../git/commits.mts";
 import type { FolderChange } from "../git/folders.mts";
 import { fromTop, surveyAll } from "../git/repositories.mts";
 import { reverseFolder, writeSteps } from "../git/restore-files.mts";
 import { type Plan, refuseConflicts, reverse } from "../git/restore-plan.mts";
 import { type Store, storedContent } from "../git/store.mts";
-import { describeAside } from "./copies.mts";
+import { describeAside } from "./copy-ending.mts";
 import {
   type Direction,
   footprintAfter,
@@ -106,9 +106,6 @@ function refuseMisfit({ record, here }: Traces, scope: Scope, plan: Plan, { undo
     );
   }
 }
-
-const describePaths = (lists: Record<string, Path[]>): string[] =>
-  Object.entries(lists).flatMap(([text, names]) => describeLists({ [text]: names.map(showPath) }));
 
 function remarkOnIdleness({ plan, moves, folders, undoing }: Planned): string[] {
   const work = [plan.steps, plan.clashes, moves.first, moves.later];
