@@ -2573,7 +2573,6 @@ const SIDE = having(
 
 const objectPath = ({ folder }, id) => join(folder, "objects", id.slice(0, 2), id.slice(2));
 const largePath = (store, id) => `${objectPath(store, id)}.large`;
-const scratchIndex = (store, path) => privately(store.repo, join(store.folder, "objects"), path);
 
 function idOfContent({ repo }, content) {
   const hash = crypto().createHash(repo.hash).update(`blob ${content.size}\0`);
@@ -2607,6 +2606,25 @@ function putTree(store, files) {
     return `${mode} ${name.replace("/", "")}\0${Buffer.from(id, "hex").toString("latin1")}`;
   });
   return putBytes(store, toBytes(rows.join("")), "tree");
+}
+
+/** Writes a scratch index of these entries, in version 2 of gitformat-index(5), which spares a process too. */
+function makeIndex(store, file, entries) {
+  const sorted = [...new Map(entries)].filter(([path]) => isSafePath(path)).sort(([a], [b]) => (a < b ? -1 : 1));
+  const rows = sorted.map(([path, entry]) => {
+    const [mode, id] = entry.split(" ");
+    const nameAt = 42 + id.length / 2;
+    const row = Buffer.alloc((nameAt + path.length + 8) & ~7); // With no times or size, Git reads each file.
+    row.writeUInt32BE(Number.parseInt(mode, 8), 24);
+    row.write(id, 40, "hex");
+    row.writeUInt16BE(Math.min(path.length, 0xfff), nameAt - 2);
+    row.write(path, nameAt, "latin1");
+    return row;
+  });
+  const index = Buffer.concat([toBytes("DIRC\0\0\0\x02size"), ...rows]);
+  index.writeUInt32BE(rows.length, 8);
+  fs.writeFileSync(file, Buffer.concat([index, crypto().createHash(store.repo.hash).update(index).digest()]));
+  return privately(store.repo, join(store.folder, "objects"), file);
 }
 
 function putLarge(store, content) {
@@ -3225,9 +3243,8 @@ function likelyPermissions(before, after) {
 /** The entries that Git would make for these files. Line endings and modes depend on the entries replaced. */
 async function normalize(store, files, scratch) {
   if (files.length === 0) return new Map();
-  const options = scratchIndex(store, join(scratch, "now"));
-  const replaced = files.filter(([, base]) => base.length > 0);
-  await setIndex(store.repo, replaced, options);
+  const replaced = files.flatMap(([path, [entry]]) => (entry ? [[path, entry]] : []));
+  const options = makeIndex(store, join(scratch, "now"), replaced);
   const input = terminated(files.map(([path]) => path));
   await git(store.repo, ["update-index", "--add", "--remove", "--replace", "-z", "--stdin"], { ...options, input });
   return readIndex(store.repo, options);
@@ -3237,13 +3254,12 @@ async function checkOutClean({ store, sizes }, { path: top, repo }, touched, fil
   const clean = touched.filter(({ before }) => before?.entry);
   if (clean.length === 0) return;
   const nameInRepo = ({ path }) => (top ? path.slice(top.length + 1) : path);
-  const options = scratchIndex({ ...store, repo }, `${files}.index`);
   // Git reads attributes from the index first, which hides any that the worker changed.
   const attributes = touched.filter(({ path, before }) => nameOf(path) === ".gitattributes" && isSaved(before));
   const entryOf = (side) =>
     side?.entry ?? `100644 ${putBytes({ ...store, repo }, side ? getBytes(store, side.id) : Buffer.alloc(0))} 0`;
-  const entries = [...attributes, ...clean].map((change) => [nameInRepo(change), [entryOf(change.before)]]);
-  await setIndex(repo, entries, options);
+  const entries = [...attributes, ...clean].map((change) => [nameInRepo(change), entryOf(change.before)]);
+  const options = makeIndex({ ...store, repo }, `${files}.index`, entries);
   const args = ["checkout-index", `--prefix=${files.replaceAll(paths.sep, "/")}/`, "-f", "-z", "--stdin"];
   await git(repo, args, { ...options, input: terminated(clean.map(nameInRepo)) });
   await forEachGently(clean, (change) => {
@@ -4253,7 +4269,7 @@ async function diffIn(scratch, store, changes, target) {
       return side ? [[path, ((!before || before.entry) && side.entry) || rawEntryOf(side)]] : [];
     });
   const trees = [putTree(store, entries("before")), putTree(store, entries("after"))];
-  const { env, settings = [] } = scratchIndex(store, join(scratch, "index"));
+  const { env, settings = [] } = makeIndex(store, join(scratch, "index"), []);
   const quoting = `core.quotePath=${!pathsOf(changes).every(isUtf8)}`;
   const options = { env, settings: [...settings, quoting, "diff.suppressBlankEmpty=false"] };
   // `git apply` refuses a patch in which a link is renamed and a folder takes its place.

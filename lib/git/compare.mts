@@ -7,7 +7,7 @@ import { join, paths } from "../basics/runtime.mts";
 import { unique } from "../basics/values.mts";
 import { forEachGently, together } from "../basics/waits.mts";
 import { type Baseline, identityOf, savedFile } from "./baseline.mts";
-import { GITLINK, git, readIndex, type Stages, setIndex, terminated } from "./calls.mts";
+import { GITLINK, git, readIndex, type Stages, terminated } from "./calls.mts";
 import { type Candidate, listSources, type Source } from "./candidates.mts";
 import { type Change, changesFile, compose, isExecutable, isSaved, rawEntryOf } from "./changes.mts";
 import {
@@ -35,10 +35,10 @@ import {
   idOfContent,
   keep,
   keepFile,
+  makeIndex,
   putBytes,
   type Side,
   type Store,
-  scratchIndex,
   withScratch,
 } from "./store.mts";
 
@@ -229,9 +229,8 @@ function likelyPermissions(before: NonNullable<Side>, after: Side): number {
 /** The entries that Git would make for these files. Line endings and modes depend on the entries replaced. */
 async function normalize(store: Store, files: [Path, Stages][], scratch: string): Promise<Map<Path, string>> {
   if (files.length === 0) return new Map();
-  const options = scratchIndex(store, join(scratch, "now"));
-  const replaced = files.filter(([, base]) => base.length > 0);
-  await setIndex(store.repo, replaced, options);
+  const replaced = files.flatMap(([path, [entry]]): [Path, string][] => (entry ? [[path, entry]] : []));
+  const options = makeIndex(store, join(scratch, "now"), replaced);
   const input = terminated(files.map(([path]) => path));
   await git(store.repo, ["update-index", "--add", "--remove", "--replace", "-z", "--stdin"], { ...options, input });
   return readIndex(store.repo, options);
@@ -246,16 +245,15 @@ async function checkOutClean(
   const clean = touched.filter(({ before }) => before?.entry);
   if (clean.length === 0) return;
   const nameInRepo = ({ path }: Change): Path => (top ? path.slice(top.length + 1) : path);
-  const options = scratchIndex({ ...store, repo }, `${files}.index`);
   // Git reads attributes from the index first, which hides any that the worker changed.
   const attributes = touched.filter(({ path, before }) => nameOf(path) === ".gitattributes" && isSaved(before));
   const entryOf = (side: Side): string =>
     side?.entry ?? `100644 ${putBytes({ ...store, repo }, side ? getBytes(store, side.id) : Buffer.alloc(0))} 0`;
-  const entries = [...attributes, ...clean].map((change): [Path, Stages] => [
+  const entries = [...attributes, ...clean].map((change): [Path, string] => [
     nameInRepo(change),
-    [entryOf(change.before)],
+    entryOf(change.before),
   ]);
-  await setIndex(repo, entries, options);
+  const options = makeIndex({ ...store, repo }, `${files}.index`, entries);
   const args = ["checkout-index", `--prefix=${files.replaceAll(paths.sep, "/")}/`, "-f", "-z", "--stdin"];
   await git(repo, args, { ...options, input: terminated(clean.map(nameInRepo)) });
   await forEachGently(clean, (change) => {

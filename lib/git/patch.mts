@@ -21,7 +21,7 @@ import {
   toBytes,
   within,
 } from "./checkout-files.mts";
-import { getBytes, putBytes, putTree, type Side, type Store, scratchIndex, withScratch } from "./store.mts";
+import { getBytes, makeIndex, putBytes, putTree, type Side, type Store, withScratch } from "./store.mts";
 
 const FILE_CHANGE = having(
   { path: TEXT, status: TEXT, added: orNull(NUMBER), deleted: orNull(NUMBER) },
@@ -92,7 +92,7 @@ async function diffIn(scratch: string, store: Store, changes: Change[], target: 
       return side ? [[path, ((!before || before.entry) && side.entry) || rawEntryOf(side)]] : [];
     });
   const trees = [putTree(store, entries("before")), putTree(store, entries("after"))];
-  const { env, settings = [] } = scratchIndex(store, join(scratch, "index"));
+  const { env, settings = [] } = makeIndex(store, join(scratch, "index"), []);
   const quoting = `core.quotePath=${!pathsOf(changes).every(isUtf8)}`;
   const options = { env, settings: [...settings, quoting, "diff.suppressBlankEmpty=false"] };
   // `git apply` refuses a patch in which a link is renamed and a folder takes its place.

@@ -14,6 +14,7 @@ import {
   contentOf,
   createFile,
   type FileContent,
+  isSafePath,
   LARGE_FILE,
   LARGEST_FILE,
   lstat,
@@ -36,8 +37,6 @@ export type Store = { repo: Git; folder: string };
 
 const objectPath = ({ folder }: Store, id: string): string => join(folder, "objects", id.slice(0, 2), id.slice(2));
 const largePath = (store: Store, id: string): string => `${objectPath(store, id)}.large`;
-export const scratchIndex = (store: Store, path: string): GitOptions =>
-  privately(store.repo, join(store.folder, "objects"), path);
 
 export function idOfContent({ repo }: Store, content: Content): string {
   const hash = crypto().createHash(repo.hash).update(`blob ${content.size}\0`);
@@ -71,6 +70,25 @@ export function putTree(store: Store, files: [Path, string][]): string {
     return `${mode} ${name.replace("/", "")}\0${Buffer.from(id, "hex").toString("latin1")}`;
   });
   return putBytes(store, toBytes(rows.join("")), "tree");
+}
+
+/** Writes a scratch index of these entries, in version 2 of gitformat-index(5), which spares a process too. */
+export function makeIndex(store: Store, file: string, entries: [Path, string][]): GitOptions {
+  const sorted = [...new Map(entries)].filter(([path]) => isSafePath(path)).sort(([a], [b]) => (a < b ? -1 : 1));
+  const rows = sorted.map(([path, entry]) => {
+    const [mode, id] = entry.split(" ");
+    const nameAt = 42 + id.length / 2;
+    const row = Buffer.alloc((nameAt + path.length + 8) & ~7); // With no times or size, Git reads each file.
+    row.writeUInt32BE(Number.parseInt(mode, 8), 24);
+    row.write(id, 40, "hex");
+    row.writeUInt16BE(Math.min(path.length, 0xfff), nameAt - 2);
+    row.write(path, nameAt, "latin1");
+    return row;
+  });
+  const index = Buffer.concat([toBytes("DIRC\0\0\0\x02size"), ...rows]);
+  index.writeUInt32BE(rows.length, 8);
+  fs.writeFileSync(file, Buffer.concat([index, crypto().createHash(store.repo.hash).update(index).digest()]));
+  return privately(store.repo, join(store.folder, "objects"), file);
 }
 
 function putLarge(store: Store, content: Content): string {
