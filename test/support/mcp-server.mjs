@@ -43,7 +43,10 @@ export async function serveHttp(t) {
     response.writeHead(200, { "content-type": type, "mcp-session-id": "one" }).end(body);
   });
   await once(server.listen(0, "127.0.0.1"), "listening");
-  defer(t, () => server.close().closeAllConnections());
+  defer(t, () => {
+    server.close();
+    server.closeAllConnections();
+  });
   return { url: `http://127.0.0.1:${server.address().port}/mcp`, calls };
 }
 
