@@ -2177,6 +2177,11 @@ async function setIndex(repo, entries, options = {}) {
   if (intended.length > 0) await git(repo, add, { ...options, input: terminated(intended.map(([path]) => path)) });
 }
 
+/** Sets or clears one flag of these paths' index entries. */
+async function flagEntries(repo, flag, names) {
+  if (names.length > 0) await git(repo, ["update-index", flag, "-z", "--stdin"], { input: terminated(names) });
+}
+
 async function readIndex(repo, options) {
   const rows = records(await git(repo, ["ls-files", "-z", "--stage"], options));
   return new Map(rows.map((row) => [row.slice(row.indexOf("\t") + 1), row.slice(0, row.indexOf("\t"))]));
@@ -2557,6 +2562,8 @@ async function dropFalseAlarms(repo, { listed }, muted) {
 
 /** What each repository gives, by paths from the top. */
 const fromTop = (all, pathsIn) => all.flatMap((each) => Array.from(pathsIn(each), (path) => under(each.path, path)));
+const listUncommitted = (all) => fromTop(all, ({ found }) => found.listed.keys());
+const ignoredIn = (all) => fromTop(all, ({ found }) => found.ignored);
 
 // ==== lib/git/store.mts ====
 // A run's store holds the exact bytes on both sides of each change, so they outlive `git gc`. They are in `objects` under
@@ -2739,7 +2746,7 @@ async function saveBaseline(all, folder, watched = [], hidden = []) {
   removeAll(home);
   makeFolder(home);
   const baseline = { ...baselineAt(""), data: join(home, "data"), root: repo.root, takenAt: fs.statSync(home).mtimeMs };
-  const ignored = [...fromTop(all, ({ found }) => found.ignored), ...hidden];
+  const ignored = [...ignoredIn(all), ...hidden];
   const irreplaceable = fromTop(all, ({ found, tracked, strays }) => [
     ...found.listed.keys(),
     ...new Map(tracked.unseen).keys(),
@@ -3033,14 +3040,13 @@ async function listCommits(repo, revisions) {
   return parseCommits(await git(repo, walk, { input: terminated(revisions, "\n") }));
 }
 
+/** As revisions for Git: none of what these commits reach. An empty id, as before any commit, excludes nothing. */
+const excluding = (ids) => unique(ids).flatMap((id) => (id ? `^${id}` : []));
+
 /** What the moved refs and the `left` commits reach and the `known` commits do not. */
 function listNewCommits(repo, moved, known, left = []) {
-  return listCommits(
-    repo,
-    [...moved.map(({ after }) => after), ...left.toReversed(), ...unique(known).map((id) => id && `^${id}`)].filter(
-      Boolean,
-    ),
-  );
+  const tips = [...moved.map(({ after }) => after), ...left.toReversed()].filter(Boolean);
+  return listCommits(repo, [...tips, ...excluding(known)]);
 }
 
 /** The commits that a run made, or may have: all the new ones, but for those that the last fetch accounts for. */
@@ -3285,7 +3291,7 @@ function withEndingsFor(store, file, now, size = file.size) {
 
 /** The ignored paths in which new files count. In a copy all do; in place, only what was saved and has been moved there. */
 function listOutputPlaces(baseline, now, look, inCopy) {
-  const ignored = fromTop(now, ({ found }) => found.ignored);
+  const ignored = ignoredIn(now);
   // Git does not list an ignored folder that has taken a tracked file's place.
   const deletedIn = ({ found }) => [...found.listed].flatMap(([path, { code }]) => (code === " D" ? path : []));
   if (inCopy) return [...ignored, ...fromTop(now, deletedIn)];
@@ -3453,8 +3459,7 @@ async function noteLinks(checkout, copies, links) {
       const original = entry.startsWith("120000") && originals.get(join(copy.root, fromBytes(path)));
       return original && entry.includes(objectId(copy, "blob", original)) ? path : [];
     });
-    const input = terminated(clean);
-    if (clean.length > 0) await git(copy, ["update-index", "--assume-unchanged", "-z", "--stdin"], { input });
+    await flagEntries(copy, "--assume-unchanged", clean);
   }
 }
 
@@ -3955,16 +3960,14 @@ async function resetTo(copy, commit) {
     git(copy, ["diff-index", "--cached", "--name-only", "-z", commit, "--"]),
   );
   const differs = within([...found.listed.keys(), ...records(moved)]);
-  const mark = (flag, names) =>
-    names.length > 0 && git(copy, ["update-index", flag, "-z", "--stdin"], { input: terminated(names) });
   const [hidden, kept] = [tracked.unseen.map(([path]) => path), tracked.muted.filter((path) => !differs(path))];
   await git(copy, ["clean", "-ffdq"]);
   for (const name of listFolder(copy.gitDir)) if (PENDING.test(name)) removeAll(join(copy.gitDir, name));
   await git(copy, ["update-ref", "--no-deref", "HEAD", commit]);
-  for (const flag of ["--no-assume-unchanged", "--no-skip-worktree"]) await mark(flag, hidden);
-  await mark("--skip-worktree", kept);
+  for (const flag of ["--no-assume-unchanged", "--no-skip-worktree"]) await flagEntries(copy, flag, hidden);
+  await flagEntries(copy, "--skip-worktree", kept);
   await git(copy, ["reset", "-q", "--hard"]);
-  await mark("--no-skip-worktree", kept);
+  await flagEntries(copy, "--no-skip-worktree", kept);
   await keepIgnored(copy, found.ignored);
   return tracked.muted.filter((path) => differs(path) && lstat(copy.root, path));
 }
@@ -4629,7 +4632,7 @@ function reverseMove({ from, to, changes, ...rest }) {
 /** As revisions for Git: the commits that a move leaves behind. */
 function commitsLeftBy({ from, to }) {
   const [left, kept] = [from, to].map(({ head, tips }) => unique([head, ...Object.values(tips)]).filter(Boolean));
-  return left.some((id) => !kept.includes(id)) ? [...left, ...kept.map((id) => `^${id}`)] : [];
+  return left.some((id) => !kept.includes(id)) ? [...left, ...excluding(kept)] : [];
 }
 
 async function isPushed(repo, revisions, commits) {
@@ -4753,8 +4756,11 @@ async function moveIndex(repo, entries) {
   const isOutside = (path) =>
     sparse.has(`S ${path}`) || (sparse.size > 0 && !tracked.has(`H ${path}`) && !lstat(repo.root, parentOf(path)));
   const outside = entries.filter(([path, stages]) => isOutside(path) && stages.length === 1);
-  const input = terminated(outside.map(([path]) => path));
-  if (input.length > 0) await git(repo, ["update-index", "--skip-worktree", "-z", "--stdin"], { input });
+  await flagEntries(
+    repo,
+    "--skip-worktree",
+    outside.map(([path]) => path),
+  );
   // The new entries have no file times yet. If this fails, Git merely rereads those files.
   await tryGit(repo, ["update-index", "-q", "--unmerged", "--ignore-submodules", "--refresh"]);
 }
@@ -4814,7 +4820,7 @@ async function makeBranch(store, name, plan) {
   return { commits, files };
 }
 
-const since = (base, tip) => (base ? [tip, `^${base}`] : [tip]);
+const since = (base, tip) => [tip, ...excluding([base])];
 
 /** Every path that the worker's commits touch. They must not have swept up the user's work. */
 async function listCommitted(repo, { base, tip, changes, uncommitted, ignored }) {
@@ -7136,7 +7142,6 @@ const loadEvidence = (runId) => readStored(runPath(runId, "evidence.json"), EVID
 const saveEvidence = (runId, evidence) => writeWhole(runPath(runId, "evidence.json"), JSON.stringify(evidence));
 const baselineOf = (runId) => loadBaseline(runPath(runId), migrateBaseline);
 
-const listUncommitted = (all) => fromTop(all, ({ found }) => found.listed.keys());
 const carry = ({ changes, ignored, folders, uncommitted }) => ({
   changes,
   ignored,
@@ -7195,7 +7200,7 @@ async function lookAgain(repo, baseline) {
     surveyAll(repo, { known: baseline.repositories }),
     baseline.folders ? new Promise(setImmediate).then(walk) : [],
   );
-  const isIgnored = within(fromTop(now, ({ found }) => found.ignored).filter(isNotIn(baseline.ignored.keys())));
+  const isIgnored = within(ignoredIn(now).filter(isNotIn(baseline.ignored.keys())));
   return { now, foldersNow: new Map([...folders].filter(([path]) => !isIgnored(path))) };
 }
 
@@ -7517,10 +7522,7 @@ const watchPath = ({ run }) => runPath(run.runId, "checkout.json");
 
 async function readWatched(all) {
   const [{ repo, found }] = all;
-  const { chosen, passedOver } = await chooseIgnored(
-    repo.root,
-    fromTop(all, (each) => each.found.ignored),
-  );
+  const { chosen, passedOver } = await chooseIgnored(repo.root, ignoredIn(all));
   const unseen = fromTop(all, (each) => [...each.found.listed.keys(), ...new Map(each.tracked.unseen).keys()]);
   const files = [];
   await forEachGently([...unseen, ...chosen, ...passedOver], (path) => {
@@ -7583,7 +7585,7 @@ async function keepOrRemove(record, copy, checkout) {
   record.tips = await listTips(repo);
   for (const { path, start, own = [], refsAtStart } of [{ ...evidence, path: "" }, ...evidence.nested]) {
     const inner = own.length > 0 && (path ? await openNested(repo, path) : repo);
-    const known = [start?.head, ...parseRefs(refsAtStart).values()].flatMap((id) => (id ? `^${id}` : []));
+    const known = excluding([start?.head ?? "", ...parseRefs(refsAtStart).values()]);
     if (inner) await keepObjects(storeOf(record, inner), path, [...own, ...known], []);
   }
   if (run.commits && exists(checkout.root)) await keepCommits(record, checkout);
@@ -7601,8 +7603,7 @@ async function keepAside(store, { run }, { own = [], end, refsAtStart, stashAtSt
     ...(await listStash(store.repo, refs)).map(({ id }) => [id, "refs/stash"]),
     ...branches.map(([ref, id]) => [id, ref]),
   ]);
-  const old = [end.head, ...parseRefs(refsAtStart).values(), ...stashAtStart.map(({ id }) => id)];
-  const known = old.flatMap((id) => (id ? `^${id}` : []));
+  const known = excluding([end.head, ...parseRefs(refsAtStart).values(), ...stashAtStart.map(({ id }) => id)]);
   const aside = (await listCommits(store.repo, [...names.keys(), ...known])).filter(({ id }) => names.has(id));
   if (aside.length > 0) await keepObjects(store, "", [...aside.map(({ id }) => id), ...known], []);
   return aside.map(({ id }) => `${names.get(id)} (${id.slice(0, 10)})`);
@@ -7632,7 +7633,7 @@ async function keepCommits(record, checkout) {
   const { run, copy } = record;
   if (!copy || !exists(copy.root)) return;
   const { start, end, own = [] } = loadEvidence(run.runId);
-  const known = [...parseRefs(await listRefs(checkout)).values()].map((id) => `^${id}`);
+  const known = excluding([...parseRefs(await listRefs(checkout)).values()]);
   const input = terminated([start.head, end.head, ...own, ...known].filter(Boolean), "\n");
   const stores = [join(copy.root, ".git"), checkout.commonDir].map((folder) => JSON.stringify(join(folder, "objects")));
   const env = {
@@ -8165,12 +8166,10 @@ function remarkOnApply({ plan, scope, paths: given }, { record, evidence, here }
 async function watchIgnored(checkout, written) {
   if (!written.some((path) => nameOf(path) === ".gitignore")) return async () => [];
   const repo = { ...(await repin(checkout)), signal: NEVER };
-  const wasIgnored = within(fromTop(await surveyAll(repo), ({ found }) => found.ignored));
+  const wasIgnored = within(ignoredIn(await surveyAll(repo)));
   return async () => {
     const all = await surveyAll(repo).catch(() => []); // By now the transfer is done, and must not read as failed.
-    return fromTop(all, ({ found }) => found.listed.keys())
-      .filter(wasIgnored)
-      .filter(isNotIn(written));
+    return listUncommitted(all).filter(wasIgnored).filter(isNotIn(written));
   };
 }
 
@@ -8825,7 +8824,7 @@ async function prepareCopy(job, copy, checkout) {
   const latest = exists(copy.root) ? latestRunIn(copy) : "";
   if (latest === undefined) refuse("unreadable_run", `${copy.root}.latest is missing, so that copy is left as it is.`);
   if (latest) return reopenCopy(record, await openCopy(checkout, copy), readRecord(latest));
-  const ignored = fromTop(all, ({ found }) => found.ignored);
+  const ignored = ignoredIn(all);
   const { repo, rejoin } = await buildCopy(job, copy, checkout, ignored);
   const fresh = order.setup ? await runSetup(job, order.setup, repo) : { repo };
   // As when the copy is still there, a follow-up goes on from the last run that worked in it.
@@ -8898,7 +8897,7 @@ async function replay(record, { repo, generated }, previous) {
   const uncommitted = {
     before: unique([...before, ...listUncommitted(now), ...clashes]),
     after: [],
-    ignored: unique([...ignored, ...fromTop(now, ({ found }) => found.ignored)]),
+    ignored: unique([...ignored, ...ignoredIn(now)]),
   };
   return { repo, generated, carried: { ...evidence, uncommitted } };
 }

@@ -26,7 +26,7 @@ import {
 } from "./checkout-files.mts";
 import { type Folders, listFolders } from "./folders.mts";
 import { type Choice, chooseIgnored, isSettingsFile } from "./ignored.mts";
-import { fromTop, type Surveyed, type Tracked } from "./repositories.mts";
+import { fromTop, ignoredIn, type Surveyed, type Tracked } from "./repositories.mts";
 import type { Survey } from "./status.mts";
 import { linkFolder } from "./store.mts";
 
@@ -82,7 +82,7 @@ export async function saveBaseline(
   removeAll(home);
   makeFolder(home);
   const baseline = { ...baselineAt(""), data: join(home, "data"), root: repo.root, takenAt: fs.statSync(home).mtimeMs };
-  const ignored = [...fromTop(all, ({ found }) => found.ignored), ...hidden];
+  const ignored = [...ignoredIn(all), ...hidden];
   const irreplaceable = fromTop(all, ({ found, tracked, strays }) => [
     ...found.listed.keys(),
     ...new Map(tracked.unseen).keys(),

@@ -198,6 +198,11 @@ export async function setIndex(repo: Git, entries: [Path, Stages][], options: Gi
   if (intended.length > 0) await git(repo, add, { ...options, input: terminated(intended.map(([path]) => path)) });
 }
 
+/** Sets or clears one flag of these paths' index entries. */
+export async function flagEntries(repo: Git, flag: string, names: Path[]): Promise<void> {
+  if (names.length > 0) await git(repo, ["update-index", flag, "-z", "--stdin"], { input: terminated(names) });
+}
+
 export async function readIndex(repo: Git, options?: GitOptions): Promise<Map<Path, string>> {
   const rows = records(await git(repo, ["ls-files", "-z", "--stage"], options));
   return new Map(rows.map((row) => [row.slice(row.indexOf("\t") + 1), row.slice(0, row.indexOf("\t"))]));

@@ -93,6 +93,9 @@ export async function listCommits(repo: Git, revisions: string[]): Promise<Commi
   return parseCommits(await git(repo, walk, { input: terminated(revisions, "\n") }));
 }
 
+/** As revisions for Git: none of what these commits reach. An empty id, as before any commit, excludes nothing. */
+export const excluding = (ids: string[]): string[] => unique(ids).flatMap((id) => (id ? `^${id}` : []));
+
 /** What the moved refs and the `left` commits reach and the `known` commits do not. */
 function listNewCommits(
   repo: Git,
@@ -100,12 +103,8 @@ function listNewCommits(
   known: string[],
   left: string[] = [],
 ): Promise<Commit[]> {
-  return listCommits(
-    repo,
-    [...moved.map(({ after }) => after), ...left.toReversed(), ...unique(known).map((id) => id && `^${id}`)].filter(
-      Boolean,
-    ),
-  );
+  const tips = [...moved.map(({ after }) => after), ...left.toReversed()].filter(Boolean);
+  return listCommits(repo, [...tips, ...excluding(known)]);
 }
 
 /** The commits that a run made, or may have: all the new ones, but for those that the last fetch accounts for. */

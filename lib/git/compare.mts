@@ -29,7 +29,7 @@ import {
   within,
 } from "./checkout-files.mts";
 import { chooseIgnored } from "./ignored.mts";
-import { fromTop, type Surveyed } from "./repositories.mts";
+import { fromTop, ignoredIn, type Surveyed } from "./repositories.mts";
 import {
   getBytes,
   idOfContent,
@@ -279,7 +279,7 @@ function withEndingsFor(store: Store, file: FileContent, now: Side, size = file.
 
 /** The ignored paths in which new files count. In a copy all do; in place, only what was saved and has been moved there. */
 function listOutputPlaces(baseline: Baseline, now: Surveyed[], look: View, inCopy?: boolean): Path[] {
-  const ignored = fromTop(now, ({ found }) => found.ignored);
+  const ignored = ignoredIn(now);
   // Git does not list an ignored folder that has taken a tracked file's place.
   const deletedIn = ({ found }: Surveyed): Path[] =>
     [...found.listed].flatMap(([path, { code }]) => (code === " D" ? path : []));

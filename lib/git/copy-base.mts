@@ -6,7 +6,7 @@ import { attempt, invalid } from "../basics/errors.mts";
 import { listFolder, makeFolder, removeAll } from "../basics/files.mts";
 import { fs, join } from "../basics/runtime.mts";
 import { together } from "../basics/waits.mts";
-import { GITLINK, type Git, git, readIndex, records, terminated, tryGit } from "./calls.mts";
+import { flagEntries, GITLINK, type Git, git, readIndex, records, tryGit } from "./calls.mts";
 import { fromBytes, lstat, onDisk, type Path, showPath, within } from "./checkout-files.mts";
 import { type Copying, placeLink } from "./copy-files.mts";
 import type { Pair } from "./copy-repository.mts";
@@ -61,16 +61,14 @@ async function resetTo(copy: Git, commit: string): Promise<Path[]> {
     git(copy, ["diff-index", "--cached", "--name-only", "-z", commit, "--"]),
   );
   const differs = within([...found.listed.keys(), ...records(moved)]);
-  const mark = (flag: string, names: Path[]): unknown =>
-    names.length > 0 && git(copy, ["update-index", flag, "-z", "--stdin"], { input: terminated(names) });
   const [hidden, kept] = [tracked.unseen.map(([path]) => path), tracked.muted.filter((path) => !differs(path))];
   await git(copy, ["clean", "-ffdq"]);
   for (const name of listFolder(copy.gitDir)) if (PENDING.test(name)) removeAll(join(copy.gitDir, name));
   await git(copy, ["update-ref", "--no-deref", "HEAD", commit]);
-  for (const flag of ["--no-assume-unchanged", "--no-skip-worktree"]) await mark(flag, hidden);
-  await mark("--skip-worktree", kept);
+  for (const flag of ["--no-assume-unchanged", "--no-skip-worktree"]) await flagEntries(copy, flag, hidden);
+  await flagEntries(copy, "--skip-worktree", kept);
   await git(copy, ["reset", "-q", "--hard"]);
-  await mark("--no-skip-worktree", kept);
+  await flagEntries(copy, "--no-skip-worktree", kept);
   await keepIgnored(copy, found.ignored);
   return tracked.muted.filter((path) => differs(path) && lstat(copy.root, path));
 }

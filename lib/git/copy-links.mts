@@ -4,7 +4,7 @@
 import { exists, writeWhole } from "../basics/files.mts";
 import { dirname, join } from "../basics/runtime.mts";
 import { having, listOf, readStored, TEXT, type TypeOf } from "../basics/shapes.mts";
-import { type Git, git, objectId, readIndex, terminated } from "./calls.mts";
+import { flagEntries, type Git, objectId, readIndex } from "./calls.mts";
 import type { Change } from "./changes.mts";
 import { fromBytes, LONGEST_LISTING } from "./checkout-files.mts";
 import { relocator } from "./relocation.mts";
@@ -26,8 +26,7 @@ export async function noteLinks(checkout: Git, copies: Git[], links: Relinked[])
       const original = entry.startsWith("120000") && originals.get(join(copy.root, fromBytes(path)));
       return original && entry.includes(objectId(copy, "blob", original)) ? path : [];
     });
-    const input = terminated(clean);
-    if (clean.length > 0) await git(copy, ["update-index", "--assume-unchanged", "-z", "--stdin"], { input });
+    await flagEntries(copy, "--assume-unchanged", clean);
   }
 }
 

@@ -157,3 +157,5 @@ async function dropFalseAlarms(repo: Git, { listed }: Survey, muted: Path[]): Pr
 /** What each repository gives, by paths from the top. */
 export const fromTop = (all: Surveyed[], pathsIn: (each: Surveyed) => Iterable<Path>): Path[] =>
   all.flatMap((each) => Array.from(pathsIn(each), (path) => under(each.path, path)));
+export const listUncommitted = (all: Surveyed[]): Path[] => fromTop(all, ({ found }) => found.listed.keys());
+export const ignoredIn = (all: Surveyed[]): Path[] => fromTop(all, ({ found }) => found.ignored);

@@ -23,7 +23,7 @@ import {
 } from "./calls.mts";
 import { type Change, pathsOf } from "./changes.mts";
 import { type Path, showPath, viewOf, within } from "./checkout-files.mts";
-import { type Commit, listCommits, listRefs, parseRefs } from "./commits.mts";
+import { type Commit, excluding, listCommits, listRefs, parseRefs } from "./commits.mts";
 import { listFilters } from "./repositories.mts";
 import { writeSteps } from "./restore-files.mts";
 import { listCheckedOut } from "./restore-git.mts";
@@ -85,7 +85,7 @@ export async function makeBranch(
   return { commits, files };
 }
 
-const since = (base: string, tip: string): string[] => (base ? [tip, `^${base}`] : [tip]);
+const since = (base: string, tip: string): string[] => [tip, ...excluding([base])];
 
 /** Every path that the worker's commits touch. They must not have swept up the user's work. */
 async function listCommitted(repo: Git, { base, tip, changes, uncommitted, ignored }: BranchPlan): Promise<Path[]> {

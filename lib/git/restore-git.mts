@@ -5,10 +5,10 @@ import { listFolder, makeFolder, removeAll } from "../basics/files.mts";
 import { basename, fs, join, NAME } from "../basics/runtime.mts";
 import { type Dictionary, digest, unique } from "../basics/values.mts";
 import { together } from "../basics/waits.mts";
-import { type Git, git, privately, records, type Stages, setIndex, terminated, tryGit } from "./calls.mts";
+import { flagEntries, type Git, git, privately, records, type Stages, setIndex, terminated, tryGit } from "./calls.mts";
 import type { Change } from "./changes.mts";
 import { fromBytes, isSafePath, lstat, onDisk, type Path, parentOf } from "./checkout-files.mts";
-import { type Commit, listCommits, listRefs } from "./commits.mts";
+import { type Commit, excluding, listCommits, listRefs } from "./commits.mts";
 import { PENDING, type Position, pendingRefsOf, positionOf, samePosition, tipsOf } from "./position.mts";
 import { reverse } from "./restore-plan.mts";
 import { survey } from "./status.mts";
@@ -26,7 +26,7 @@ export function reverseMove({ from, to, changes, ...rest }: Move): Move {
 /** As revisions for Git: the commits that a move leaves behind. */
 function commitsLeftBy({ from, to }: Move): string[] {
   const [left, kept] = [from, to].map(({ head, tips }) => unique([head, ...Object.values(tips)]).filter(Boolean));
-  return left.some((id) => !kept.includes(id)) ? [...left, ...kept.map((id) => `^${id}`)] : [];
+  return left.some((id) => !kept.includes(id)) ? [...left, ...excluding(kept)] : [];
 }
 
 async function isPushed(repo: Git, revisions: string[], commits: string[]): Promise<boolean> {
@@ -151,8 +151,11 @@ async function moveIndex(repo: Git, entries: [Path, Stages][]): Promise<void> {
   const isOutside = (path: Path): boolean =>
     sparse.has(`S ${path}`) || (sparse.size > 0 && !tracked.has(`H ${path}`) && !lstat(repo.root, parentOf(path)));
   const outside = entries.filter(([path, stages]) => isOutside(path) && stages.length === 1);
-  const input = terminated(outside.map(([path]) => path));
-  if (input.length > 0) await git(repo, ["update-index", "--skip-worktree", "-z", "--stdin"], { input });
+  await flagEntries(
+    repo,
+    "--skip-worktree",
+    outside.map(([path]) => path),
+  );
   // The new entries have no file times yet. If this fails, Git merely rereads those files.
   await tryGit(repo, ["update-index", "-q", "--unmerged", "--ignore-submodules", "--refresh"]);
 }

@@ -8,7 +8,7 @@ import { forEachGently } from "../basics/waits.mts";
 import { type Git, repin } from "../git/calls.mts";
 import { LONGEST_LISTING, lstat, type Path, signatureOf } from "../git/checkout-files.mts";
 import { chooseIgnored } from "../git/ignored.mts";
-import { fromTop, type Surveyed, surveyAll } from "../git/repositories.mts";
+import { fromTop, ignoredIn, type Surveyed, surveyAll } from "../git/repositories.mts";
 import { type RunRecord, runPath, warnOfPaths } from "./record.mts";
 
 /** The signature of each uncommitted or ignored file, as far as the budget for saved ignored files reaches. */
@@ -18,10 +18,7 @@ const watchPath = ({ run }: RunRecord): string => runPath(run.runId, "checkout.j
 
 async function readWatched(all: Surveyed[]): Promise<TypeOf<typeof WATCHED>> {
   const [{ repo, found }] = all;
-  const { chosen, passedOver } = await chooseIgnored(
-    repo.root,
-    fromTop(all, (each) => each.found.ignored),
-  );
+  const { chosen, passedOver } = await chooseIgnored(repo.root, ignoredIn(all));
   const unseen = fromTop(all, (each) => [...each.found.listed.keys(), ...new Map(each.tracked.unseen).keys()]);
   const files: [Path, string][] = [];
   await forEachGently([...unseen, ...chosen, ...passedOver], (path) => {

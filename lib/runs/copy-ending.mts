@@ -9,7 +9,7 @@ import { together } from "../basics/waits.mts";
 import { type Git, git, patient, terminated } from "../git/calls.mts";
 import { changesFile } from "../git/changes.mts";
 import { fromBytes, lstat, namesIn, type Path, walkFolder } from "../git/checkout-files.mts";
-import { listCommits, listRefs, listStash, parseRefs } from "../git/commits.mts";
+import { excluding, listCommits, listRefs, listStash, parseRefs } from "../git/commits.mts";
 import { spareOf } from "../git/copy-repository.mts";
 import { hasCacheName } from "../git/ignored.mts";
 import { openNested } from "../git/repositories.mts";
@@ -63,7 +63,7 @@ async function keepOrRemove(record: RunRecord, copy: Copy, checkout: Git): Promi
   record.tips = await listTips(repo);
   for (const { path, start, own = [], refsAtStart } of [{ ...evidence, path: "" }, ...evidence.nested]) {
     const inner = own.length > 0 && (path ? await openNested(repo, path) : repo);
-    const known = [start?.head, ...parseRefs(refsAtStart).values()].flatMap((id) => (id ? `^${id}` : []));
+    const known = excluding([start?.head ?? "", ...parseRefs(refsAtStart).values()]);
     if (inner) await keepObjects(storeOf(record, inner), path, [...own, ...known], []);
   }
   if (run.commits && exists(checkout.root)) await keepCommits(record, checkout);
@@ -85,8 +85,7 @@ async function keepAside(
     ...(await listStash(store.repo, refs)).map(({ id }) => [id, "refs/stash"] as const),
     ...branches.map(([ref, id]) => [id, ref] as const),
   ]);
-  const old = [end.head, ...parseRefs(refsAtStart).values(), ...stashAtStart.map(({ id }) => id)];
-  const known = old.flatMap((id) => (id ? `^${id}` : []));
+  const known = excluding([end.head, ...parseRefs(refsAtStart).values(), ...stashAtStart.map(({ id }) => id)]);
   const aside = (await listCommits(store.repo, [...names.keys(), ...known])).filter(({ id }) => names.has(id));
   if (aside.length > 0) await keepObjects(store, "", [...aside.map(({ id }) => id), ...known], []);
   return aside.map(({ id }) => `${names.get(id)} (${id.slice(0, 10)})`);
@@ -116,7 +115,7 @@ export async function keepCommits(record: RunRecord, checkout: Git): Promise<voi
   const { run, copy } = record;
   if (!copy || !exists(copy.root)) return;
   const { start, end, own = [] } = loadEvidence(run.runId);
-  const known = [...parseRefs(await listRefs(checkout)).values()].map((id) => `^${id}`);
+  const known = excluding([...parseRefs(await listRefs(checkout)).values()]);
   const input = terminated([start.head, end.head, ...own, ...known].filter(Boolean), "\n");
   const stores = [join(copy.root, ".git"), checkout.commonDir].map((folder) => JSON.stringify(join(folder, "objects")));
   const env = {

@@ -13,7 +13,7 @@ import { type Made, makeCopy } from "../git/copy.mts";
 import { repositoryAt } from "../git/copy-repository.mts";
 import type { Position } from "../git/position.mts";
 import { writeSiteCustomize } from "../git/relocation.mts";
-import { fromTop, surveyAll } from "../git/repositories.mts";
+import { ignoredIn, listUncommitted, surveyAll } from "../git/repositories.mts";
 import { planFolders, writeSteps } from "../git/restore-files.mts";
 import { unpackObjects } from "../git/restore-git.mts";
 import { planSteps } from "../git/restore-plan.mts";
@@ -34,7 +34,7 @@ import {
   removeCopy,
 } from "./copies.mts";
 import { besideCopy, copyFolder, copyInstalls, copyInstructions, relocationsOf } from "./copy-paths.mts";
-import { findLaterWork, listUncommitted, loadEvidence, type Outset } from "./evidence.mts";
+import { findLaterWork, loadEvidence, type Outset } from "./evidence.mts";
 import { type Job, saveJob, setActivity } from "./job.mts";
 import { type Copy, isInCheckout, type RunRecord, readRecord, runPath, storeOf, warn, warnOfPaths } from "./record.mts";
 
@@ -47,7 +47,7 @@ export async function prepareCopy(job: Job, copy: Copy, checkout: Git): Promise<
   const latest = exists(copy.root) ? latestRunIn(copy) : "";
   if (latest === undefined) refuse("unreadable_run", `${copy.root}.latest is missing, so that copy is left as it is.`);
   if (latest) return reopenCopy(record, await openCopy(checkout, copy), readRecord(latest));
-  const ignored = fromTop(all, ({ found }) => found.ignored);
+  const ignored = ignoredIn(all);
   const { repo, rejoin } = await buildCopy(job, copy, checkout, ignored);
   const fresh = order.setup ? await runSetup(job, order.setup, repo) : { repo };
   // As when the copy is still there, a follow-up goes on from the last run that worked in it.
@@ -120,7 +120,7 @@ async function replay(record: RunRecord, { repo, generated }: Outset, previous: 
   const uncommitted = {
     before: unique([...before, ...listUncommitted(now), ...clashes]),
     after: [],
-    ignored: unique([...ignored, ...fromTop(now, ({ found }) => found.ignored)]),
+    ignored: unique([...ignored, ...ignoredIn(now)]),
   };
   return { repo, generated, carried: { ...evidence, uncommitted } };
 }

@@ -28,7 +28,7 @@ import { compare, type Differences } from "../git/compare.mts";
 import { pointLinksBack } from "../git/copy-links.mts";
 import { compareFolders, composeFolders, FOLDER_CHANGE, type Folders, listFolders } from "../git/folders.mts";
 import { loadPatchIndex, writePatch } from "../git/patch.mts";
-import { fromTop, type Surveyed, surveyAll } from "../git/repositories.mts";
+import { ignoredIn, listUncommitted, type Surveyed, surveyAll } from "../git/repositories.mts";
 import { keepObjects } from "../git/restore-git.mts";
 import { reverse } from "../git/restore-plan.mts";
 import { describeSurvey, type Survey, stagedIn } from "../git/status.mts";
@@ -80,7 +80,6 @@ const saveEvidence = (runId: string, evidence: Evidence): void =>
   writeWhole(runPath(runId, "evidence.json"), JSON.stringify(evidence));
 export const baselineOf = (runId: string): Baseline => loadBaseline(runPath(runId), migrateBaseline);
 
-export const listUncommitted = (all: Surveyed[]): Path[] => fromTop(all, ({ found }) => found.listed.keys());
 const carry = ({ changes, ignored, folders, uncommitted }: Carried): Carried => ({
   changes,
   ignored,
@@ -139,7 +138,7 @@ async function lookAgain(repo: Git, baseline: Baseline): Promise<Sight> {
     surveyAll(repo, { known: baseline.repositories }),
     baseline.folders ? new Promise(setImmediate).then(walk) : [],
   );
-  const isIgnored = within(fromTop(now, ({ found }) => found.ignored).filter(isNotIn(baseline.ignored.keys())));
+  const isIgnored = within(ignoredIn(now).filter(isNotIn(baseline.ignored.keys())));
   return { now, foldersNow: new Map([...folders].filter(([path]) => !isIgnored(path))) };
 }
 

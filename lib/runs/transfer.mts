@@ -10,7 +10,7 @@ import { type Change, pathsOf } from "../git/changes.mts";
 import { describePaths, lstat, nameOf, type Path, showPath, within } from "../git/checkout-files.mts";
 import type { Commit } from "../git/commits.mts";
 import type { FolderChange } from "../git/folders.mts";
-import { fromTop, surveyAll } from "../git/repositories.mts";
+import { ignoredIn, listUncommitted, surveyAll } from "../git/repositories.mts";
 import { reverseFolder, writeSteps } from "../git/restore-files.mts";
 import { type Plan, refuseConflicts, reverse } from "../git/restore-plan.mts";
 import { type Store, storedContent } from "../git/store.mts";
@@ -138,12 +138,10 @@ function remarkOnApply({ plan, scope, paths: given }: Planned, { record, evidenc
 async function watchIgnored(checkout: Git, written: Path[]): Promise<() => Promise<Path[]>> {
   if (!written.some((path) => nameOf(path) === ".gitignore")) return async () => [];
   const repo = { ...(await repin(checkout)), signal: NEVER };
-  const wasIgnored = within(fromTop(await surveyAll(repo), ({ found }) => found.ignored));
+  const wasIgnored = within(ignoredIn(await surveyAll(repo)));
   return async () => {
     const all = await surveyAll(repo).catch(() => []); // By now the transfer is done, and must not read as failed.
-    return fromTop(all, ({ found }) => found.listed.keys())
-      .filter(wasIgnored)
-      .filter(isNotIn(written));
+    return listUncommitted(all).filter(wasIgnored).filter(isNotIn(written));
   };
 }
 
